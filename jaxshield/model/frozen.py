@@ -2,6 +2,8 @@
 
 from typing import Any, NoReturn, Self
 
+import numpy as np
+
 
 class Frozen:
     """Attributes are set once, through `__dict__`, by the constructor."""
@@ -12,9 +14,23 @@ class Frozen:
     def __delattr__(self, name: str) -> NoReturn:
         self.__setattr__(name, None)
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        # Copying and unpickling make new arrays, which NumPy leaves writable.
+        self.__dict__.update({name: _read_only(value) for name, value in fields.items()})
+
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
         """An instance made without validation: JAX fills pytrees with gradients and sentinels."""
         made = object.__new__(cls)
-        made.__dict__.update(fields)
+        made.__setstate__(fields)
         return made
+
+
+def _read_only(value: Any) -> Any:
+    """`value`, with a read-only copy of each writable array in it or in its tuples."""
+    if type(value) is np.ndarray and value.flags.writeable:
+        value = value.copy(order="K")
+        value.flags.writeable = False
+    elif type(value) is tuple and value and type(value[-1]) not in (str, int, bool):
+        return tuple(map(_read_only, value))
+    return value

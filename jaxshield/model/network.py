@@ -15,7 +15,7 @@ from jaxshield.model.constraints import AnyConstraint
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, check_distinct
 from jaxshield.model.node import Node
-from jaxshield.model.noisy import NoisyMax, NoisyOr
+from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import is_traced
 
@@ -128,7 +128,7 @@ class Network(Frozen):
             _numbers(variables, rule.nodes, "A constraint names an unknown node")
         self.__dict__.update(
             structure=structure,
-            tables=tuple(_fitted_table(node, variables.states) for node in nodes),
+            tables=tuple(node.bound_table(variables.states) for node in nodes),
             constraints=tuple(rule.bind(variables.states) for rule in rules),
             _checked=True,
         )
@@ -154,7 +154,7 @@ class Network(Frozen):
             states = self.variables.states
             self.__dict__["_checked"] = Network._unchecked(
                 structure=self.structure,
-                tables=tuple(_fitted_table(node.checked(), states) for node in self.nodes),
+                tables=tuple(node.checked().bound_table(states) for node in self.nodes),
                 constraints=tuple(rule.bind(states) for rule in self.constraints),
                 _checked=True,
             )
@@ -301,16 +301,3 @@ def _check_findings(variables: Variables, findings: Mapping[str, Label]) -> dict
         name: variables.states[name][variables.code(number, label, ModelError)]
         for name, number, label in zip(names, numbers, findings.values(), strict=True)
     }
-
-
-def _fitted_table(node: Node, states: Mapping[str, tuple[Label, ...]]) -> Any:
-    """The node's table, once it is known to fit the node's parents."""
-    if isinstance(node.table, NoisyMax | NoisyOr):
-        return node.table.bind(node.name, states, node.parents)
-    shape = tuple([len(states[name]) for name in (*node.parents, node.name)])
-    if node.table is not None and node.table.shape != shape:
-        raise ModelError(
-            f"The table of {node.name!r} has shape {node.table.shape}. It needs {shape}: an axis "
-            f"for each of its parents ({listing(node.parents)}), and then one for its own states."
-        )
-    return node.table

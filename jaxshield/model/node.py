@@ -1,9 +1,9 @@
 """One discrete variable with its parents and its conditional table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxshield.errors import ModelError
+from jaxshield.errors import ModelError, listing
 from jaxshield.model.arrays import check_rows
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, check_names, check_states
@@ -70,6 +70,19 @@ class Node(Frozen):
     def checked(self) -> "Node":
         """This node with its table validated, as one taken from a mapped network is not."""
         return self if self._checked else self.replace()
+
+    def bound_table(self, states: Mapping[str, tuple[Label, ...]]) -> Any:
+        """The table, checked against the `states` of the network that the node joins."""
+        if isinstance(self.table, NoisyMax | NoisyOr):
+            return self.table.bind(self.name, states, self.parents)
+        shape = tuple([len(states[name]) for name in (*self.parents, self.name)])
+        if self.table is not None and self.table.shape != shape:
+            raise ModelError(
+                f"The table of {self.name!r} has shape {self.table.shape}. It needs {shape}: an "
+                f"axis for each of its parents ({listing(self.parents)}), and then one for its own "
+                "states."
+            )
+        return self.table
 
     def __repr__(self) -> str:
         parents = f", parents={list(self.parents)}" if self.parents else ""
