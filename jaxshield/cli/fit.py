@@ -5,7 +5,8 @@ from argparse import Namespace
 import jaxshield as js
 from jaxshield.cli.columns import id_columns, named_columns, without
 from jaxshield.cli.constraints import load_constrained
-from jaxshield.cli.output import check_output, report, suffix
+from jaxshield.cli.output import report
+from jaxshield.cli.overwriting import suffix
 from jaxshield.cli.plot import check_picture
 from jaxshield.cli.running import with_flags
 from jaxshield.cli.words import LIMITS, given, node_names
@@ -18,7 +19,6 @@ _FACTS = ("method", "log_likelihood", "converged", "iterations", "unseen", "drop
 
 def run(args: Namespace) -> None:
     net = load_constrained(args)
-    check_output(args.output, args.data)
     check_picture(args.plot)
     if getattr(net, "constraints", ()) and suffix(args.output) != ".json":
         raise FormatError(f"{args.output} cannot hold constraints. Write to a .json file.")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jaxshield as js
 from jaxshield.cli.info import describe
-from jaxshield.cli.output import check_output, report
+from jaxshield.cli.output import report
 from jaxshield.cli.plot import check_picture
 from jaxshield.cli.words import given
 from jaxshield.errors import OptionError
@@ -16,7 +16,6 @@ _WITHOUT_TARGET = ("spanning_tree", "dependency_network", "remove_loops", "hidde
 
 
 def run(args: Namespace) -> None:
-    check_output(args.output, args.data)
     check_picture(args.plot)
     usual = ["spanning_tree" if args.target is None else "tree_augmented"]
     kinds = args.model or (USUAL_MODELS if args.compare else usual)

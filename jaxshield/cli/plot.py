@@ -4,7 +4,6 @@ from argparse import Namespace
 from typing import Any
 
 import jaxshield as js
-from jaxshield.cli.output import check_output
 from jaxshield.cli.words import LIMITS, given, node_names, node_states, read_evidence
 from jaxshield.errors import OptionError
 from jaxshield.optional import need
@@ -42,4 +41,3 @@ def check_picture(path: str | None) -> None:
         from jaxshield.plot.canvas import check_format
 
         check_format(path)
-        check_output(path, suffixes=())

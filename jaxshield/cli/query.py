@@ -13,6 +13,7 @@ import jaxshield as js
 from jaxshield.cli import output
 from jaxshield.cli.answers import Answers, bars, records, write_csv, write_json_rows
 from jaxshield.cli.columns import id_columns, named_columns, without
+from jaxshield.cli.overwriting import suffix
 from jaxshield.cli.words import LIMITS, given, node_names, read_evidence
 from jaxshield.errors import EvidenceError, ImpossibleEvidence, OptionError
 from jaxshield.evidence.csv_file import read_chunks
@@ -40,11 +41,10 @@ def run(args: Namespace) -> None:
     model = js.load(args.path)
     case, tables = read_evidence(args.evidence, model.variables)
     _check_options(args, tables)
-    output.check_output(args.output, args.path, *tables, suffixes=())
     nodes = node_names(args.nodes, model.variables) or [model.names[n] for n in own_nodes(model)]
     options = given(args, "method", "impossible", *_METHOD_OF, *LIMITS)
     ask: Callable[..., Marginals] = partial(_marginals, model, nodes=nodes, **options)
-    kind = args.format or output.suffix(args.output or "")[1:]
+    kind = args.format or suffix(args.output or "")[1:]
     if not tables:
         return _write_case(ask(case), case, model, kind, args)
     numbers = sum(len(model.variables[name]) for name in nodes) + len(model.names)
@@ -60,8 +60,8 @@ def _check_options(args: Namespace, tables: Sequence[str]) -> None:
         raise OptionError(f"Give one CSV file, not {len(tables)}. The output goes after -o.")
     if tables and args.format == "bars":
         raise OptionError("Bars show one case. For a table, use --format csv or json.")
-    if not args.format and (suffix := output.suffix(args.output or "")) in _NOT_WRITTEN:
-        raise OptionError(f"query does not write {suffix} files. Use .csv or .json.")
+    if not args.format and (ending := suffix(args.output or "")) in _NOT_WRITTEN:
+        raise OptionError(f"query does not write {ending} files. Use .csv or .json.")
     if not tables and (args.keep or args.ignore):
         raise OptionError("--keep and --ignore take columns. Name a CSV file before them.")
     if args.decimals is not None and not 0 <= args.decimals <= 15:

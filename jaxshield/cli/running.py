@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from jaxshield.cli.output import printable
+from jaxshield.cli.overwriting import check_outputs
 from jaxshield.errors import JaxShieldError
 
 _BROKEN_PIPE = 141
@@ -35,6 +36,7 @@ def run(args: Namespace) -> int:
     """Run the command that `args` names, and return the exit code."""
     try:
         with _notices(args), _exit_when_terminated():
+            check_outputs(args)
             import_module(f"jaxshield.cli.{args.command}").run(args)
             sys.stdout.flush()
         return 0

@@ -6,7 +6,7 @@ from typing import Any
 import jaxshield as js
 from jaxshield.cli.answers import Answers, records
 from jaxshield.cli.constraints import load_constrained
-from jaxshield.cli.output import check_output, report
+from jaxshield.cli.output import report
 from jaxshield.cli.words import LIMITS, given
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.text import tell
@@ -15,7 +15,6 @@ _GROUP_FACTS = ("nodes", "absorbed", "shield", "helpers", "method", "error", "ce
 
 
 def run(args: Namespace) -> None:
-    check_output(args.output)
     net = load_constrained(args)
     if not getattr(net, "constraints", ()):
         raise ModelError(

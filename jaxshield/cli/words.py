@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jaxshield as js
-from jaxshield.cli.output import suffix
+from jaxshield.cli.overwriting import suffix
 from jaxshield.errors import EvidenceError, ModelError, OptionError
 from jaxshield.model.labels import Label, LabelIndex
 from jaxshield.model.variables import Variables

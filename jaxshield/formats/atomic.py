@@ -1,5 +1,6 @@
 """Replacing a file in one step, or not at all."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
         return
     target = Path(path).resolve()
+    if target.exists() and not os.access(target, os.W_OK):  # Renaming would pass over this.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     scratch = target.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with open(scratch, "xb") as file:

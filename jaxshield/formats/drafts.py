@@ -18,6 +18,7 @@ from jaxshield.formats.problems import (
     Problem,
     check_limit,
 )
+from jaxshield.formats.support import possible_rows
 from jaxshield.model.arrays import _NORMALISED, ROUNDING
 from jaxshield.model.labels import Label, check_distinct
 from jaxshield.model.network import Network
@@ -25,6 +26,9 @@ from jaxshield.model.node import Node
 from jaxshield.text import tell
 
 _POSITION = re.compile(r"position\s*=\s*\(([^(),]*),([^(),]*)\)")
+_ROWS_SHOWN = 3
+_ROUND_OFF = 1e-6
+"""How far below 0 a probability may be where a tool took it as 1 less the others, in float32."""
 
 
 def numbers(words: Sequence[str], at: int) -> np.ndarray:
@@ -34,6 +38,11 @@ def numbers(words: Sequence[str], at: int) -> np.ndarray:
     except (ValueError, TypeError) as error:
         word = str(error).rpartition(": ")[2].strip("'")
         raise Problem(f"Expected a real number such as 0.25, not {excerpt(word)}.", at) from None
+
+
+def without_round_off(values: np.ndarray) -> np.ndarray:
+    """Probabilities, with 0 for those that are negative by round-off alone."""
+    return np.where((values < 0) & (values >= -_ROUND_OFF), 0.0, values)
 
 
 def split_list(text: str) -> list[str]:
@@ -63,6 +72,14 @@ def position_property(text: str) -> tuple[float, float] | None:
     return point(match.groups()) if (match := _POSITION.search(text)) else None
 
 
+def tell_pyagrum_order() -> None:
+    """Give notice of a file whose tables are not read as its format prescribes."""
+    tell(
+        "pyAgrum wrote this file, and orders the axes of its tables against the format. They are "
+        "read in pyAgrum's order. To be sure of them, convert the model with from_pyagrum."
+    )
+
+
 def tell_observed(name: str, text: str) -> None:
     """Give notice of the property in which JavaBayes keeps the last case that it was shown."""
     if match := re.fullmatch(r"observed\s+(\S+)", text):
@@ -85,6 +102,10 @@ class Draft:
     shape: tuple[int, ...] = ()
     table: Any = None
     """A noisy table, or a flat array in which the node's own state varies fastest."""
+    undefined: Sequence[int] = ()
+    """The rows for which the file has no probabilities. They are made uniform."""
+    impossible: Sequence[int] = ()
+    """The rows that the file says cannot occur. They are uniform too, and the claim is checked."""
 
     def fill(self, values: np.ndarray) -> None:
         """Set the table, which must be of the size that the parents call for."""
@@ -97,7 +118,8 @@ class Draft:
         self.table = values
 
     def fill_uniform(self) -> None:
-        """Make all states equally likely."""
+        """Stand in for a table that the file lacks, by making all states equally likely."""
+        self.undefined = range(math.prod(self.shape[:-1]))
         self.table = np.full(math.prod(self.shape), 1 / len(self.states))
 
     def fill_certain(self, codes: Sequence[int | None]) -> None:
@@ -199,6 +221,8 @@ class Drafts:
             message = str(error)
             blamed = (draft.at for draft in drafts if repr(draft.name) in message)
             raise Problem(message, next(blamed, 0)) from None
+        self._check_impossible(net)
+        self._tell_undefined()
         return apply_note(net, self._note, self._note_at) if self._note else net
 
     def _finish_tables(self, drafts: list[Draft], counts: bool) -> None:
@@ -206,6 +230,8 @@ class Drafts:
         if not drafts:
             return
         values = np.concatenate([draft.table for draft in drafts])
+        if values.min() < 0:
+            values = without_round_off(values)
         rows = [draft.table.size // draft.shape[-1] for draft in drafts]
         widths = np.repeat([draft.shape[-1] for draft in drafts], rows)
         starts = widths.cumsum() - widths
@@ -226,15 +252,62 @@ class Drafts:
             start, end = end, end + draft.table.size
             draft.table = values[start:end].reshape(draft.shape)
 
-    def _bad_row(self, draft: Draft, row: int, values: list[float]) -> Problem:
+    def describe_row(self, draft: Draft, row: int) -> str:
+        """A row of a table by its number and the states of the parents."""
         codes = np.unravel_index(row, draft.shape[:-1])
         given = ", ".join(
             f"{parent}={self.nodes[parent].states[code]}"
             for parent, code in zip(draft.parents, codes, strict=True)
         )
+        return f"row {row} ({given})" if given else f"row {row}"
+
+    def describe_rows(self, draft: Draft, rows: Sequence[int]) -> str:
+        """The first few of some rows of a table, and its node."""
+        shown = ", ".join(self.describe_row(draft, row) for row in rows[:_ROWS_SHOWN])
+        rest = f" and {len(rows) - _ROWS_SHOWN:,} more" if len(rows) > _ROWS_SHOWN else ""
+        return f"{shown}{rest} of {draft.name!r}"
+
+    def _bad_row(self, draft: Draft, row: int, values: list[float]) -> Problem:
         return Problem(
-            f"In the table of {draft.name!r}, row {row}{f' ({given})' if given else ''} is not a "
+            f"In the table of {draft.name!r}, {self.describe_row(draft, row)} is not a "
             f"distribution: {listing(values)} sums to {sum(values):.6g}. Correct it so that it "
             "sums to 1, with no entry below 0.",
             draft.at,
         )
+
+    def _check_impossible(self, net: Network) -> None:
+        """Refuse a row that is marked as impossible but can occur, as Netica does."""
+        # Parents first: a wrong mark makes others below it look wrong.
+        for number in net.structure.order:
+            draft = self.nodes[net.names[number]]
+            if not draft.impossible or len(draft.states) == 1:
+                continue
+            possible = possible_rows(net, draft.name)
+            wrong = [row for row in draft.impossible if possible is None or possible[row]]
+            if wrong:
+                verdict = "is too hard to check" if possible is None else "can occur"
+                raise Problem(
+                    f"The file marks {self.describe_rows(draft, wrong)} as impossible, but that "
+                    f"{verdict}. Enter probabilities there.",
+                    draft.at,
+                )
+            tell(
+                "The file rightly marks %s as impossible. If an edit or an intervention makes "
+                "that possible, all states are equally likely there.",
+                self.describe_rows(draft, draft.impossible),
+            )
+
+    def _tell_undefined(self) -> None:
+        """Name every table and row that was made up."""
+        whole = []
+        for draft in self.nodes.values():
+            if not draft.undefined or len(draft.states) == 1:
+                continue
+            if len(draft.undefined) == math.prod(draft.shape[:-1]):
+                whole.append(draft.name)
+            else:
+                rows = self.describe_rows(draft, draft.undefined)
+                tell("The file has no probabilities for %s. They are taken as uniform.", rows)
+        if whole:
+            names = listing(whole, len(whole))
+            tell("The file has no probabilities for %s. They are taken as uniform.", names)

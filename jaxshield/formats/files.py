@@ -37,7 +37,10 @@ FORMATS = {
 }
 """The module for each suffix."""
 
-_BINARY = {".neta": "Netica also opens and saves .dne.", ".hkb": "Hugin also opens and saves .net."}
+CLOSED_FORMATS = {
+    ".neta": "Netica also opens and saves .dne.",
+    ".hkb": "Hugin also opens and saves .net.",
+}
 
 _SHOWN = 12
 
@@ -53,7 +56,7 @@ def load(path: FilePath) -> Any:
         FormatError: with the file and line, if the file is damaged, is past a limit, or holds
             decision, utility, continuous or dynamic nodes.
     """
-    module = _format(path)
+    module = format_of(path)
     return _read(path, module.read, as_bytes=hasattr(module, "READS_BYTES"))
 
 
@@ -75,7 +78,7 @@ def save(model: Network | MarkovNetwork, path: FilePath, *, allow_underflow: boo
         allow_underflow: write a shielded network even though its findings are so improbable that
             other tools would round their probability to zero.
     """
-    module = _format(path)
+    module = format_of(path)
     if not isinstance(model, Network | MarkovNetwork):
         raise ModelError(
             f"save takes a network and then a path, not a {type(model).__name__}. "
@@ -122,12 +125,13 @@ def _compressed(path: FilePath) -> bool:
     return os.fspath(path).lower().endswith(".gz")
 
 
-def _format(path: FilePath) -> ModuleType:
+def format_of(path: FilePath) -> ModuleType:
+    """The module that reads and writes files with this suffix."""
     if not isinstance(path, str | os.PathLike):
         raise FormatError(f"Expected the path of a file, not a {type(path).__name__}.")
     suffix = "." + os.fspath(path).lower().removesuffix(".gz").rpartition(".")[2]
-    if suffix in _BINARY:
-        raise FormatError(f"{path} is in a closed format. {_BINARY[suffix]}")
+    if suffix in CLOSED_FORMATS:
+        raise FormatError(f"{path} is in a closed format. {CLOSED_FORMATS[suffix]}")
     if suffix not in FORMATS:
         raise FormatError(f"The suffix of {path} names no format. Use {listing(FORMATS)}.")
     return import_module(f"jaxshield.formats.{FORMATS[suffix]}")

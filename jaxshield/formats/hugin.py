@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
+import numpy as np
+
 from jaxshield.formats.blocks import Block, parse_blocks
-from jaxshield.formats.drafts import Drafts, point
+from jaxshield.formats.drafts import Draft, Drafts, point
 from jaxshield.formats.export import Export, Rules
 from jaxshield.formats.masking import STRING, excerpt, mask, unmask
 from jaxshield.formats.problems import Problem, refuse_kind
+from jaxshield.model.arrays import ROUNDING
 from jaxshield.model.network import Network
 from jaxshield.text import tell
 
@@ -86,13 +89,31 @@ def _read_potential(block: Block, drafts: Drafts) -> None:
     draft = drafts.link(names[0], parents, block.where("data"))
     if "data" in block.fields:
         draft.fill(drafts.numbers_in(block.fields["data"][0], draft.at))
+        _check_counts(draft, drafts)
     elif block.words("model_data"):
         raise Problem(
             f"{draft.name!r} has expressions but no table. Generate its table in Hugin.", block.at
         )
     else:
-        tell("%r has no table in the file, and is read as uniform, as in Hugin.", draft.name)
         draft.fill_uniform()
+
+
+def _check_counts(draft: Draft, drafts: Drafts) -> None:
+    """Make rows without counts uniform, and point out rows that look like mistyped ones."""
+    rows = draft.table.reshape(-1, draft.shape[-1])
+    with np.errstate(all="ignore"):
+        off = abs(rows.sum(axis=1) - 1) > ROUNDING
+    if not off.any():
+        return
+    empty = ~rows.any(axis=1)
+    draft.undefined = np.flatnonzero(empty).tolist()
+    draft.table = np.where(empty[:, None], 1.0, rows).ravel()
+    fractions = off & ~empty & ((rows >= 0) & (rows < 1)).all(axis=1)
+    if fractions.any():
+        tell(
+            "The numbers in %s do not sum to 1. They are scaled as counts, as in Hugin.",
+            drafts.describe_rows(draft, np.flatnonzero(fractions).tolist()),
+        )
 
 
 def write(export: Export) -> Iterator[str]:

@@ -15,7 +15,6 @@ from jaxshield.formats.export import Export, Rules, printable
 from jaxshield.formats.masking import C_COMMENT, QUOTE, STRING, excerpt, mask
 from jaxshield.formats.problems import Problem, check_limit, refuse_kind
 from jaxshield.model.network import Network
-from jaxshield.text import tell
 
 _IDENTIFIER = re.compile(r"[A-Za-z]\w{0,29}", re.ASCII).fullmatch
 RULES = Rules(_IDENTIFIER, _IDENTIFIER, findings=True, parents_first=True)
@@ -25,7 +24,8 @@ _HEAD = re.compile(r"(define\s+)?(\w+)(?:\s+(\w+))?\s*(?:\(([\w\s,]*)\))?")
 _ROW = re.compile(r"\(([^()]*+)\)")
 _GAP = re.compile(r"(?<=[(,])\s*+(?=,)")
 _CLASS_FIELDS = 100
-_UNDEFINED = ("*", "@undef", "@imposs")
+_IMPOSSIBLE = "@imposs"
+_UNDEFINED = ("*", "@undef", _IMPOSSIBLE)
 
 
 def read(text: str) -> Network:
@@ -163,15 +163,20 @@ def _read_table(draft: Draft, block: Block, drafts: Drafts) -> None:
             if word not in codes:
                 codes[word] = _state(draft, block, word or "?", draft.at)
         draft.fill_certain([codes[word] for word in outcomes])
+        _mark_rows(draft, {row: word for row, word in enumerate(outcomes) if word in _UNDEFINED})
     elif block.text("equation") and len(draft.states) > 1:
         raise Problem(
             f"{draft.name!r} has an equation but no table. Use 'Equation to Table' in Netica.",
             block.at,
         )
     else:
-        if draft.parents and len(draft.states) > 1:
-            tell("%r has no table in the file, and is read as uniform, as in Netica.", draft.name)
         draft.fill_uniform()
+
+
+def _mark_rows(draft: Draft, marks: dict[int, str]) -> None:
+    """Record the rows that hold a mark in place of probabilities."""
+    draft.impossible = [row for row, mark in marks.items() if mark == _IMPOSSIBLE]
+    draft.undefined = [row for row, mark in marks.items() if mark != _IMPOSSIBLE]
 
 
 def _probabilities(draft: Draft, block: Block, drafts: Drafts) -> np.ndarray:
@@ -188,10 +193,11 @@ def _probabilities(draft: Draft, block: Block, drafts: Drafts) -> np.ndarray:
         rows = [words[start : start + step] for start in range(0, len(words), step)]
     if len(rows) != count or sum(map(len, rows)) != len(words):
         raise Problem(f"The table of {draft.name!r} needs {count} rows of {width}.", draft.at)
-    table = np.zeros((count, width))
-    for row, entries in zip(table, rows, strict=True):
+    table, marks = np.zeros((count, width)), {}
+    for number, (row, entries) in enumerate(zip(table, rows, strict=True)):
         if entries and all(word in _UNDEFINED for word in entries):
             row[:] = 1 / width
+            marks[number] = _IMPOSSIBLE if _IMPOSSIBLE in entries else entries[0]
         elif len(entries) == 1 and entries[0][0] == "#":
             row[_state(draft, block, entries[0], draft.at)] = 1
         elif len(entries) == width:
@@ -202,6 +208,7 @@ def _probabilities(draft: Draft, block: Block, drafts: Drafts) -> np.ndarray:
         else:
             message = f"A row of {draft.name!r} has {len(entries)} numbers, not {width}."
             raise Problem(message, draft.at)
+    _mark_rows(draft, marks)
     return table.ravel()
 
 

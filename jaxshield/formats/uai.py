@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from jaxshield.errors import ModelError
-from jaxshield.formats.drafts import Drafts, numbers, whole_number
+from jaxshield.formats.drafts import Drafts, numbers, split_list, tell_pyagrum_order, whole_number
 from jaxshield.formats.export import record_fields, without_noisy
 from jaxshield.formats.masking import excerpt, mask
 from jaxshield.formats.notes import KEY, write_note
@@ -18,9 +18,16 @@ from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.text import tell
 
-_COMMENT = re.compile(r"#[^\n]*")
-_KIND = re.compile(r"(?:\s++|#[^\n]*+)*+(MARKOV|BAYES)\s", re.IGNORECASE | re.ASCII)
+# Solvers take a comment from "#", or from the word "c" as in DIMACS files, to the end of its line.
+_COMMENT = re.compile(r"#[^\n]*+|c(?<!\Sc)(?!\S)[^\n]*+")
+_KIND = re.compile(rf"(?:\s++|{_COMMENT.pattern})*+(?ai:MARKOV|BAYES)[\s#]")
 _PROPERTY = re.compile(rf"# ({KEY}\w*+) = ([^\n]*)")
+
+# pyAgrum lets the first parent vary fastest. In a Markov network, a comment on each table lists its
+# variables from fastest to slowest. Its files are known by their comments and spacing.
+_PYAGRUM_BAYES = re.compile(r"BAYES\n\d+\n[\d ]+ \n\d+\n(?:[\d ]+   # .*\n)++\n\n\d+\n  \S")
+_PYAGRUM_MARKOV = re.compile(r"MARKOV\n\d+ # nbr Nodes\n")
+_PYAGRUM_AXES = re.compile(r"^\d+ # \{([\d, ]*)\}", re.MULTILINE)
 
 
 class _Words:
@@ -58,12 +65,12 @@ def read(text: str) -> Network | MarkovNetwork:
     for key, value in _PROPERTY.findall(text):
         drafts.add_property(key, value, len(words.words) - 1)
     try:
-        return _model(words, drafts)
+        return _model(words, drafts, text)
     except Problem as problem:
         raise words.located(problem) from None
 
 
-def _model(words: _Words, drafts: Drafts) -> Network | MarkovNetwork:
+def _model(words: _Words, drafts: Drafts, text: str) -> Network | MarkovNetwork:
     kind = words.take(1)[0].upper()
     sizes = words.counts(words.count())
     drafts.count_states(sum(sizes), 2)
@@ -75,7 +82,7 @@ def _model(words: _Words, drafts: Drafts) -> Network | MarkovNetwork:
         if len(set(scope)) < len(scope) or max(scope, default=-1) >= len(sizes):
             raise Problem(f"A scope needs distinct variables below {len(sizes)}.", words.next - 1)
     factors = []
-    for scope in scopes:
+    for scope in _table_axes(scopes, text, words.next):
         at, names, shape = words.next, list(map(str, scope)), [sizes[v] for v in scope]
         if kind == "MARKOV":
             drafts.count_entries(shape, at)
@@ -93,6 +100,26 @@ def _model(words: _Words, drafts: Drafts) -> Network | MarkovNetwork:
     if words.next < len(words.words):
         raise Problem("The file goes on after its last table. Is a count wrong?", words.next)
     return drafts.network() if kind == "BAYES" else _markov(drafts, factors)
+
+
+def _table_axes(scopes: list[list[int]], text: str, at: int) -> list[list[int]]:
+    """The variables of each table, from the one that varies slowest to the fastest."""
+    if _PYAGRUM_BAYES.match(text):
+        axes = [scope[-2::-1] + scope[-1:] for scope in scopes]
+    elif _PYAGRUM_MARKOV.match(text):
+        listed = [split_list(comment)[::-1] for comment in _PYAGRUM_AXES.findall(text)]
+        axes = [[whole_number(word, at) for word in words] for words in listed]
+        if list(map(sorted, axes)) != list(map(sorted, scopes)):
+            raise Problem(
+                "pyAgrum wrote this file, but the comments that give the order of each table's "
+                "axes do not fit its scopes. Convert the model with from_pyagrum.",
+                at,
+            )
+    else:
+        return scopes
+    if axes != scopes:
+        tell_pyagrum_order()
+    return axes
 
 
 def _markov(drafts: Drafts, factors: list[tuple[list[str], np.ndarray, int]]) -> MarkovNetwork:

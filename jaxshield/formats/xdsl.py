@@ -1,7 +1,8 @@
 """XDSL, the format of GeNIe and SMILE.
 
-In a `noisymax`, the node's first state is its highest. `strengths` lists each parent's states in
-the order of their rows in `parameters`, the state without effect last, and the leak's row follows.
+In a `noisymax`, the node's first state is its highest. `parameters` has a row for each state of
+each parent, the state without effect last, and then the leak's row. For each parent, entry i of
+`strengths` is the row of state i.
 """
 
 import re
@@ -11,9 +12,17 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from jaxshield.formats.drafts import Draft, Drafts, point, whole_number
+from jaxshield.formats.drafts import (
+    Draft,
+    Drafts,
+    point,
+    tell_pyagrum_order,
+    whole_number,
+    without_round_off,
+)
 from jaxshield.formats.export import Export, Rules, Written, printable
 from jaxshield.formats.masking import excerpt
+from jaxshield.formats.padding import UNUSED, padded, remove_padding
 from jaxshield.formats.problems import Problem, refuse_kind
 from jaxshield.formats.xml_tree import DECLARATION, Tree
 from jaxshield.model.network import Network
@@ -24,15 +33,29 @@ _TABLES = {"cpt": "probabilities", "deterministic": "resultingstates", "noisymax
 _GATES = {"noisyadder": "noisy-adder", "demorgan": "De Morgan gate"}
 _KINDS = {"equation": "continuous", "mau": "utility", "list": "decision"}
 
+_APP = "jaxshield, writer 2"
+_FIRST_APP = "jaxshield"
+"""Files with this mark have the inverse in `strengths`: entry i is the state of row i."""
+
 
 def _fits_noisymax(node: Node) -> bool:
     highest_first = node.table.ranks(node.states) == list(range(len(node.states)))[::-1]
-    return highest_first and all((~link[:, :-1].any(axis=1)).any() for link in node.table.links)
+    links = node.table.links
+    return highest_first and all(1 not in x.shape and _without_effect(x).any() for x in links)
+
+
+def _without_effect(link: np.ndarray) -> np.ndarray:
+    """For each state of a parent, whether it leaves the node in its last state."""
+    return ~link[:, :-1].any(axis=1)
 
 
 _IDENTIFIER = re.compile(r"[A-Za-z]\w*", re.ASCII).fullmatch
 RULES = Rules(
-    _IDENTIFIER, _IDENTIFIER, parents_first=True, needs_positions=True, is_noisy=_fits_noisymax
+    is_name=_IDENTIFIER,
+    is_state=lambda text: text != UNUSED and _IDENTIFIER(text),
+    parents_first=True,
+    needs_positions=True,
+    is_noisy=_fits_noisymax,
 )
 READS_BYTES = True
 
@@ -56,8 +79,12 @@ def read(data: bytes) -> Network:
         if element.get("dynamic"):
             refuse_kind(name, "dynamic", at)
         drafts.declare(name, _states(element), at)
+    app = next((genie.get("app", "") for genie in tree.root.findall("extensions/genie")), "")
     for element in elements:
-        _read_table(tree, element, drafts)
+        _read_table(tree, element, drafts, app)
+    if app.startswith("aGrUM") and any(len(d.parents) > 1 for d in drafts.nodes.values()):
+        tell_pyagrum_order()
+    remove_padding(drafts)
     for element in tree.root.findall("extensions/genie//node"):
         if draft := drafts.nodes.get(element.get("id", "")):
             box = tree.text(element, "position").split()
@@ -73,15 +100,18 @@ def _states(element: Element) -> tuple[str, ...]:
     return tuple(state or f"State{number}" for number, state in enumerate(states))
 
 
-def _read_table(tree: Tree, element: Element, drafts: Drafts) -> None:
+def _read_table(tree: Tree, element: Element, drafts: Drafts, app: str) -> None:
     tag, parents = _TABLES[element.tag], tree.text(element, "parents").split()
+    if app.startswith("aGrUM"):  # In its tables the first parent varies fastest.
+        parents.reverse()
     text, at = tree.text(element, tag), tree.line(element, tag)
     draft = drafts.link(element.get("id", ""), parents, at, noisy=element.tag == "noisymax")
     if element.tag == "cpt":
         draft.fill(drafts.numbers_in(text, at))
     elif element.tag == "noisymax":
         strengths = [whole_number(word, at) for word in tree.text(element, "strengths").split()]
-        draft.table = _noisy_table(draft, strengths, drafts.numbers_in(text, at))
+        values = without_round_off(drafts.numbers_in(text, at))
+        draft.table = _noisy_table(draft, strengths, values, inverse=app == _FIRST_APP)
     else:
         codes: dict[object, int] = {state: code for code, state in enumerate(draft.states)}
         for word in (words := text.split()):
@@ -90,7 +120,7 @@ def _read_table(tree: Tree, element: Element, drafts: Drafts) -> None:
         draft.fill_certain([codes[word] for word in words])
 
 
-def _noisy_table(draft: Draft, strengths: list[int], values: np.ndarray) -> NoisyMax:
+def _noisy_table(draft: Draft, strengths: list[int], values: np.ndarray, inverse: bool) -> NoisyMax:
     *sizes, width = draft.shape
     if len(values) != (needed := (sum(sizes) + 1) * width):
         raise Problem(f"{draft.name!r} has {len(values)} parameters, not {needed}.", draft.at)
@@ -103,7 +133,8 @@ def _noisy_table(draft: Draft, strengths: list[int], values: np.ndarray) -> Nois
                 f"The strengths of {draft.name!r} must list each state of each parent once.",
                 draft.at,
             )
-        links.append(rows[start:end][np.argsort(strengths[start:end])])
+        order = strengths[start:end]
+        links.append(rows[start:end][np.argsort(order) if inverse else order])
     return noisy_max(links, rows[-1], order=draft.states[::-1])
 
 
@@ -116,8 +147,8 @@ def write(export: Export) -> Iterator[str]:
         yield "\t</properties>"
     yield "\t<nodes>"
     for node in export.nodes.values():
-        yield from ("\t\t" + line for line in _definition(node))
-    yield '\t</nodes>\n\t<extensions>\n\t\t<genie version="1.0" app="jaxshield" name="Network">'
+        yield from ("\t\t" + line for line in _definition(padded(node)))
+    yield f'\t</nodes>\n\t<extensions>\n\t\t<genie version="1.0" app="{_APP}" name="Network">'
     for node in export.nodes.values():
         yield f'\t\t\t<node id="{node.name}">'
         yield f"\t\t\t\t<name>{escape(node.title or node.name)}</name>"
@@ -141,9 +172,19 @@ def _definition(node: Written) -> Iterator[str]:
     if tag == "cpt":
         yield f"\t<probabilities>{' '.join(node.rows())}</probabilities>"
     else:
-        orders = [np.argsort(~link[:, :-1].any(axis=1), kind="stable") for link in table.links]
+        orders = list(map(_row_order, table.links))
         rows = [link[order].ravel() for link, order in zip(table.links, orders, strict=True)]
         values = np.concatenate([*rows, table.leak]).tolist()
         yield f"\t<strengths>{' '.join(str(code) for o in orders for code in o)}</strengths>"
         yield f"\t<parameters>{' '.join(map(repr, values))}</parameters>"
     yield f"</{tag}>"
+
+
+def _row_order(link: np.ndarray) -> np.ndarray:
+    """A parent's states, with one that has no effect swapped into the last place.
+
+    A swap is its own inverse, so this is also the row of each state, and no reader can mistake it.
+    """
+    order, neutral = np.arange(len(link)), np.flatnonzero(_without_effect(link))[-1]
+    order[[neutral, -1]] = order[[-1, neutral]]
+    return order

@@ -1,30 +1,77 @@
 """What the conversions to and from other libraries' objects share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.formats.export import Export, Rules, obstacle, prepare
 from jaxshield.formats.notes import KEY, apply_note
 from jaxshield.formats.problems import Problem
 from jaxshield.inference.query import check_model, refuse_traced
+from jaxshield.model.labels import Label
+from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
+from jaxshield.model.node import Node
 from jaxshield.text import tell
+
+Factors = list[tuple[tuple[str, ...], np.ndarray]]
+"""The names and the table of each factor of a Markov network."""
 
 
 def hand_over(model: Any, library: str, rules: Rules, allow_underflow: bool) -> Export:
-    """A network as plain tables, with a note of the rest. Refuses what would change its meaning."""
+    """A network as plain tables, with a note of the rest. Refuses what would change its meaning.
+
+    Of a Markov network this gives the variables. `handed_factors` gives the factors.
+    """
     net = check_model(model)
     refuse_traced(f"to_{library.lower()}", net)
-    if not isinstance(net, Network):
-        raise ModelError(f"Only a Network converts. Save a Markov network as .uai for {library}.")
+    if isinstance(net, MarkovNetwork):
+        net = _unlinked(net.variables.states)
     if reason := obstacle(net, library, allow_underflow):
         raise ModelError(reason)
     export = prepare(net, rules)
     if net.findings:
-        findings = listing(f"{name}={label}" for name, label in net.findings.items())
-        tell("%s models hold no findings. Give every query the evidence %s.", library, findings)
+        pairs = [f"{name}={label}" for name, label in net.findings.items()]
+        tell(
+            "%s models hold no findings. Give every query the evidence %s.", library, listing(pairs)
+        )
     return export
+
+
+def _unlinked(variables: Mapping[str, Sequence[Label]]) -> Network:
+    """Variables as nodes without arcs, so that they are spelled and restored as nodes are."""
+    return Network(Node(n, s, table=np.full(len(s), 1 / len(s))) for n, s in variables.items())
+
+
+def handed_factors(model: MarkovNetwork, export: Export) -> Factors:
+    """The same product, as one factor for each set of variables, under the names of `export`.
+
+    Other libraries refuse or drop a second factor on the same variables, a constant factor, and a
+    variable that no factor has.
+    """
+    factors = list(model.checked().factors)
+    used = {name for names, _ in factors for name in names}
+    factors += [((n,), np.ones(len(s))) for n, s in model.variables.items() if n not in used]
+    if not model.names:
+        raise ModelError("A Markov network without variables cannot be converted. Add one.")
+    factors.sort(key=lambda factor: not factor[0])  # Constants come last, and join the first.
+    merged: dict[frozenset[str], tuple[tuple[str, ...], np.ndarray]] = {}
+    for names, table in factors:
+        key = frozenset(names or factors[0][0])
+        order, product = merged.get(key, (names, 1.0))
+        table = np.transpose(table, [names.index(name) for name in order if names])
+        try:
+            with np.errstate(over="raise", under="raise"):
+                merged[key] = order, product * table if key in merged else np.asarray(table)
+        except FloatingPointError:
+            raise ModelError(
+                f"The factors on {listing(order)} must become one, but their product is past the "
+                "range of a float. Scale them nearer to 1."
+            ) from None
+    spelled = {node.source.name: name for name, node in export.nodes.items()}
+    return [(tuple(map(spelled.__getitem__, names)), table) for names, table in merged.values()]
 
 
 def take_back(net: Network, properties: Mapping[Any, Any]) -> Network:
@@ -34,3 +81,13 @@ def take_back(net: Network, properties: Mapping[Any, Any]) -> Network:
         return apply_note(net, note, 0) if note else net
     except Problem as problem:
         raise ModelError(str(problem)) from None
+
+
+def take_back_markov(
+    variables: Mapping[str, Sequence[Label]], factors: Factors, properties: Mapping[Any, Any]
+) -> MarkovNetwork:
+    """A Markov network, with the names and labels of the note if there is one."""
+    restored = take_back(_unlinked(variables), properties).variables
+    original = dict(zip(variables, restored.names, strict=True))
+    renamed = [([original[name] for name in names], table) for names, table in factors]
+    return MarkovNetwork(restored.states, renamed)

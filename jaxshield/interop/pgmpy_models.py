@@ -1,13 +1,16 @@
-"""To and from pgmpy's discrete Bayesian networks."""
+"""To and from pgmpy's discrete Bayesian and Markov networks."""
 
+from collections.abc import Iterable
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from jaxshield.errors import ModelError
-from jaxshield.formats.export import Rules
-from jaxshield.interop.handover import hand_over, take_back
-from jaxshield.model.labels import plain
+from jaxshield.formats.export import Export, Rules
+from jaxshield.interop.handover import hand_over, handed_factors, take_back, take_back_markov
+from jaxshield.model.labels import Label, plain
+from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.optional import need
@@ -15,60 +18,101 @@ from jaxshield.optional import need
 _RULES = Rules(bool, lambda state: True, is_title=lambda title: False)
 
 
-def from_pgmpy(model: Any) -> Network:
-    """The `Network` of a pgmpy `DiscreteBayesianNetwork` that has all its tables.
+def from_pgmpy(model: Any) -> Any:
+    """The model of a pgmpy `DiscreteBayesianNetwork` or `DiscreteMarkovNetwork` with its tables.
 
     Names become text. So do states that are not text, integers or booleans.
     """
-    if not isinstance(model, need("pgmpy.models", "from_pgmpy", "pgmpy").DiscreteBayesianNetwork):
+    models = need("pgmpy.models", "from_pgmpy", "pgmpy")
+    if isinstance(model, models.DiscreteMarkovNetwork):
+        return _from_markov(model)
+    if not isinstance(model, models.DiscreteBayesianNetwork):
         raise ModelError(
-            f"from_pgmpy takes a DiscreteBayesianNetwork, not a {type(model).__name__}. "
-            "Continuous and dynamic models are not supported. Load a Markov network from .uai."
+            "from_pgmpy takes a DiscreteBayesianNetwork or a DiscreteMarkovNetwork, not a "
+            f"{type(model).__name__}. Continuous and dynamic models are not supported."
         )
     tables = {cpd.variable: cpd for cpd in model.cpds}
     for name, cpd in tables.items():
         if not hasattr(cpd, "cardinality"):
             raise ModelError(f"{name!r} has a {type(cpd).__name__}. Give it a TabularCPD.")
-    try:
-        model.check_model()
-    except ValueError as error:
-        raise ModelError(f"pgmpy finds this model invalid: {error}. Correct it there.") from None
+    _check(model)
     nodes = []
     for name in model.nodes:
         cpd = tables[name]
-        states = [
-            s if isinstance(s, str | int) else str(s) for s in map(plain, cpd.state_names[name])
-        ]
         table = np.moveaxis(np.asarray(cpd.values), 0, -1)
         position = model.nodes[name].get("position")
-        parents = list(map(str, cpd.variables[1:]))
+        states, parents = _labels(cpd.state_names[name]), list(map(str, cpd.variables[1:]))
         nodes.append(Node(str(name), states, parents, table, position=position))
     return take_back(Network(nodes), model.graph)
 
 
-def to_pgmpy(net: Network, *, allow_underflow: bool = False) -> Any:
-    """A pgmpy `DiscreteBayesianNetwork` with the tables of a network without constraints.
+def _check(model: Any) -> None:
+    try:
+        model.check_model()
+    except ValueError as error:
+        raise ModelError(f"pgmpy finds this model invalid: {error}. Correct it there.") from None
+
+
+def _labels(states: Iterable[object]) -> list[Label]:
+    return [s if isinstance(s, str | int) else str(s) for s in map(plain, states)]
+
+
+def _from_markov(model: Any) -> MarkovNetwork:
+    _check(model)
+    states: dict[object, list[Label]] = {}
+    for factor in model.factors:
+        for name in factor.variables:
+            labels = _labels(factor.state_names[name])
+            if states.setdefault(name, labels) != labels:
+                raise ModelError(
+                    f"The factors list the states of {name!r} in two ways, {states[name]} and "
+                    f"{labels}. Give them all the same state_names."
+                )
+    variables = {str(name): states.get(name, []) for name in model.nodes}
+    if len(variables) < len(model.nodes) or not all(variables.values()):
+        raise ModelError("Give each variable a factor, and a name that is distinct as text.")
+    factors = [(tuple(map(str, f.variables)), np.asarray(f.values)) for f in model.factors]
+    return take_back_markov(variables, factors, model.graph)
+
+
+def to_pgmpy(net: Network | MarkovNetwork, *, allow_underflow: bool = False) -> Any:
+    """A pgmpy `DiscreteBayesianNetwork` for a network without constraints, or a Markov network.
 
     pgmpy models hold no findings: pass `dict(net.findings)` as evidence in every query there.
 
     Args:
         allow_underflow: as in `save`.
     """
-    model = need("pgmpy.models", "to_pgmpy", "pgmpy").DiscreteBayesianNetwork()
-    from pgmpy.factors.discrete import TabularCPD
+    models = need("pgmpy.models", "to_pgmpy", "pgmpy")
+    from pgmpy.factors.discrete import DiscreteFactor, TabularCPD
 
     export = hand_over(net, "pgmpy", _RULES, allow_underflow)
-    nodes = {name: written.source for name, written in export.nodes.items()}
-    model.add_nodes_from(nodes)
-    for name, node in nodes.items():
+    markov = isinstance(net, MarkovNetwork)
+    model = models.DiscreteMarkovNetwork() if markov else models.DiscreteBayesianNetwork()
+    model.add_nodes_from(export.nodes)
+    model.graph.update(export.note)
+    if isinstance(net, MarkovNetwork):
+        for names, table in handed_factors(net, export):
+            model.add_edges_from(list(combinations(names, 2)))
+            states = _state_names(export, names)
+            model.add_factors(DiscreteFactor(list(names), table.shape, table.copy(), states))
+        return model
+    for name, written in export.nodes.items():
+        node = written.source
         model.add_edges_from([(parent, name) for parent in node.parents])
         if node.position:
             model.nodes[name]["position"] = node.position
-        states = {each: list(nodes[each].states) for each in (name, *node.parents)}
-        if any(len(set(labels)) < len(labels) for labels in states.values()):
-            raise ModelError(f"pgmpy cannot tell True from 1 in the table of {name!r}. Rename one.")
         *sizes, size = node.table.shape
-        values = node.table.reshape(-1, size).T
+        values, states = node.table.reshape(-1, size).T, _state_names(export, (name, *node.parents))
         model.add_cpds(TabularCPD(name, size, values, node.parents or None, sizes or None, states))
-    model.graph.update(export.note)
     return model
+
+
+def _state_names(export: Export, names: Iterable[str]) -> dict[str, list[Label]]:
+    states = {name: list(export.nodes[name].source.states) for name in names}
+    for name, labels in states.items():
+        if len(set(labels)) < len(labels):
+            raise ModelError(
+                f"pgmpy cannot tell True from 1 among the states of {name!r}. Rename one."
+            )
+    return states

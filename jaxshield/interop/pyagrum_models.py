@@ -1,4 +1,7 @@
-"""To and from pyAgrum's Bayesian networks."""
+"""To and from pyAgrum's Bayesian networks and Markov random fields.
+
+pyAgrum lists a tensor's variables from the last axis of its array to the first.
+"""
 
 from typing import Any
 
@@ -7,7 +10,9 @@ import numpy as np
 from jaxshield.errors import ModelError, TooLarge, listing
 from jaxshield.formats.export import Rules
 from jaxshield.formats.problems import MAX_ENTRIES
-from jaxshield.interop.handover import hand_over, take_back
+from jaxshield.interop.handover import hand_over, handed_factors, take_back, take_back_markov
+from jaxshield.model.labels import Label
+from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.optional import need
@@ -16,42 +21,50 @@ from jaxshield.text import tell
 _RULES = Rules(str.isprintable, str.isprintable)
 
 
-def from_pyagrum(model: Any) -> Network:
-    """The `Network` of a pyAgrum `BayesNet`.
+def from_pyagrum(model: Any) -> Any:
+    """The `Network` of a pyAgrum `BayesNet`, or the `MarkovNetwork` of a `MarkovRandomField`.
 
     Range and integer variables get integer states, and all others their labels as text.
     Descriptions become titles. Noisy and aggregator nodes become plain tables.
     """
     gum = need("pyagrum", "from_pyagrum", "pyagrum")
-    if not isinstance(model, gum.BayesNet):
+    if not isinstance(model, gum.BayesNet | gum.MarkovRandomField):
         raise ModelError(
-            f"from_pyagrum takes a BayesNet, not a {type(model).__name__}. Influence diagrams and "
-            "credal networks are not supported. Load a Markov network from .uai."
+            f"from_pyagrum takes a BayesNet or a MarkovRandomField, not a {type(model).__name__}. "
+            "Influence diagrams and credal networks are not supported."
         )
+    variables = [model.variable(number) for number in sorted(model.nodes())]
+    properties = {key: model.property(key) for key in model.properties()}
+    if isinstance(model, gum.MarkovRandomField):
+        tensors = [model.factor(scope) for scope in sorted(model.factors(), key=sorted)]
+        factors = [(tensor.names[::-1], tensor.toarray()) for tensor in tensors]
+        return take_back_markov({v.name(): _states(gum, v) for v in variables}, factors, properties)
     nodes = []
-    for number in sorted(model.nodes()):
-        variable, tensor = model.variable(number), model.cpt(number)
-        name, states, title = variable.name(), variable.labels(), variable.description()
+    for variable in variables:
+        name, title = variable.name(), variable.description()
+        tensor = model.cpt(name)
         if np.prod(tensor.shape, dtype=float) > MAX_ENTRIES:
             raise TooLarge(
                 f"The table of {name!r} has more than {MAX_ENTRIES:,} entries. Convert the model "
                 "without it, and add it with noisy_or or noisy_max."
             )
-        if variable.varType() in (gum.VarType_RANGE, gum.VarType_INTEGER):
-            states = list(map(int, states))
         # toarray() gives uninitialised memory for a noisy or aggregator node, so copy it first.
         plain = gum.Tensor()
         for axis in tensor.variablesSequence():
             plain.add(axis)
-        # pyAgrum lists a tensor's variables from the last axis to the first.
-        parents = tensor.names[:0:-1]
+        table = plain.fillWith(tensor).toarray()
         title = title if title not in ("", name) else None
-        nodes.append(Node(name, states, parents, plain.fillWith(tensor).toarray(), title=title))
-    return take_back(Network(nodes), {key: model.property(key) for key in model.properties()})
+        nodes.append(Node(name, _states(gum, variable), tensor.names[:0:-1], table, title=title))
+    return take_back(Network(nodes), properties)
 
 
-def to_pyagrum(net: Network, *, allow_underflow: bool = False) -> Any:
-    """A pyAgrum `BayesNet` with the tables of a network without constraints.
+def _states(gum: Any, variable: Any) -> list[Label]:
+    whole = variable.varType() in (gum.VarType_RANGE, gum.VarType_INTEGER)
+    return [int(label) if whole else label for label in variable.labels()]
+
+
+def to_pyagrum(net: Network | MarkovNetwork, *, allow_underflow: bool = False) -> Any:
+    """A pyAgrum `BayesNet` for a network without constraints, or a `MarkovRandomField`.
 
     Labels become text, because pyAgrum reads an integer as a position. Its models hold no
     findings: enter those of `net.findings`, as text, in every inference there.
@@ -63,13 +76,17 @@ def to_pyagrum(net: Network, *, allow_underflow: bool = False) -> Any:
     export = hand_over(net, "pyAgrum", _RULES, allow_underflow)
     if export.renamed:
         tell("The pyAgrum model spells some names otherwise: %s.", listing(export.renamed))
-    model = gum.BayesNet()
+    model = gum.MarkovRandomField() if isinstance(net, MarkovNetwork) else gum.BayesNet()
     for name, node in export.nodes.items():
         model.add(gum.LabelizedVariable(name, node.title or name, list(node.states)))
-    for name, node in export.nodes.items():
-        for parent in reversed(node.parents):
-            model.addArc(parent, name)
-        model.cpt(name).fillWith(node.source.table.ravel().tolist())
+    if isinstance(net, MarkovNetwork):
+        for names, table in handed_factors(net, export):
+            model.addFactor(list(names[::-1])).fillWith(table.ravel().tolist())
+    else:
+        for name, node in export.nodes.items():
+            for parent in reversed(node.parents):
+                model.addArc(parent, name)
+            model.cpt(name).fillWith(node.source.table.ravel().tolist())
     for key, text in export.note.items():
         model.setProperty(key, text)
     return model

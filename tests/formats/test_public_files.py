@@ -86,8 +86,7 @@ def assert_pyagrum_agrees(gum, path, net, source, case):
         np.testing.assert_allclose(engine.posterior(name).tolist(), wanted[name], atol=1e-6)
 
 
-# Not XDSL: pyAgrum 3.3 orders the parents the other way round from GeNIe.
-@pytest.mark.parametrize("suffix", ["bif", "bifxml", "net"])
+@pytest.mark.parametrize("suffix", ["bif", "bifxml", "net", "xdsl"])
 def test_we_read_what_pyagrum_writes(suffix, gum, tmp_path):
     gum.initRandom(1)
     theirs = gum.fastBN("A[3]->B{x|y}<-C[4];B->D[1,5]<-A;C->D")

@@ -145,7 +145,7 @@ XDSL = """<smile><nodes>
 <deterministic id="D"><state id="on"/><state id="off"/><parents>A</parents>
   <resultingstates>off on off</resultingstates></deterministic>
 <noisymax id="N"><state id="high"/><state id="low"/><state id="none"/><parents>A D</parents>
-  <strengths>2 0 1 0 1</strengths>
+  <strengths>1 2 0 0 1</strengths>
   <parameters>.5 .3 .2  .1 .3 .6  0 0 1  .4 0 .6  0 0 1  0 .1 .9</parameters></noisymax>
 %s</nodes>%s</smile>"""
 
@@ -200,7 +200,7 @@ def test_netica_tables(probs, parse):
     ("probs", "first"),
     [
         ("((#1), (.5, .5, 0))", [0, 1, 0]),
-        ("((@imposs), (.5, .5, 0))", [1 / 3] * 3),
+        ("((@imposs), (.5, .5, 0))", None),
         ("((*, *), (.5, .5))", [1 / 3] * 3),
         ("(@undef, @undef, @undef, .5, .5, 0)", [1 / 3] * 3),
         ("(@imposs, (.5, .5, 0))", None),
@@ -267,7 +267,7 @@ def test_netica_findings(finding, parse):
         ("xdsl", XDSL % ('<demorgan id="X"/>', ""), "'X' is a De Morgan gate. Make it"),
         ("xml", "<BIF><NETWORK><PROBABILITY/></NETWORK></BIF>", "Expected XMLBIF 0.3"),
         ("xdsl", XDSL % ("", '<dynamic><cpt id="A" order="1"/></dynamic>'), "'A' is a dynamic"),
-        ("xdsl", XDSL.replace("2 0 1", "2 2 1") % ("", ""), "strengths"),
+        ("xdsl", XDSL.replace("1 2 0", "2 2 1") % ("", ""), "strengths"),
         ("xml", '<NETWORK><VARIABLE TYPE="utility"><NAME>X</NAME></VARIABLE></NETWORK>', "utility"),
         ("dne", DNE % "kind = UTILITY;", "line 6: 'Size' is a utility"),
         ("dne", DNE % "delays = ((1));", "'Size' is a dynamic"),

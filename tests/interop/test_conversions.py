@@ -1,3 +1,4 @@
+import itertools
 import sys
 import warnings
 
@@ -82,7 +83,7 @@ def test_what_would_lose_meaning_is_refused(library):
         (shielded, "Pass its .network"),
         (shielded.network.replace(shielded=faint), "allow_underflow"),
         (js.Network([js.Node("A", [0, 1])]), "Fit the network"),
-        (js.MarkovNetwork({"A": [0, 1]}, []), ".uai"),
+        (js.MarkovNetwork({"A": [0, 1]}, [(["A"], [1e200, 1])] * 2), "range of a float"),
     ]:
         with pytest.raises(js.ModelError, match=words):
             getattr(js, f"to_{library}")(model)
@@ -118,6 +119,64 @@ def test_a_model_made_in_pgmpy():
     assert js.marginals(js.from_pgmpy(model), {7: 0.5})["B", 0] == pytest.approx(0.7)
     model.add_cpds(cpd("B", 3, values, [7], [2], states | {7: [1.0, 0.5]}))
     with pytest.raises(js.ModelError, match="state names"):
+        js.from_pgmpy(model)
+
+
+def field():
+    """A Markov network with axes in no order, a repeated scope, a constant and a lone variable."""
+    rng = np.random.default_rng(0)
+    variables = {"a": [1, 0], "b": ["x", "y", "z"], "c": [0, 1, 2, 3], "lone": [False, True]}
+    scopes = ["cab", "", "ba", "ab", "c"]
+    tables = [rng.random([len(variables[name]) for name in scope]) for scope in scopes]
+    whole = np.einsum(",".join(scopes) + "->abc", *tables)
+    return js.MarkovNetwork(variables, list(zip(map(list, scopes), tables, strict=True))), whole
+
+
+def test_a_markov_network_converts_directly(library):
+    model, whole = field()
+    theirs = getattr(js, f"to_{library}")(model)
+    if library == "pgmpy":
+        found = peer("pgmpy.inference").VariableElimination(theirs).query(["b"]).values
+    else:
+        found = peer("pyagrum").ShaferShenoyMRFInference(theirs).posterior("b").toarray()
+    np.testing.assert_allclose(found / found.sum(), whole.sum((0, 2)) / whole.sum())
+    back = getattr(js, f"from_{library}")(theirs)
+    assert repr(dict(back.variables)) == repr(dict(model.variables))
+    np.testing.assert_allclose(js.joint(back, ["a", "b", "c"]).values, whole / whole.sum())
+    assert js.log_partition(back) == pytest.approx(np.log(2 * whole.sum()))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
+def test_a_field_made_in_pyagrum_and_its_uai_file(order, tmp_path, caplog):
+    gum = peer("pyagrum")
+    theirs = gum.MarkovRandomField()
+    for name, size in zip("abc", (2, 3, 4), strict=True):
+        theirs.add(gum.LabelizedVariable(name, name, size))
+    theirs.addFactor(list(order)).fillWith(np.random.default_rng(0).random(24).tolist())
+    gum.saveMRF(theirs, str(path := tmp_path / "field.uai"))
+    engine = gum.ShaferShenoyMRFInference(theirs)
+    for ours in js.from_pyagrum(theirs), js.load(path):
+        for found, name in zip(js.marginals(ours).values(), "abc", strict=True):
+            np.testing.assert_allclose(found, engine.posterior(name).toarray(), atol=1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["uai", "xdsl"])
+def test_files_in_pyagrums_own_order_are_read_as_it_meant(suffix, tmp_path, caplog):
+    gum = peer("pyagrum")
+    gum.initRandom(1)
+    theirs = gum.fastBN("A[3];B[2];C[4];D[2];C->D;A->D;B->D;A->B")
+    gum.saveBN(theirs, str(path := tmp_path / f"model.{suffix}"))
+    found = js.marginals(js.load(path))["3" if suffix == "uai" else "D"]
+    np.testing.assert_allclose(found, posterior("pyagrum", theirs, "D", {}), atol=1e-5)
+    assert "pyAgrum's order" in caplog.text
+
+
+def test_pgmpy_factors_that_disagree_on_the_order_of_states_are_refused():
+    factor = peer("pgmpy.factors.discrete").DiscreteFactor
+    model = peer("pgmpy.models").DiscreteMarkovNetwork()
+    model.add_node("A")
+    model.add_factors(*[factor(["A"], [2], [1, 3], {"A": list(s)}) for s in ("xy", "yx")])
+    with pytest.raises(js.ModelError, match="two ways"):
         js.from_pgmpy(model)
 
 

@@ -1,0 +1,51 @@
+"""A second state, of probability 0, for a format that refuses nodes of one state."""
+
+import numpy as np
+
+from jaxshield.errors import FormatError
+from jaxshield.formats.drafts import Drafts
+from jaxshield.formats.export import Written
+from jaxshield.formats.problems import MAX_ENTRIES
+from jaxshield.model.expansion import fresh_name
+from jaxshield.model.noisy import NoisyMax, noisy_max
+
+UNUSED = "jaxshield_unused"
+"""The name of the added state, by which it is found and removed on reading."""
+
+
+def padded(node: Written) -> Written:
+    """The node as it is once every node of one state has a second. Its table must be plain."""
+    table = node.source.table
+    if isinstance(table, NoisyMax) or 1 not in table.shape:
+        return node
+    if table.size * 2 ** table.shape.count(1) > MAX_ENTRIES:
+        raise FormatError(
+            f"{node.source.name!r} has too many parents of one state, each of which needs a second "
+            "in this format. Remove their arcs, which have no effect, or use another format."
+        )
+    table = np.broadcast_to(table, (*[max(size, 2) for size in table.shape[:-1]], table.shape[-1]))
+    states, labels = node.states, node.source.states
+    if len(states) == 1:
+        table = np.concatenate([table, np.zeros_like(table)], axis=-1)
+        states, labels = (*states, UNUSED), (*labels, fresh_name(UNUSED, labels))
+    return node._replace(states=states, source=node.source.replace(states=labels, table=table))
+
+
+def remove_padding(drafts: Drafts) -> None:
+    """Undo `padded`, but for a node whose added state has been given a probability since."""
+    unused = {
+        name
+        for name, draft in drafts.nodes.items()
+        if draft.states[1:] == (UNUSED,)
+        and isinstance(draft.table, np.ndarray)
+        and not draft.table[1::2].any()
+    }
+    for name, draft in drafts.nodes.items() if unused else ():
+        kept = [slice(1 if each in unused else None) for each in (*draft.parents, name)]
+        draft.states = draft.states[kept[-1]]
+        if isinstance(table := draft.table, NoisyMax):
+            links = [link[rows] for link, rows in zip(table.links, kept, strict=False)]
+            draft.table = noisy_max(links, table.leak, order=table.order)
+        else:
+            table = table.reshape(draft.shape)[tuple(kept)]
+            draft.table, draft.shape = table.ravel(), table.shape
