@@ -1,19 +1,36 @@
 """What the readers of models and of data share: the encoding of a file, and notices."""
 
+import codecs
 import logging
+
+from jaxshield.errors import OptionError
 
 tell = logging.getLogger("jaxshield").warning
 """Tell the user something that no change to their program would avoid."""
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 """A few labels are too little to tell more code pages apart."""
 
 
-def find_encoding(data: bytes) -> str | None:
-    """The codec that reads `data` without its byte-order mark, or None if it is not text."""
-    if data.isascii():  # Spares most files the import.
-        return "utf_8"
-    from charset_normalizer import from_bytes
+def find_encoding(data: bytes, encoding: str | None = None) -> str | None:
+    """The codec that reads `data` without its byte-order mark, or None if it is not text.
 
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
-    return None if match is None else match.encoding.replace("utf_8", "utf_8_sig")
+    Args:
+        encoding: the user's choice, which is checked and takes the place of detection.
+    """
+    if encoding is None:
+        if data.isascii():  # Spares most files the import.
+            return "utf-8"
+        import chardet
+
+        found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
+        if (encoding := found["encoding"]) is None:
+            return None
+    try:
+        "".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise OptionError(
+            f'encoding={encoding!r} is not known. Use a name such as "utf-8" or "cp1250".'
+        ) from None
+    name = codecs.lookup(encoding).name
+    return "utf-8-sig" if name == "utf-8" else name

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array, is_traced
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _BOOLEANS = frozenset([bool, np.bool_])  # As keys of a dictionary, they would pass for 0 and 1.
 
@@ -29,6 +32,8 @@ class Observations(NamedTuple):
     """One case, whose results have no axis of rows."""
     likelihoods: tuple[tuple[int, Array], ...] = ()
     """A variable and its weights, (rows, states)."""
+    index: "pd.Index | None" = None
+    """The labels of the rows, if they came from a pandas frame."""
 
 
 def code_type(sizes: Collection[int]) -> np.dtype:
@@ -53,7 +58,7 @@ def observe(variables: Variables, evidence: Any, ignore: Any = ()) -> Observatio
     codes = np.empty((len(columns), table.rows), code_type(variables.sizes))
     for row, position, number in zip(codes, kept, columns, strict=True):
         row[:] = _encode_column(variables, number, table.columns[position][1](), table)
-    return Observations(columns, codes.T, single=False)
+    return Observations(columns, codes.T, single=False, index=table.index)
 
 
 def encode(net: Any, data: Any, *, ignore: Any = ()) -> Cases:

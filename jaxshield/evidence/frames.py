@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxshield.errors import EvidenceError
-from jaxshield.model.labels import plain, value_key
+from jaxshield.model.labels import is_missing, plain, value_key
 
 _BLANK_WORDS = frozenset(["", "?", "*", "na", "n/a", "nan", "#n/a"])
 
@@ -26,13 +26,8 @@ class Table(NamedTuple):
     rows: int
     columns: list[tuple[Any, Callable[[], Column]]]
     describe_row: Callable[[int], str] = "row {}".format
-
-
-def is_missing(value: Any) -> bool:
-    """Whether a value is None, NaN, or pandas' marker for a missing value."""
-    if isinstance(value, float | np.floating):
-        return bool(value != value)
-    return value is None or type(value).__name__ in ("NAType", "NaTType")
+    index: Any = None
+    """The index of a pandas frame."""
 
 
 def looks_blank(value: Any) -> bool:
@@ -44,7 +39,8 @@ def read_frame(data: Any) -> Table:
     """The columns of a pandas, Polars or Arrow table, or of a list of dictionaries."""
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.DataFrame):
-        return Table(len(data), [(name, partial(_from_pandas, s)) for name, s in data.items()])
+        columns = [(name, partial(_from_pandas, s)) for name, s in data.items()]
+        return Table(len(data), columns, index=data.index)
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         cells = {name: [row.get(name) for row in data] for name in names}

@@ -102,7 +102,7 @@ class Query:
         self, model: Model, evidence: Any, asked: Sequence[int] | None, options: dict[str, Any]
     ) -> None:
         self.model = model
-        columns, codes, self.single, likelihoods = observe(
+        columns, codes, self.single, likelihoods, self.index = observe(
             model.variables, evidence, options.pop("ignore", ())
         )
         self.options = Options.of(options)

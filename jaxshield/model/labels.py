@@ -4,9 +4,10 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
-from datetime import date, time, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from difflib import get_close_matches
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -18,11 +19,54 @@ Label = str | int | bool
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?")
 _SPACE = re.compile(r"(?<!\d)\s+|\s+(?!\d)")
+_INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(z|[+-][\d:]{2,5})?")
+_NO_TIME = re.compile(r"(?<=days) \+?00:00:00$|(?<=:\d\d:\d\d)\.0+$")
+_FLOAT32_DIGITS = 9
 
 
 def plain(value: Any) -> Any:
-    """The Python value of a NumPy scalar; anything else as it is."""
-    return value.item() if isinstance(value, np.generic) else value
+    """The Python value of a NumPy scalar, where there is one that means the same."""
+    if not isinstance(value, np.generic) or isinstance(value, np.datetime64 | np.timedelta64):
+        return value
+    # Through its text, so that the float32 0.1 is not 0.10000000149.
+    narrow = isinstance(value, np.float32 | np.float16) and not value.is_integer()
+    return float(str(value)) if narrow else value.item()
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a value is None, NaN, or NumPy's or pandas' marker for a missing value."""
+    if isinstance(value, float | np.floating | np.datetime64 | np.timedelta64):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant")
+
+
+def as_label(value: Any) -> Label:
+    """The label that a value stands for, in learning and in querying alike.
+
+    Text, integers and booleans are themselves. A whole float is an integer, since blanks turn a
+    column of integers into floats. Anything else is its text, as pandas writes it to a CSV file.
+    A missing value is the empty text.
+    """
+    if type(value) in (str, int, bool):
+        return value
+    if is_missing(value):
+        return ""
+    value = plain(value)
+    if isinstance(value, Enum) and isinstance(value, str | int | float):
+        return as_label(value.value)
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, tuple):
+        return str(tuple(map(plain, value)))
+    if isinstance(value, np.datetime64 | np.timedelta64 | timedelta):
+        import pandas as pd
+
+        value = pd.Timestamp(value) if isinstance(value, np.datetime64) else pd.Timedelta(value)
+    text = str(value)
+    return text.removesuffix(" 00:00:00") if isinstance(value, datetime | timedelta) else text
 
 
 def value_key(label: Any) -> Any:
@@ -31,9 +75,36 @@ def value_key(label: Any) -> Any:
 
 
 def text_key(label: Any) -> str | Decimal:
-    """A label with its spaces, letter case and spelling of numbers set aside."""
+    """A label with its spaces, letter case and spelling of numbers, times and bands set aside."""
     text = unicodedata.normalize("NFC", str(label)).strip().casefold()
-    return Decimal(text) if _NUMBER.fullmatch(text) else _SPACE.sub("", text)
+    if not text[:1].isalpha():
+        if _NUMBER.fullmatch(text):
+            return _number(text)
+        if band := _INTERVAL.fullmatch(text):
+            edges = [text_key(edge) for edge in band.group(2, 3)]
+            low, high = (e.normalize() + 0 if isinstance(e, Decimal) else e for e in edges)
+            return f"{band[1]}{low},{high}{band[4]}"
+        text = _moment(text) if _MOMENT.fullmatch(text) else _NO_TIME.sub("", text)
+    return _SPACE.sub("", text)
+
+
+def _number(text: str) -> Decimal:
+    """The number, less the digits that a float32 gains when it becomes a Python float."""
+    number = Decimal(text)
+    if len(text) > _FLOAT32_DIGITS + 1 and 1e-37 < abs(wide := float(text)) < 2**23:
+        narrow = np.float32(wide)
+        if float(narrow) == wide and Decimal(repr(wide)) == number:
+            return Decimal(str(narrow))
+    return number
+
+
+def _moment(text: str) -> str:
+    """One spelling for a date and time in ISO 8601. A bare date stands for its midnight."""
+    try:
+        moment = datetime.fromisoformat(text.upper())
+        return str(as_label(moment.astimezone(UTC) if moment.tzinfo else moment))
+    except (ValueError, OverflowError):
+        return text
 
 
 class LabelIndex:
@@ -53,12 +124,17 @@ class LabelIndex:
 
     def find(self, label: Any) -> int | None:
         """The position that `label` stands for, or None if no single one fits."""
-        label = plain(label)
-        if not isinstance(label, str | int | float | Decimal):
-            # Dates and the bands of pandas.cut can only be states as text.
-            known = isinstance(label, date | time | timedelta) or type(label).__name__ == "Interval"
-            return self.find(str(label)) if known else None
+        if isinstance(label, Enum):
+            spellings = (as_label(label), label.name, label.value, str(label))
+            return next((p for p in map(self.find, spellings) if p is not None), None)
+        if type(label) is not str:
+            if is_missing(label):
+                return None
+            label = as_label(label)
         position = self.by_value.get(value_key(label))
+        if position is None:
+            # Among "1" and "01", both " 1" and the number 1 mean the first.
+            position = self.by_value.get(unicodedata.normalize("NFC", str(label)).strip())
         return self._by_text.get(text_key(label)) if position is None else position
 
     def advice(self, label: Any) -> str:
@@ -111,6 +187,6 @@ def check_states(states: Any, name: str) -> tuple[Label, ...]:
 
 def one_or_many(labels: Any) -> tuple[Any, ...]:
     """A label, or a collection of them, as a tuple."""
-    if isinstance(labels, list | tuple | range | Set | Mapping | np.ndarray):
+    if isinstance(labels, list | tuple | range | Set | Mapping) or getattr(labels, "ndim", 0):
         return tuple(map(plain, labels))
     return (plain(labels),)

@@ -37,6 +37,7 @@ NET = js.Network(
         ("Cover", " Very  High", 2),
         ("Cover", "cafe\u0301", 3),
         ("Case", "A", 1),
+        ("Case", " a", 0),
         ("Case", 2, 2),
     ],
 )
@@ -47,7 +48,7 @@ def test_a_label_matches_by_value_or_text(name, label, code):
 
 @pytest.mark.parametrize(
     ("name", "label"),
-    [("Lamp", 0), ("Level", True), ("Level", 2), ("Flag", 1), ("Case", " a"), ("Case", 0)],
+    [("Lamp", 0), ("Level", True), ("Level", 2), ("Flag", 1), ("Case", "b"), ("Case", 0)],
 )
 def test_a_label_never_matches_by_position_or_guess(name, label):
     for evidence in {name: label}, pd.DataFrame({name: [label]}):

@@ -11,6 +11,7 @@ from jaxshield.errors import EvidenceError, ModelError
 from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.encoding import observe, read_table
 from jaxshield.evidence.frames import Table
+from jaxshield.model.alignment import align_rows
 from jaxshield.model.arrays import check_weights
 from jaxshield.model.labels import LabelIndex, one_or_many
 from jaxshield.model.variables import Variables
@@ -39,14 +40,15 @@ class Data:
                 raise EvidenceError("Only a table can hold a column of weights. Pass an array.")
             data = data if isinstance(data, Table) else read_table(data, variables)
             ignore, weights = [*one_or_many(ignore), weights], _weight_column(data, weights)
-        columns, codes, _, likelihoods = observe(variables, data, ignore)
+        columns, codes, _, likelihoods, index = observe(variables, data, ignore)
         soft = tuple([Factor((variable,), table) for variable, table in likelihoods])
         if is_traced(codes) or any(is_traced(factor.table) for factor in soft):
             raise EvidenceError("fit cannot run under jit, vmap or grad. Use from_logits there.")
         if weights is None:
             return Data(Rows(columns, codes, soft), np.arange(len(codes)))
         try:
-            weights = check_weights(weights, "The column of weights")
+            what = "The column of weights"
+            weights = check_weights(align_rows(weights, index, what), what)
         except ModelError as error:
             raise EvidenceError(str(error)) from None
         if weights.shape != (len(codes),):
