@@ -45,19 +45,21 @@ CLOSED_FORMATS = {
 _SHOWN = 12
 
 
-def load(path: FilePath) -> Any:
+def load(path: FilePath, *, encoding: str | None = None) -> Any:
     """Read a model from a file: a `Network`, or a `MarkovNetwork` if the file holds one.
 
     Args:
         path: the suffix chooses the format, and may be followed by `.gz`: `.bif`, `.xmlbif`,
             `.bifxml`, `.xml`, `.net`, `.xdsl`, `.dne`, `.uai` or `.json`.
+        encoding: such as "cp1250". By default UTF-8, UTF-16, UTF-32 and Windows-1252 are told
+            apart, and XML is read as it declares.
 
     Raises:
         FormatError: with the file and line, if the file is damaged, is past a limit, or holds
             decision, utility, continuous or dynamic nodes.
     """
     module = format_of(path)
-    return _read(path, module.read, as_bytes=hasattr(module, "READS_BYTES"))
+    return _read(path, module.read, encoding, xml=hasattr(module, "IS_XML"))
 
 
 def load_evidence(path: FilePath) -> dict[str, int]:
@@ -137,12 +139,16 @@ def format_of(path: FilePath) -> ModuleType:
     return import_module(f"jaxshield.formats.{FORMATS[suffix]}")
 
 
-def _read(path: FilePath, parse: Callable[[Any], Any], *, as_bytes: bool = False) -> Any:
+def _read(
+    path: FilePath, parse: Callable[[Any], Any], encoding: str | None = None, *, xml: bool = False
+) -> Any:
     text = ""
     try:
-        return parse(_bytes(path) if as_bytes else (text := _text(_bytes(path))))
+        if xml and encoding is None:
+            return parse(_bytes(path))
+        return parse(text := _text(_bytes(path), encoding, path))
     except Problem as problem:
-        line = max(problem.at, 1) if as_bytes else text.count("\n", 0, problem.at) + 1
+        line = max(problem.at, 1) if xml else text.count("\n", 0, problem.at) + 1
         raise FormatError(f"{path}, line {line}: {problem}") from None
 
 
@@ -158,10 +164,17 @@ def _bytes(path: FilePath) -> bytes:
     return b"".join(chunks)
 
 
-def _text(data: bytes) -> str:
-    if (encoding := find_encoding(data)) is None:
+def _text(data: bytes, encoding: str | None, path: FilePath) -> str:
+    if (codec := find_encoding(data, encoding)) is None:
         raise Problem("This is not a text file. Save the model in a text format, as UTF-8.")
-    text = data.decode(encoding)
+    try:
+        text = data.decode(codec)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FormatError(
+            f"{path}, line {line}: This is not {encoding or codec} text. Name the file's encoding "
+            "with encoding=, or save it as UTF-8."
+        ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 

@@ -20,7 +20,7 @@ class Problem(Exception):
     """A fault in a file. `load` turns it into a `FormatError` with the file's name and the line.
 
     `at` is an offset into the text: lines are only counted once something is wrong. The XML
-    readers, which take bytes, give the line itself.
+    readers give the line itself.
     """
 
     def __init__(self, message: str, at: int = 0) -> None:

@@ -16,6 +16,7 @@ def possible_rows(net: Network, name: str) -> np.ndarray | None:
 
     parents, sizes = net.structure.parents, net.variables.sizes
     asked = parents[net.variables.numbers[name]]
+    factors: list[tuple[tuple[int, ...], np.ndarray]]
     factors = [((node,), np.ones(sizes[node], bool)) for node in asked]
     pending, seen = list(asked), set(asked)
     for node in pending:

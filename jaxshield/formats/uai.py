@@ -25,7 +25,7 @@ _PROPERTY = re.compile(rf"# ({KEY}\w*+) = ([^\n]*)")
 
 # pyAgrum lets the first parent vary fastest. In a Markov network, a comment on each table lists its
 # variables from fastest to slowest. Its files are known by their comments and spacing.
-_PYAGRUM_BAYES = re.compile(r"BAYES\n\d+\n[\d ]+ \n\d+\n(?:[\d ]+   # .*\n)++\n\n\d+\n  \S")
+_PYAGRUM_BAYES = re.compile(r"BAYES\n\d+\n[\d ]++\n\d+\n(?:\d+(?: \d+)++   # .*\n)++\n\n\d+\n  \S")
 _PYAGRUM_MARKOV = re.compile(r"MARKOV\n\d+ # nbr Nodes\n")
 _PYAGRUM_AXES = re.compile(r"^\d+ # \{([\d, ]*)\}", re.MULTILINE)
 
@@ -89,14 +89,14 @@ def _model(words: _Words, drafts: Drafts, text: str) -> Network | MarkovNetwork:
         elif not scope:
             raise Problem("A table of a BAYES file needs at least one variable.", at)
         else:
-            draft = drafts.link(names[-1], names[:-1], at)
+            drafts.link(names[-1], names[:-1], at)
         if (size := words.count()) != math.prod(shape):
             raise Problem(f"This table declares {size} numbers, not {math.prod(shape)}.", at)
         values = numbers(words.take(size), at)
         if kind == "MARKOV":
             factors.append((names, values.reshape(shape), at))
         else:
-            draft.fill(values)
+            drafts.nodes[names[-1]].fill(values)
     if words.next < len(words.words):
         raise Problem("The file goes on after its last table. Is a count wrong?", words.next)
     return drafts.network() if kind == "BAYES" else _markov(drafts, factors)

@@ -46,7 +46,7 @@ def _fits_noisymax(node: Node) -> bool:
 
 def _without_effect(link: np.ndarray) -> np.ndarray:
     """For each state of a parent, whether it leaves the node in its last state."""
-    return ~link[:, :-1].any(axis=1)
+    return link[:, :-1].sum(axis=1) == 0
 
 
 _IDENTIFIER = re.compile(r"[A-Za-z]\w*", re.ASCII).fullmatch
@@ -57,10 +57,10 @@ RULES = Rules(
     needs_positions=True,
     is_noisy=_fits_noisymax,
 )
-READS_BYTES = True
+IS_XML = True
 
 
-def read(data: bytes) -> Network:
+def read(data: bytes | str) -> Network:
     """The network in an XDSL file."""
     tree, drafts = Tree(data), Drafts()
     if tree.root.tag != "smile":

@@ -11,13 +11,22 @@ DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
 _MULTI_BYTE = re.compile(rb"""<\?xml[^>]*encoding=["'](gb\w+|big5|shift_jis|euc-\w+)""", re.I)
 """The declared encodings that expat leaves to its caller."""
 
+_INDENTED = re.compile(rb"\A(?:\xef\xbb\xbf)?(\s++)(<\?xml[^>]*+>)")
+"""Space before the declaration, as pasting leaves it. XML allows it only after."""
+
 
 class Tree:
-    """A document whose tags are in lower case, and without namespaces."""
+    """A document whose tags are in lower case, and without namespaces.
 
-    def __init__(self, data: bytes) -> None:
+    Args:
+        source: bytes in the encoding that they declare, or text, whose declaration is passed over.
+    """
+
+    def __init__(self, source: bytes | str) -> None:
+        data, encoding = (source.encode(), "utf-8") if isinstance(source, str) else (source, None)
+        data = _INDENTED.sub(rb"\2\1", data, count=1)
         check_limit(data.count(b"<"), MAX_PIECES, "tags", 1)
-        builder, parser = TreeBuilder(), expat.ParserCreate()
+        builder, parser = TreeBuilder(), expat.ParserCreate(encoding)
         lines: dict[Element, int] = {}
         tags: list[str] = []
         plain: dict[str, str] = {}
@@ -43,10 +52,13 @@ class Tree:
         parser.CommentHandler = lambda _: builder.data(" ")
         parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
         try:
-            declared = _MULTI_BYTE.match(data)
+            declared = None if encoding else _MULTI_BYTE.match(data)
             parser.Parse(data.decode(declared[1].decode()) if declared else data, True)
         except (expat.ExpatError, ValueError, LookupError) as error:
-            message = f"This is not well-formed XML ({error}). Is it complete, and in UTF-8?"
+            message = (
+                f"This is not well-formed XML ({error}). Is it complete? If it is not in the "
+                "encoding that it declares, or else in UTF-8, name the right one with encoding=."
+            )
             raise Problem(message, parser.CurrentLineNumber) from None
         self.root, self.lines = builder.close(), lines
 

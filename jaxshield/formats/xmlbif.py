@@ -15,10 +15,10 @@ def _is_text(text: str) -> bool:
 
 
 RULES = Rules(_is_text, _is_text, whole_positions=False)
-READS_BYTES = True
+IS_XML = True
 
 
-def read(data: bytes) -> Network:
+def read(data: bytes | str) -> Network:
     """The network in an XMLBIF file."""
     tree, drafts = Tree(data), Drafts()
     networks = list(tree.root.iter("network"))

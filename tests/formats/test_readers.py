@@ -321,3 +321,27 @@ def test_evidence_files(text, wanted, tmp_path):
 def test_encodings_and_windows_line_ends(suffix, encoding, parse, written):
     text = written(suffix, garden()).replace("bright", "très_beau").replace("\n", "\r\n")
     assert parse(suffix, text.encode(encoding))["Sky"].states == ("dim", "très_beau")
+
+
+@pytest.mark.parametrize("suffix", NAMED)
+@pytest.mark.parametrize("label", ["≥65", "5€", "CO₂", "5°C", "½"])
+def test_utf8_labels_are_read_as_written(suffix, label, parse, written):
+    net = js.Network([js.Node("A", [label, "other"], table=[0.5, 0.5])])
+    assert parse(suffix, written(suffix, net))["A"].states[0] == label
+
+
+@pytest.mark.parametrize("suffix", NAMED)
+def test_a_named_encoding_is_used(suffix, written, tmp_path):
+    path = tmp_path / f"model.{suffix}"
+    path.write_text(written(suffix, garden()).replace("bright", "mgła"), "cp1250")
+    assert js.load(path, encoding="cp1250")["Sky"].states == ("dim", "mgła")
+    with pytest.raises(js.FormatError, match=r"line \d+: This is not utf-8 text.* encoding="):
+        js.load(path, encoding="utf-8")
+    with pytest.raises(js.OptionError, match="not known"):
+        js.load(path, encoding="runes")
+
+
+@pytest.mark.parametrize("suffix", ["xmlbif", "xdsl"])
+@pytest.mark.parametrize("start", ["  ", "\ufeff\r\n\t"])
+def test_space_before_the_xml_declaration(suffix, start, parse, written):
+    assert parse(suffix, start + written(suffix, garden())).names == garden().names
