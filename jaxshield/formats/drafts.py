@@ -277,9 +277,9 @@ class Drafts:
 
     def _check_impossible(self, net: Network) -> None:
         """Refuse a row that is marked as impossible but can occur, as Netica does."""
+        drafts = list(self.nodes.values())
         # Parents first: a wrong mark makes others below it look wrong.
-        for number in net.structure.order:
-            draft = self.nodes[net.names[number]]
+        for draft in map(drafts.__getitem__, net.structure.order):
             if not draft.impossible or len(draft.states) == 1:
                 continue
             possible = possible_rows(net, draft.name)
