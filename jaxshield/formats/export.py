@@ -14,7 +14,9 @@ from jaxshield.errors import listing
 from jaxshield.formats.drafts import point
 from jaxshield.formats.notes import write_note
 from jaxshield.formats.problems import MAX_AXES
+from jaxshield.formats.records import mask_fields, record_fields
 from jaxshield.model.expansion import fresh_name, noisy_nodes
+from jaxshield.model.fitted_zeros import lifted, marked_by
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
@@ -118,6 +120,13 @@ def plain_table(table: NoisyMax, states: Sequence[Label]) -> np.ndarray:
 
 def without_noisy(net: Network, keep: Callable[[Node], bool] = lambda node: False) -> Network:
     """The network with plain tables in place of the noisy ones, other than those to `keep`."""
+    plain = _without_noisy(net, keep)
+    if any(isinstance(net.tables[node], NoisyMax) for node, _ in net.structure.fitted_zeros):
+        return marked_by(plain, _without_noisy(lifted(net, 1e-15), keep))
+    return plain
+
+
+def _without_noisy(net: Network, keep: Callable[[Node], bool]) -> Network:
     nodes, helpers, taken = [], [], set(net.names)
     for node in net.nodes:
         if isinstance(node.table, NoisyMax) and not (node.parents and keep(node)):
@@ -183,6 +192,8 @@ def prepare(net: Network, rules: Rules) -> Export:
         note["order"] = list(names.values())
     note["helpers"] = [names[name] for name in net.names if name in net.helpers]
     note["shielded"] = record_fields(net)
+    for number, mask in net.structure.fitted_zeros:
+        note["fitted_zeros"][names[net.names[number]]] = mask_fields(mask)
     return Export(nodes, write_note(note), list(dict.fromkeys(renamed)))
 
 
@@ -197,15 +208,3 @@ def _position(
 def printable(text: str) -> str:
     """A title or label as a file can hold it."""
     return one_line(text).strip()
-
-
-def record_fields(net: Network) -> dict[str, Any] | None:
-    """The JSON form of a shield's record."""
-    if net.shielded is None:
-        return None
-    error, certified, log_findings = net.shielded
-    return {
-        "error": float(error),
-        "certified": bool(certified),
-        "log_findings": float(log_findings),
-    }

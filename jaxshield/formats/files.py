@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxshield.errors import FormatError, ModelError, listing
+from jaxshield.errors import FormatError, ModelError, ShieldError, check_choice, listing
 from jaxshield.formats import uai
 from jaxshield.formats.atomic import replacing
 from jaxshield.formats.export import obstacle, prepare
@@ -45,7 +45,7 @@ CLOSED_FORMATS = {
 _SHOWN = 12
 
 
-def load(path: FilePath, *, encoding: str | None = None) -> Any:
+def load(path: FilePath, *, encoding: str | None = None, shield: str = "keep") -> Any:
     """Read a model from a file: a `Network`, or a `MarkovNetwork` if the file holds one.
 
     Args:
@@ -53,13 +53,22 @@ def load(path: FilePath, *, encoding: str | None = None) -> Any:
             `.bifxml`, `.xml`, `.net`, `.xdsl`, `.dne`, `.uai` or `.json`.
         encoding: such as "cp1250". By default UTF-8, UTF-16, UTF-32 and Windows-1252 are told
             apart, and XML is read as it declares.
+        shield: "drop" reads a network made by `shield` as a plain one, with no guarantee.
 
     Raises:
         FormatError: with the file and line, if the file is damaged, is past a limit, or holds
             decision, utility, continuous or dynamic nodes.
+        ShieldError: if the file holds a shield, and what that covers has been edited.
     """
+    check_choice("shield", shield, ("keep", "drop"))
     module = format_of(path)
-    return _read(path, module.read, encoding, xml=hasattr(module, "IS_XML"))
+    model = _read(path, module.read, encoding, xml=hasattr(module, "IS_XML"))
+    if shield == "drop" and isinstance(model, Network):
+        return model.replace(shielded=None)
+    try:
+        return model.checked()
+    except ShieldError as error:
+        raise ShieldError(f"{path}: {error}") from None
 
 
 def load_evidence(path: FilePath) -> dict[str, int]:

@@ -8,17 +8,18 @@ from typing import Any
 
 from jaxshield.errors import JaxShieldError, listing
 from jaxshield.formats.drafts import point
-from jaxshield.formats.export import record_fields
-from jaxshield.formats.notes import DAMAGE, read_record
+from jaxshield.formats.notes import DAMAGE
 from jaxshield.formats.problems import Problem
+from jaxshield.formats.records import mask_fields, read_mask, record_fields, with_record
 from jaxshield.model import constraints
 from jaxshield.model.constraints import AnyConstraint, Comparison, Constraint, Count
 from jaxshield.model.markov import MarkovNetwork
-from jaxshield.model.network import Network
+from jaxshield.model.network import Network, with_fitted_zeros
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks "fitted_zeros", and the "seals" and "obstacles" of a shield's record."""
 
 
 def read(text: str) -> Network | MarkovNetwork:
@@ -33,8 +34,10 @@ def read(text: str) -> Network | MarkovNetwork:
         raise Problem(f"This is not valid JSON: {error}.") from None
     if not isinstance(fields, dict) or fields.pop("format", None) != "jaxshield":
         raise Problem('This JSON file holds no model: it lacks "format": "jaxshield".')
-    if (version := fields.pop("version", None)) != VERSION:
-        raise Problem(f"The file has format version {version!r}, not {VERSION}. Upgrade jaxshield.")
+    if (version := fields.pop("version", None)) not in range(1, VERSION + 1):
+        raise Problem(
+            f"The file has format version {version!r}, not 1 to {VERSION}. Upgrade jaxshield."
+        )
     with _blame(text, "model"):
         if fields.pop("kind", "bayesian") == "markov":
             return _markov(**fields)
@@ -77,6 +80,7 @@ def _network(
     unsatisfiable: Any = "error",
     helpers: Any = (),
     shielded: Any = None,
+    fitted_zeros: Any = None,
 ) -> Network:
     built = []
     for fields in nodes:
@@ -84,8 +88,10 @@ def _network(
             built.append(_node(**fields))
     with _blame(text, "constraints"):
         rules = [_constraint(**fields) for fields in constraints]
-    record = read_record(shielded)
-    return Network(built, rules, findings, unsatisfiable, helpers=helpers, shielded=record)
+    net = Network(built, rules, findings, unsatisfiable, helpers=helpers)
+    numbers = net.variables.numbers
+    zeros = {numbers[n]: read_mask(mask) for n, mask in (fitted_zeros or {}).items() if n in net}
+    return with_record(with_fitted_zeros(net, zeros), shielded)
 
 
 def _node(*, table: Any = None, title: Any = None, position: Any = None, **fields: Any) -> Node:
@@ -124,6 +130,9 @@ def write(model: Network | MarkovNetwork) -> Iterator[str]:
             "unsatisfiable": model.unsatisfiable,
             "helpers": tuple(name for name in model.names if name in model.helpers),
             "shielded": record_fields(model),
+            "fitted_zeros": {
+                model.names[node]: mask_fields(mask) for node, mask in model.structure.fitted_zeros
+            },
         }
     dump = json.JSONEncoder(default=lambda array: array.tolist()).encode
     entries = []

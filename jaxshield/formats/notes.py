@@ -10,7 +10,8 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from jaxshield.formats.problems import Problem
-from jaxshield.model.network import Network, ShieldRecord
+from jaxshield.formats.records import read_mask, with_record
+from jaxshield.model.network import Network, with_fitted_zeros
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 
@@ -50,14 +51,6 @@ def apply_note(net: Network, parts: dict[str, str], at: int) -> Network:
         ) from None
 
 
-def read_record(fields: Any) -> ShieldRecord | None:
-    """A shield's record from its JSON form."""
-    if fields is None:
-        return None
-    record = ShieldRecord(**fields)
-    return ShieldRecord(float(record.error), record.certified is True, float(record.log_findings))
-
-
 def _restore(net: Network, note: dict[str, Any]) -> Network:
     names = {name: note.get("names", {}).get(name, name) for name in net}
 
@@ -84,9 +77,14 @@ def _restore(net: Network, note: dict[str, Any]) -> Network:
         )
         nodes.append(Node._unchecked(**vars(restored) | {"table": table}))  # Checked already.
     findings = {**note.get("findings", {}), **net.findings}
-    return Network(
+    net = Network(
         nodes,
         findings={names[name]: labels(name, [state])[0] for name, state in findings.items()},
         helpers=[names[name] for name in note.get("helpers", ()) if name in names],
-        shielded=read_record(note.get("shielded")),
     )
+    zeros = {
+        net.variables.numbers[names[name]]: read_mask(mask)
+        for name, mask in note.get("fitted_zeros", {}).items()
+        if name in names
+    }
+    return with_record(with_fitted_zeros(net, zeros), note.get("shielded"))

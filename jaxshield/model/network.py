@@ -1,13 +1,14 @@
 """A Bayesian network: nodes, constraints and findings."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import numpy as np
 
 from jaxshield.display import MOST_ITEMS, MOST_ROWS, Sheet, clip, more, some
 from jaxshield.errors import ModelError, check_choice, listing
@@ -16,17 +17,12 @@ from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, check_distinct
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.records import Binding, Mask, ShieldRecord
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import is_traced
 
-
-class ShieldRecord(NamedTuple):
-    """What a network made by `shield` remembers of that."""
-
-    error: float
-    certified: bool
-    log_findings: float = 0.0
-    """ln of the probability of the shield's findings. Other tools fail where it is very low."""
+_ZEROS = "_fitted_zeros"
+"""The attribute in which a node takes its fitted zeros from one network to the next."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +38,19 @@ class Structure:
     unsatisfiable: str
     helpers: frozenset[str]
     shielded: ShieldRecord | None
+    fitted_zeros: tuple[tuple[int, Mask], ...] = ()
+    """For some nodes, the entries that a fit left at 0, with the table's arrays laid end to end.
+
+    They change no answer, so networks that differ in them alone are trees of one structure.
+    """
+
+    @property
+    def binding(self) -> Binding:
+        return Binding() if self.shielded is None else self.shielded.binding
 
     @cached_property
     def _key(self) -> tuple[Any, ...]:
-        rest = self.looks, self.unsatisfiable, self.helpers, self.shielded
+        rest = self.looks, self.unsatisfiable, self.helpers, self.shielded, self.binding
         return self.variables, self.parents, repr(self.findings), rest
 
     def __hash__(self) -> int:
@@ -86,14 +91,15 @@ class Network(Frozen):
         unsatisfiable: "error" refuses a constraint that some possible state of its parents makes
             impossible; "exclude" rules such parent states out.
         helpers: names of nodes that only serve the representation, and are summed out.
-        shielded: set by `shield` on the network that it makes.
+        shielded: set by `shield` on the network that it makes. Such a network is refused once the
+            tables that its shield covers have changed. None makes it a plain network.
     """
 
     structure: Structure
     tables: tuple[Any, ...]
     constraints: tuple[AnyConstraint, ...]
     _checked: "Network | bool"
-    """True if the constructor checked it; else False, or its checked twin once that is made."""
+    """True if it is known to be valid; else False, or its checked twin once that is made."""
 
     def __init__(
         self,
@@ -106,7 +112,8 @@ class Network(Frozen):
         shielded: ShieldRecord | None = None,
     ) -> None:
         check_choice("unsatisfiable", unsatisfiable, ("error", "exclude"))
-        nodes = tuple(node.checked() for node in _all_of(nodes, Node, "nodes"))
+        given = _all_of(nodes, Node, "nodes")
+        nodes = tuple(node.checked() for node in given)
         check_distinct([node.name for node in nodes], "The names of the nodes")
         variables = Variables({node.name: node.states for node in nodes})
         parents = tuple(
@@ -122,6 +129,7 @@ class Network(Frozen):
             unsatisfiable,
             frozenset(variables.names[number] for number in variables.select(helpers)),
             shielded,
+            tuple((n, mask) for n, node in enumerate(given) if (mask := vars(node).get(_ZEROS))),
         )
         rules = _all_of(constraints, AnyConstraint, "constraints")
         for rule in rules:
@@ -130,7 +138,7 @@ class Network(Frozen):
             structure=structure,
             tables=tuple(node.bound_table(variables.states) for node in nodes),
             constraints=tuple(rule.bind(variables.states) for rule in rules),
-            _checked=True,
+            _checked=shielded is None,
         )
 
     def tree_flatten(self) -> tuple[Any, Structure]:
@@ -147,28 +155,41 @@ class Network(Frozen):
         return Network.tree_unflatten, self.tree_flatten()[::-1]
 
     def checked(self) -> "Network":
-        """This network with its concrete tables validated, as a `tree_map` may have spoilt them."""
+        """This network, validated: a `tree_map` may have spoilt its tables, an edit its shield."""
         if self._checked is True:
             return self
         if self._checked is False:
             states = self.variables.states
-            self.__dict__["_checked"] = Network._unchecked(
-                structure=self.structure,
-                tables=tuple(node.checked().bound_table(states) for node in self.nodes),
-                constraints=tuple(rule.bind(states) for rule in self.constraints),
-                _checked=True,
-            )
+            tables = tuple(node.checked().bound_table(states) for node in self.nodes)
+            rules = tuple(rule.bind(states) for rule in self.constraints)
+            fields = {"structure": self.structure, "constraints": rules, "_checked": True}
+            if self.structure.shielded is not None:
+                from jaxshield.model.binding import check_shield
+
+                tables = check_shield(Network._unchecked(tables=tables, **fields))
+            self.__dict__["_checked"] = Network._unchecked(tables=tables, **fields)
         return self.__dict__["_checked"]
 
     def replace(self, **changes: Any) -> "Network":
         """A copy with some of the constructor's arguments changed."""
-        arguments = ("nodes", "constraints", "findings", "unsatisfiable", "helpers", "shielded")
-        return Network(**{name: getattr(self, name) for name in arguments} | changes)
+        arguments = ("nodes", "constraints", "findings", "unsatisfiable", "helpers")
+        kept: dict[str, Any] = {name: getattr(self, name) for name in arguments}
+        kept["shielded"] = self.structure.shielded
+        net = Network(**kept | changes)
+        # A node that was rebuilt around the same table, for a new title say, keeps its marks.
+        same = {
+            number: mask
+            for node, mask in self.structure.fitted_zeros
+            if (number := net.variables.numbers.get(self.names[node])) is not None
+            and _same_table(self.tables[node], net.tables[number])
+        }
+        return with_fitted_zeros(net, same | dict(net.structure.fitted_zeros)) if same else net
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """The nodes, in the order in which they were given."""
         structure, names = self.structure, self.names
+        zeros = {names[node]: mask for node, mask in structure.fitted_zeros}
         return tuple(
             Node._unchecked(
                 name=name,
@@ -178,6 +199,7 @@ class Network(Frozen):
                 title=title,
                 position=position,
                 _checked=self._checked is True,
+                **{_ZEROS: zeros.get(name)},
             )
             for name, parents, table, (title, position) in zip(
                 names, structure.parents, self.tables, structure.looks, strict=True
@@ -216,7 +238,8 @@ class Network(Frozen):
 
     @property
     def shielded(self) -> ShieldRecord | None:
-        return self.structure.shielded
+        """What `shield` guarantees of this network. Raises `ShieldError` if that is stale."""
+        return self.structure.shielded and self.checked().structure.shielded
 
     def __getitem__(self, name: str) -> Node:
         return self.nodes[self.variables.number(name)]
@@ -259,6 +282,21 @@ class Network(Frozen):
 
     def _repr_html_(self) -> str:
         return self._sheet().html()
+
+
+def with_fitted_zeros(net: Network, masks: Mapping[int, Mask]) -> Network:
+    """The network with these as its `Structure.fitted_zeros`."""
+    structure = replace(net.structure, fitted_zeros=tuple(sorted(masks.items())))
+    fields = {"tables": net.tables, "constraints": net.constraints}
+    return Network._unchecked(structure=structure, _checked=net._checked is True, **fields)
+
+
+def _same_table(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    ours, theirs = jax.tree.leaves(first), jax.tree.leaves(second)
+    concrete = len(ours) == len(theirs) and not any(map(is_traced, ours + theirs))
+    return concrete and all(map(np.array_equal, ours, theirs))
 
 
 def _all_of(items: Any, kind: Any, what: str) -> tuple[Any, ...]:

@@ -8,11 +8,14 @@ from typing import Any
 
 from jaxshield.display import MOST_ITEMS, Sheet, more
 from jaxshield.errors import listing
+from jaxshield.model.binding import bind
 from jaxshield.model.expansion import expand_noisy
 from jaxshield.model.frozen import Frozen
-from jaxshield.model.network import Network, ShieldRecord, reach
+from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.records import ShieldRecord
 from jaxshield.shielding.choice import plan_cost
+from jaxshield.shielding.cover import cover
 from jaxshield.shielding.export import Export
 from jaxshield.shielding.gadget import Form
 from jaxshield.shielding.shields import Shields
@@ -153,7 +156,11 @@ def _build(
         added.append((*names, *export.add(problem, form.gadget, form.tables)))
         log_findings -= float(sum(gadget.log_scale for gadget in (*before, form.gadget)))
     record = record._replace(log_findings=min(log_findings, 0.0))
-    network = export.network(record) if forms else base.net
+    network = base.net
+    if forms:
+        network = export.network(None)
+        binding = bind(network, cover(shields, forms, network, added))
+        network = network.replace(shielded=record.bound(binding))
     accounts = [
         GroupAccount(
             base.names(g.members),

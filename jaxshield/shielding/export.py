@@ -7,8 +7,9 @@ from typing import Any
 from jaxshield.engine.graph import Factor
 from jaxshield.errors import ModelError
 from jaxshield.model.expansion import fresh_name
-from jaxshield.model.network import Network, ShieldRecord
+from jaxshield.model.network import Network
 from jaxshield.model.node import Node
+from jaxshield.model.records import ShieldRecord
 from jaxshield.shielding.base import Base
 from jaxshield.shielding.gadget import Gadget
 from jaxshield.shielding.problem import Problem

@@ -15,7 +15,8 @@ from jaxshield.errors import (
     check_choice,
     listing,
 )
-from jaxshield.model.network import Network, ShieldRecord
+from jaxshield.model.network import Network
+from jaxshield.model.records import ShieldRecord
 from jaxshield.shielding.account import Shielded
 from jaxshield.shielding.anti_factor import anti_factor
 from jaxshield.shielding.anti_nodes import anti_nodes

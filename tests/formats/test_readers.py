@@ -274,7 +274,7 @@ def test_netica_findings(finding, parse):
         ("dne", DNE % 'equation = "Size (A) = 3";', "Equation to Table"),
         ("dne", DNE % "likelihood = (1, .5, 0);", "uncertain finding"),
         ("dne", "bnet B { node X { discrete = FALSE; }; };", "'X' is a continuous"),
-        ("json", '{"format": "jaxshield", "version": 2}', "version 2"),
+        ("json", '{"format": "jaxshield", "version": 99}', "version 99"),
         ("json", '{"format": "jaxshield", "version": 1, "nodes": [], "rules": []}', "'rules'"),
         ("uai", "MARKOV 1 2 1 1 0\n2\n1 -1", "line 2: .*negative"),
         ("uai", "BAYES 2 2 2 2 2 0 1 2 1 0 4 1 0 0 1 4 1 0 0 1", "cycle"),

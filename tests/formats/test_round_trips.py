@@ -9,8 +9,8 @@ import pytest
 
 import jaxshield as js
 from jaxshield.formats.export import plain_table
-from jaxshield.model.network import ShieldRecord
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.records import ShieldRecord
 from tests.formats.models import NAMED, SUFFIXES, assert_same, garden, random_network
 
 FOREIGN = [suffix for suffix in SUFFIXES if suffix != "json"]

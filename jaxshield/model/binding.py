@@ -1,0 +1,292 @@
+"""Tying a shield's record to the nodes that it covers, and refusing it once they have changed."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import jax
+import numpy as np
+
+from jaxshield.errors import ShieldError, listing
+from jaxshield.model.checksums import checksums, length, unchanged
+from jaxshield.model.expansion import expand_noisy
+from jaxshield.model.labels import Label
+from jaxshield.model.network import Network, reach
+from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.records import Binding, Mask, Obstacle, Seal
+from jaxshield.model.support import Allowed, allowed_above, satisfiable
+from jaxshield.tracing import Array, is_traced, namespace
+
+_NEGLIGIBLE = 1e-30
+"""The terms of a mixture and the clones' tables may lose entries below this, as float32 does."""
+
+_NEAREST = 32
+
+
+class Cover(NamedTuple):
+    """What a shield depends on, with nodes numbered as in the network."""
+
+    groups: Mapping[int, int]
+    """The group of each effect node and helper."""
+    helpers: Collection[int]
+    obstacles: Sequence[tuple[int, Sequence[Allowed]]] = ()
+    """The group and the factors of each `Obstacle`."""
+
+
+def bind(net: Network, cover: Cover) -> Binding:
+    """The binding to a network's present tables."""
+    parents, groups, helpers = net.structure.parents, dict(cover.groups), set(cover.helpers)
+    # A file may hold a noisy table as a chain of helpers, which then stand for that table.
+    pending = list(groups)
+    for node in pending:
+        for parent in parents[node]:
+            private = net.names[parent] in net.helpers and len(net.structure.children[parent]) == 1
+            if private and parent not in groups:
+                groups[parent] = groups[node]
+                pending.append(parent)
+    scopes = [scope for _, factors in cover.obstacles for scope, _ in factors]
+    used = set(groups).union(*[parents[node] for node in groups], *scopes)
+    place = {node: number for number, node in enumerate(sorted(n for n in used if n >= 0))}
+    seals = []
+    for node in place:
+        seal = Seal(name := net.names[node], node, net.variables[name])
+        if node in groups:
+            above, helper = tuple([place[parent] for parent in parents[node]]), node in helpers
+            finding = _finding(net, node) if helper else None
+            seal = seal._replace(group=groups[node], parents=above, helper=helper, finding=finding)
+        seals.append(seal)
+    if found := _Match(net, seals).tables():
+        for number, sums in zip(found, checksums(list(found.values())), strict=True):
+            seals[number] = seals[number]._replace(checksums=sums)
+    obstacles = [
+        Obstacle(group, tuple((tuple(place.get(v, v) for v in s), Mask.of(t)) for s, t in factors))
+        for group, factors in cover.obstacles
+    ]
+    return Binding(tuple(seals), tuple(obstacles))
+
+
+def cover_of(net: Network) -> Cover:
+    """What the shield of a network covers, if it has one. Its tables are not checked."""
+    binding = net.structure.binding
+    match = _Match(net, binding.seals)
+    sealed = list(zip(match.nodes, binding.seals, strict=True))
+    return Cover(
+        {node: seal.group for node, seal in sealed if seal.group is not None},
+        {node for node, seal in sealed if seal.helper},
+        [(group, [match.factor(*f) for f in factors]) for group, factors in binding.obstacles],
+    )
+
+
+def check_shield(net: Network) -> tuple[Array, ...]:
+    """Raise `ShieldError` if a network's shield is stale. Its tables must have been validated.
+
+    Returns the tables. Where traced values show the shield to be stale, those it covers are NaN.
+    """
+    binding = net.structure.binding
+    if binding.fault:
+        _refuse(binding.fault)
+    match, cover = _Match(net, binding.seals), cover_of(net)
+    if not cover.groups:
+        return net.tables
+    match.check_structure()
+    _check_paths(net, cover)
+    tables, fresh = list(net.tables), match.check_tables()
+    for group, factors in cover.obstacles:
+        ruled_out = _ruled_out(net, cover, group, factors)
+        if not is_traced(ruled_out) and not ruled_out:
+            _refuse(
+                f"the parents of {_effects(net, cover, group)} can now take a state in which "
+                "their constraint cannot hold"
+            )
+        fresh = fresh & ruled_out
+    if not is_traced(fresh):
+        return net.tables
+    spoil = namespace(fresh).where(fresh, 1.0, np.nan)
+    # Concrete tables stay so if they can, as they may hold numbers below the range of the trace.
+    traced = [node for node in cover.groups if any(map(is_traced, jax.tree.leaves(tables[node])))]
+    for node in traced or [node for node in cover.groups if node not in cover.helpers]:
+        tables[node] = jax.tree.map(lambda array: array * spoil, tables[node])
+    return tuple(tables)
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise ShieldError(
+        f"The network's shield is stale: {cause}. To renew it, make the change in the source "
+        "network, which has the constraints, and shield that again. To take this one as a plain "
+        "network, whose causes are no longer shielded, use .replace(shielded=None), or for a file "
+        'load(path, shield="drop").'
+    )
+
+
+class _Match:
+    """The nodes of a network that some seals stand for, through changes of names and of order.
+
+    Attributes:
+        nodes: for each seal, the number of its node.
+        orders: for each seal, the present position of each of its states.
+    """
+
+    def __init__(self, net: Network, seals: Sequence[Seal]) -> None:
+        self.net, self.seals, variables = net, seals, net.variables
+        # UAI files number all nodes and states, so that a name or label there means nothing.
+        numbered = all(
+            name == str(number) and states == tuple(range(len(states)))
+            for number, (name, states) in enumerate(variables.items())
+        )
+        known = {seal.name for seal in seals}
+        self.nodes: list[int] = []
+        self.orders: list[list[int]] = []
+        for seal in seals:
+            node = None if numbered else variables.numbers.get(seal.name)
+            if node is None:
+                node = seal.position
+                if node >= len(net) or (net.names[node] in known and not numbered):
+                    _refuse(f"{seal.name!r} has been removed")
+            states = variables[net.names[node]]
+            if len(states) != len(seal.states):
+                _refuse(f"the states of {seal.name!r} have changed")
+            self.nodes.append(node)
+            self.orders.append(_positions(states if numbered else seal.states, states))
+
+    def check_structure(self) -> None:
+        net, covered = self.net, {n for n, s in self._sealed() if s.group is not None}
+        for node, seal in self._sealed():
+            if seal.group is None:
+                continue
+            name = net.names[node]
+            if sorted(net.structure.parents[node]) != sorted(self.nodes[p] for p in seal.parents):
+                _refuse(f"the parents of {seal.name!r} have changed")
+            if net.tables[node] is None:
+                _refuse(f"{name!r} has no table")
+            if seal.helper and name not in net.helpers:
+                _refuse(f"{name!r} is no longer marked as a helper")
+            if seal.helper and not covered.issuperset(net.structure.children[node]):
+                _refuse(f"the helper {name!r} has a new child")
+        for (node, seal), order in zip(self._sealed(), self.orders, strict=True):
+            wanted = None if seal.finding is None else order[seal.finding]
+            if seal.helper and _finding(net, node) != wanted:
+                _refuse(f"the finding on the helper {net.names[node]!r} has changed")
+
+    def check_tables(self) -> Array:
+        """True, or a traced boolean in place of an error."""
+        found = self.tables()
+        recorded = [self.seals[number].checksums for number in found]
+        same = np.equal(list(map(length, found.values())), list(map(len, recorded)))
+        if same.all():
+            same = unchanged(list(found.values()), recorded)
+        if not is_traced(same) and not same.all():
+            names = [self.net.names[self.nodes[n]] for n in np.compress(~same, list(found))]
+            _refuse(f"the table of {listing(names)} has changed")
+        return same.all()
+
+    def tables(self) -> dict[int, Array]:
+        """For each covered seal, the entries that the shield depends on, in their sealed order."""
+        return {n: self._table(n) for n, seal in enumerate(self.seals) if seal.group is not None}
+
+    def _table(self, number: int) -> Array:
+        net, seal, node = self.net, self.seals[number], self.nodes[number]
+        table, own = net.tables[node], self.orders[number]
+        axes = [net.structure.parents[node].index(self.nodes[p]) for p in seal.parents]
+        orders = [self.orders[parent] for parent in seal.parents]
+        if isinstance(table, NoisyMax):
+            links = [_take(table.links[a], [o, own]) for a, o in zip(axes, orders, strict=True)]
+            ranks = np.exp(-np.take(table.ranks(net.variables[net.names[node]]), own) / len(own))
+            rows = [*links, _take(table.leak, [own])[None], ranks[None]]
+            return namespace(*rows).concatenate(rows)
+        if axes != sorted(axes):
+            table = table.transpose(*axes, len(axes))
+        table = _take(table, [*orders, own])
+        if not seal.helper:
+            return table
+        if seal.finding is not None:
+            table = table[..., seal.finding]
+        below_helper = any(self.seals[parent].helper for parent in seal.parents)
+        if below_helper or (seal.parents and seal.finding is None):
+            table = namespace(table).maximum(table, _NEGLIGIBLE)
+        return table
+
+    def factor(self, scope: Sequence[int], mask: Mask) -> Allowed:
+        """A factor of an obstacle, in the network's present numbers and order of states."""
+        orders = [np.argsort(self.orders[v]).tolist() if v >= 0 else [] for v in scope]
+        return [self.nodes[v] if v >= 0 else v for v in scope], _take(mask.array(), orders)
+
+    def _sealed(self) -> Iterator[tuple[int, Seal]]:
+        return zip(self.nodes, self.seals, strict=True)
+
+
+def _positions(old: Sequence[Label], new: Sequence[Label]) -> list[int]:
+    """Where each old label is now. Those that have been renamed take the free places in order."""
+    places = {repr(label): place for place, label in enumerate(new)}
+    found = [places.pop(repr(label), None) for label in old]
+    free = iter(places.values())
+    return [next(free) if place is None else place for place in found]
+
+
+def _take(table: Array, orders: Iterable[list[int]]) -> Array:
+    for axis, order in enumerate(orders):
+        if order != sorted(order):
+            table = table.take(np.array(order), axis=axis)
+    return table
+
+
+def _finding(net: Network, node: int) -> int | None:
+    name = net.names[node]
+    return net.variables.code(node, net.findings[name]) if name in net.findings else None
+
+
+def _effects(net: Network, cover: Cover, group: int) -> str:
+    nodes = [n for n, own in cover.groups.items() if own == group and n not in cover.helpers]
+    return listing([net.names[node] for node in nodes], 6)
+
+
+def _tied(net: Network, cover: Cover, neighbours: Sequence[Sequence[int]]) -> list[list[int]]:
+    """`neighbours` with a hub for each group and constraint, which joins all its nodes."""
+    hubs: dict[int, list[int]] = {}
+    for node, group in cover.groups.items():
+        hubs.setdefault(group, []).append(node)
+    joined = list(map(list, neighbours))
+    for nodes in [*hubs.values(), *[net.variables.select(r.nodes) for r in net.constraints]]:
+        for node in nodes:
+            joined[node].append(len(joined))
+        joined.append(list(nodes))
+    return joined
+
+
+def _check_paths(net: Network, cover: Cover) -> None:
+    """A new constraint on a group, or a new path that leaves it and returns, would enlarge it."""
+    children, groups = _tied(net, cover, net.structure.children), cover.groups
+    constrained = {n for rule in net.constraints for n in net.variables.select(rule.nodes)}
+    exits: dict[int, list[int]] = {}
+    for node, group in groups.items():
+        if node in constrained:
+            _refuse(f"{net.names[node]!r} is in a shielded group, and has a further constraint")
+        exits.setdefault(group, []).extend(
+            child for child in net.structure.children[node] if groups.get(child) != group
+        )
+    for group, nodes in exits.items():
+        if any(groups.get(node) == group for node in reach(nodes, children)):
+            _refuse(f"a new path leads from {_effects(net, cover, group)} back to their parents")
+
+
+def _ruled_out(net: Network, cover: Cover, group: int, obstacle: Sequence[Allowed]) -> Array:
+    """Whether zeros, earlier groups and findings that are not below a group rule out an obstacle.
+
+    The nearest tables mostly settle it, so they are tried first.
+    """
+    own = [node for node, other in cover.groups.items() if other == group]
+    below = reach(own, _tied(net, cover, net.structure.children))
+    found = [node for node in net.variables.select(net.findings) if node not in below]
+    shield = [node for scope, _ in obstacle for node in scope if node >= 0]
+    starts = shield + [node for node in found if node not in cover.helpers]
+    above = reach(starts, _tied(net, cover, net.structure.parents))
+    found = [node for node in found if node in above]
+    factors = list(obstacle)
+    factors += [((n,), np.arange(net.variables.sizes[n]) == _finding(net, n)) for n in found]
+    plain = expand_noisy(net) if NoisyMax in map(type, net.tables) else net
+    tables = allowed_above(plain, shield + found)
+    ruled_out, count = False, _NEAREST
+    while (possible := satisfiable(factors + tables[:count])) is not None:
+        ruled_out = ~possible
+        if count >= len(tables) or (not is_traced(ruled_out) and ruled_out):
+            break
+        count *= 4
+    return ruled_out

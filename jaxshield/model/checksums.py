@@ -1,0 +1,64 @@
+"""Checksums of tables that tell an edit from the rounding of another tool.
+
+Each run of 64 entries has one complex checksum: the sum of their logarithms, each turned by the
+golden angle from the last. Logarithms make the test relative, as a shield's error is, and the
+turns keep equal changes, or two entries that swap places, from cancelling.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshield.tracing import Array, namespace
+
+_RUN = 64
+_ANGLES = np.arange(_RUN) * np.pi * (3 - math.sqrt(5))
+_TURNS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
+
+_ROUNDING = 1e-5
+"""The relative change of an entry that is put down to rounding. Some tools keep six digits."""
+
+
+def length(table: Array) -> int:
+    """The number of reals in the checksums of a table."""
+    return 2 * math.ceil(table.size / _RUN)
+
+
+def checksums(tables: Sequence[np.ndarray]) -> list[tuple[float, ...]]:
+    """For each table, the real and the imaginary part of the checksum of each run."""
+    sums = iter(_sums(tables)[0].round(7).ravel().tolist())
+    return [tuple([next(sums) for _ in range(length(table))]) for table in tables]
+
+
+def unchanged(tables: Sequence[Array], recorded: Sequence[tuple[float, ...]]) -> Array:
+    """For each table, whether it has its recorded checksums, which must be of its `length`."""
+    sums, slack = _sums(tables)
+    wrong = ~(abs(sums - np.concatenate(recorded).reshape(-1, 2)).max(axis=1) <= slack)
+    return _add_runs(1 * wrong, np.array([len(own) // 2 for own in recorded])) == 0
+
+
+def _sums(tables: Sequence[Array]) -> tuple[Array, Array]:
+    """The checksums of all runs, (runs, 2), and how far rounding can move each."""
+    xp = namespace(*tables)
+    # A concrete entry may be too small for the precision of the traced ones, but its log is not.
+    logs = xp.concatenate([_logs(table) for table in tables])
+    places = np.concatenate([np.arange(table.size) % _RUN for table in tables])
+    runs = np.diff(np.flatnonzero(places == 0), append=len(places))
+    arithmetic = 4 * np.finfo(logs.dtype).eps * _add_runs(abs(logs), runs)
+    return _add_runs(logs[:, None] * _TURNS[places], runs), _ROUNDING * np.sqrt(runs) + arithmetic
+
+
+def _logs(table: Array) -> Array:
+    """ln of the entries. That of 0 is taken as 1, which no probability's is."""
+    xp = namespace(table)
+    return xp.log(xp.where(table == 0, np.e, table)).ravel()
+
+
+def _add_runs(values: Array, runs: np.ndarray) -> Array:
+    if namespace(values) is np:
+        return np.add.reduceat(values, runs.cumsum() - runs)
+    owners = jnp.repeat(jnp.arange(len(runs)), runs, total_repeat_length=len(values))
+    return jax.ops.segment_sum(values, owners, len(runs), indices_are_sorted=True)
