@@ -21,7 +21,8 @@ def fitted_zeros(net: Network) -> dict[int, np.ndarray]:
 
 def marked(net: Network, zeros: Mapping[int, np.ndarray]) -> Network:
     """The network with these as its fitted zeros."""
-    return with_fitted_zeros(net, {node: Mask.of(own) for node, own in zeros.items() if own.any()})
+    masks = {node: Mask.of(own) for node, own in zeros.items() if own.any()}
+    return with_fitted_zeros(net, masks) if masks or net.structure.fitted_zeros else net
 
 
 def lifted(net: Network, value: float) -> Network:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,17 @@ from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
 from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.marginals import marginals
+from jaxshield.learn.fitting import memory
+from jaxshield.learn.fitting.boundary import run_to_end
 from jaxshield.learn.fitting.descent import Landscape, run_lbfgs
 from jaxshield.learn.fitting.fit import concrete_network
 from jaxshield.learn.fitting.graphs import DERIVATIVES
 from jaxshield.learn.fitting.losses import Loss, Slope
-from jaxshield.learn.fitting.parameters import Parameters
+from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters, axes_of
 from jaxshield.learn.fitting.result import Stopping
 from jaxshield.learn.fitting.settings import check_tolerance
 from jaxshield.learn.fitting.surfaces import surface_of
+from jaxshield.model.alignment import align, is_labelled
 from jaxshield.model.arrays import ROUNDING, check_rows, check_weights
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
@@ -100,14 +104,15 @@ def calibrate(
     """Move a network's tables as little as possible, so that it has the stated marginals.
 
     The marginals are those of the shielded model, given its findings. The distance is
-    KL(new row || old row), summed over all rows. Zeros and the weights of constraints stay.
+    KL(new row || old row), summed over all rows. The zeros that you wrote and the weights of
+    constraints stay. Zeros that a fit produced count as 1e-100, so they move only if they must.
     Where the targets cannot all be met, the result comes close to them, lists the misses in
     `.unmet`, and a warning is logged.
 
     Args:
         net: a network with all its tables.
-        targets: `{name: probabilities}`, each in state order or as `{label: probability}` for
-            some of the states.
+        targets: `{name: probabilities}`, each in state order, or as a dictionary or Series
+            with the labels of some of the states.
         frozen: names of nodes whose tables stay as they are.
         tied: lists of names. The nodes of a list share one table.
         tolerance: how far from its target a probability may end.
@@ -119,7 +124,8 @@ def calibrate(
     net = concrete_network(net, "calibrate")
     check_tolerance(tolerance)
     stated = _read_targets(net, targets)
-    names, shown = [net.names[node] for node, _ in stated], Options.of(options)
+    names = [net.names[node] for node, _ in stated]
+    shown = memory.reserve(net, memory.vectors("gradient", 1), Options.of(options))
 
     def measure(candidate: Network) -> np.ndarray:
         found = marginals(candidate, nodes=names, **options)
@@ -128,9 +134,12 @@ def calibrate(
     wanted, reached = np.array(list(stated.values())), measure(net)
     history, distance = [abs(reached - wanted).max(initial=0)], 0.0
     parameters = Parameters(net, frozen, tied, learn_weights=False)
+    raised = parameters.free & (parameters.given == 0)
+    parameters.given = parameters.lifted(parameters.given)
     if (history[0] > tolerance or tied) and parameters.free.any():
         values = _solve(parameters, stated, tolerance, shown, history)
-        net, distance = parameters.network(values), _distance(parameters, values)[0]
+        distance = _distance(parameters, values)[0]
+        net = parameters.result(np.where(raised & (values < NEGLIGIBLE), 0.0, values))
         reached = measure(net)
     unmet: dict[str, dict[Label, tuple[float, float]]] = {}
     for name, (_, state), goal, got in zip(names, stated, wanted, reached, strict=True):
@@ -169,9 +178,10 @@ def _solve(
         return Slope(1 + distance + value, gradient + pull, counts)
 
     landscape, values = Landscape(parameters, lagrangian), parameters.given
+    descend = partial(run_lbfgs, landscape)
     with progress_bar(None, options.progress, unit="iteration") as advance:
         for _ in range(_ROUNDS):
-            values = run_lbfgs(landscape, values, Stopping(200, 1e-13), advance).values
+            values = run_to_end(descend, landscape, values, Stopping(200, 1e-13), advance).values
             misses(values, rows)
             history.append(abs(misses.reached - wanted).max(initial=0))
             stuck = misses.penalty >= 1e6 and history[-1] > 0.99 * history[-2]
@@ -195,13 +205,13 @@ def _read_targets(net: Network, targets: Any) -> dict[tuple[int, int], float]:
     for name, given in targets.items():
         node = variables.number(name)
         size, what = variables.sizes[node], f"The target of {name!r}"
-        if isinstance(given, Mapping):
-            states = [variables.code(node, label, ModelError) for label in given]
-            row = np.full(size, np.nan)
-            row[states] = chances = check_weights(list(given.values()), what)
+        if is_labelled(given):
+            axes = axes_of(net, [net.names[node]])
+            chances = check_weights(align(given, axes, what, fill=0.0), what)
+            row = align(given, axes, what, fill=np.nan)
             if chances.sum() > 1 + ROUNDING or chances.max(initial=0) > 1:
                 raise ModelError(f"{what} sums to {chances.sum():.6g}. Give probabilities.")
-            if len(set(states)) >= size - 1 or chances.sum() >= 1:
+            if np.isnan(row).sum() <= 1 or chances.sum() >= 1:
                 row = check_rows(np.nan_to_num(row, nan=max(1 - chances.sum(), 0)), what)
         else:
             row = check_rows(given, what)

@@ -7,8 +7,9 @@ import numpy as np
 from jaxshield.engine.options import Options
 from jaxshield.errors import EvidenceError, ModelError, OptionError, check_choice, listing
 from jaxshield.inference.query import check_network
+from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.data import Data
-from jaxshield.learn.fitting.parameters import Parameters
+from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters
 from jaxshield.learn.fitting.problem import Problem
 from jaxshield.learn.fitting.result import Fit, Run
 from jaxshield.learn.fitting.search import search
@@ -18,9 +19,6 @@ from jaxshield.model.network import Network
 
 _NO_DATA = 1e-9
 """An expected count that is on its way to 0."""
-
-_NEGLIGIBLE = 1e-50
-"""A count or an entry below this is a trace of the `TINY` that stood for 0."""
 
 
 def fit(
@@ -48,7 +46,8 @@ def fit(
     """Learn a network's tables from data, through blanks, hidden nodes and constraints.
 
     The likelihood is that of the shielded model, given the network's findings. Tables that the
-    network has are the starting point, and their zeros stay.
+    network has are the starting point. The zeros that you wrote in them stay, and those that an
+    earlier fit produced may move.
 
     Args:
         net: the nodes and arcs, with or without tables. A node without a column is hidden.
@@ -57,11 +56,12 @@ def fit(
             "gradient" also takes constraints, findings and other losses. "auto" takes the first of
             these that is right.
         pseudocount: imagined observations of each entry: a number, or `{name: number or array}`.
+            A Series, frame or dictionary in place of the array is read by its labels.
         frozen: names of nodes, and constraints, whose numbers stay as they are.
         seed: for random starts and the order of mini-batches.
         weights: what each row counts for: an array (rows,), or the name of a column.
         tied: lists of names. The nodes of a list share one table.
-        keep_zeros: False lets zeros in the given tables move. Those of noisy tables always stay.
+        keep_zeros: False lets the zeros that you wrote move too, except in noisy tables.
         learn_weights: whether the weights of a `Constraint` are fitted. By default they are,
             unless the constraint only allows and forbids.
         impossible: "error" raises `ImpossibleEvidence` for rows that break a constraint, finding
@@ -74,8 +74,8 @@ def fit(
         batch_size: rows for each step, by default of Adam. An iteration is then one pass.
         restarts: the number of starts. By default 8 where a hidden node needs a random one, else 1.
         max_iterations: the most iterations.
-        tolerance: converged means that a step gains no more than this. By default 1e-6 nats, and
-            0.01 with mini-batches.
+        tolerance: converged means that no step gains more than this, even one that raises entries
+            from near 0. By default 1e-6 nats, and 0.01 with mini-batches.
         options: `ignore`, a list of columns to skip, and the fields of `Options`.
 
     Example:
@@ -87,9 +87,11 @@ def fit(
     settings = Settings(
         method, loss, chosen, optimizer, batch_size, restarts, max_iterations, tolerance, seed
     )
+    ignore, limits = options.pop("ignore", ()), Options.of(options)
+    left = memory.reserve(net, memory.COUNTING, limits)
     parameters = Parameters(net, frozen, tied, pseudocount, learn_weights, keep_zeros)
-    rows = Data.read(net.variables, data, weights, options.pop("ignore", ()))
-    problem = Problem(parameters, rows, impossible == "drop", Options.of(options))
+    rows = Data.read(net.variables, data, weights, ignore)
+    problem = Problem(parameters, rows, impossible == "drop", left)
     _check_data(problem, settings)
     method, fitted = _choose_method(problem, settings), parameters.free
 
@@ -102,7 +104,11 @@ def fit(
     settled = np.zeros_like(fitted) if callable(loss) else problem.settle(by_counts)
     counts = problem.counts if by_counts else np.zeros(len(fitted))
     if parameters.free.any():
-        starts = starting_points(parameters, problem.data, restarts, seed)
+
+        def reserve(starts: int) -> None:
+            problem.options = memory.reserve(net, memory.vectors(method, starts), limits)
+
+        starts = starting_points(parameters, problem.data, restarts, seed, reserve)
         run = search(problem, method, starts, settings)
         counts = np.where(settled, counts, run.counts)
     else:
@@ -111,10 +117,10 @@ def fit(
     values = _tidy(problem, run.values, empty) if loss == "likelihood" else run.values
 
     log_prior = parameters.log_prior(run.values)
-    known = method == "em" and run.history and not (counts[empty] > _NEGLIGIBLE).any()
+    known = method == "em" and run.history and not (counts[empty] > NEGLIGIBLE).any()
     log_likelihood = run.history[-1] - log_prior if known else problem.log_likelihood(values)
     history = np.array(run.history or [log_likelihood + log_prior])
-    network, unseen = parameters.network(values), problem.unseen(empty)
+    network, unseen = parameters.result(values), problem.unseen(empty)
     converged = bool(run.converged)
     return Fit(network, float(log_likelihood), history, converged, method, unseen, problem.dropped)
 
@@ -168,4 +174,4 @@ def _tidy(problem: Problem, values: np.ndarray, empty: np.ndarray) -> np.ndarray
     parameters = problem.parameters
     plain = parameters.free & ~parameters.mask(problem.coupled)
     defaults = parameters.normalised(parameters.prior, parameters.given)
-    return np.where(plain, np.where(empty, defaults, values * (values > _NEGLIGIBLE)), values)
+    return np.where(plain, np.where(empty, defaults, values * (values > NEGLIGIBLE)), values)

@@ -1,21 +1,27 @@
 """All the numbers of a network as one flat vector, and which of them may move."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxshield.errors import ModelError, OptionError, TooLarge, listing
+from jaxshield.model.alignment import align, is_labelled, is_pandas
 from jaxshield.model.arrays import check_weights
 from jaxshield.model.constraints import AnyConstraint, Constraint
+from jaxshield.model.fitted_zeros import fitted_zeros, marked
+from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.tracing import Array
 
 TINY = 1e-100
 """Stands for 0 in a free entry during a fit: compiled code is only reused for the same zeros."""
+
+NEGLIGIBLE = 1e-50
+"""A count or an entry below this is a trace of the `TINY` that stood for 0."""
 
 MOST_ENTRIES = 10**8
 
@@ -52,6 +58,10 @@ def with_tables(net: Network) -> Network:
     return Network.tree_unflatten(net.structure, (tuple(tables), net.constraints))
 
 
+def axes_of(net: Network, names: Iterable[str]) -> dict[str, tuple[Label, ...]]:
+    return {name: net.variables[name] for name in names}
+
+
 class Parameters:
     """A vector of distributions, called rows. A constraint's weights are one row.
 
@@ -61,7 +71,7 @@ class Parameters:
         blocks: one for each leaf of the network as a pytree.
         of_node: each node's blocks.
         given: the values in the network, uniform where it has no table.
-        free: the entries that may move: not frozen, and not structural zeros.
+        free: the entries that may move: not frozen, and not zeros that the user wrote.
         prior: the pseudo-count of each entry.
     """
 
@@ -85,6 +95,7 @@ class Parameters:
         )
         size = len(self.row_of)
         self.given, self.free = np.full(size, np.nan), np.ones(size, bool)
+        earlier = {node: self._split(node, zeros) for node, zeros in fitted_zeros(net).items()}
         for block, leaf in zip(self.blocks, self.leaves, strict=True):
             node, span, values = block.node, block.span, leaf.ravel()
             if node is None:
@@ -96,11 +107,17 @@ class Parameters:
             if node in self.frozen:
                 self.free[span] = False
             elif keep_zeros or isinstance(net.tables[node], NoisyMax):
-                self.free[span] &= values > 0
+                self.free[span] &= (values > 0) | (node in earlier and next(earlier[node]))
         np.copyto(self.given, 1 / self.sums(np.ones(size)), where=np.isnan(self.given))
         if tied:
             self._share_zeros()
         self.prior = self._pseudocounts(pseudocount) * self.free
+        self._fitted = self.free
+
+    def _split(self, node: int, entries: np.ndarray) -> Iterator[np.ndarray]:
+        """The part for each of a node's blocks, of an array that holds them end to end."""
+        stops = np.cumsum([math.prod(block.shape) for block in self.of_node[node]])
+        return iter(np.split(entries, stops[:-1]))
 
     def _lay_out(self, leaders: dict[int, int]) -> None:
         tables, self.blocks = self.filled.tables, []
@@ -141,12 +158,24 @@ class Parameters:
         prior, names = np.zeros(len(self.given)), self.net.names
         if pseudocount is None:
             return prior
+        if (
+            _is_flat(pseudocount)
+            and is_pandas(pseudocount)
+            and set(pseudocount.index) <= set(names)
+        ):
+            pseudocount = dict(pseudocount.items())
         if not isinstance(pseudocount, Mapping):
-            pseudocount = dict.fromkeys(names, pseudocount) if np.any(pseudocount != 0) else {}
+            used = is_labelled(pseudocount) or np.any(pseudocount != 0)
+            pseudocount = dict.fromkeys(names, pseudocount) if used else {}
         for name, counts in pseudocount.items():
             node = self.net.variables.number(name)
+            what, own = f"The pseudocount of {name!r}", self.net.nodes[node]
             try:
-                counts = check_weights(counts, f"The pseudocount of {name!r}")
+                if is_labelled(counts):
+                    by_state = _is_flat(counts) or isinstance(own.table, NoisyMax)
+                    axes = axes_of(self.net, [*(() if by_state else own.parents), own.name])
+                    counts = align(counts, axes, what, fill=0.0)
+                counts = check_weights(counts, what)
                 for block in self.of_node[node]:
                     self.view(prior, block)[...] = counts
             except ModelError as error:
@@ -213,6 +242,27 @@ class Parameters:
                 array = array * (leaf.max() / array.max()) if self.free[block.span].any() else leaf
             leaves.append(array)
         return jax.tree.unflatten(self._treedef, leaves).checked()
+
+    def result(self, values: np.ndarray) -> Network:
+        """`network`, which remembers that its zeros among the fitted entries are not structural."""
+        zeros, found = self._fitted & (values == 0), {}
+        if zeros.any():
+            for node, blocks in enumerate(self.of_node):
+                found[node] = np.concatenate([zeros[block.span] for block in blocks])
+        kept = {node: own for node, own in fitted_zeros(self.net).items() if node in self.frozen}
+        return marked(self.network(values), found | kept)
+
+
+def _is_flat(counts: Any) -> bool:
+    """Whether labelled numbers have one level of labels."""
+    if isinstance(counts, Mapping):
+        return not any(
+            isinstance(key, tuple) or is_labelled(value) or np.ndim(value)
+            for key, value in counts.items()
+        )
+    if is_pandas(counts):
+        return counts.ndim == 1 and counts.index.nlevels == 1
+    return hasattr(counts, "_asdict") or getattr(counts, "ndim", 0) == 1
 
 
 def _frozen(net: Network, frozen: Any) -> tuple[set[int], set[tuple[str, ...]]]:

@@ -11,7 +11,6 @@ from jaxshield.learn.fitting.data import Data
 from jaxshield.learn.fitting.losses import log_mass_of, run_query
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.learn.fitting.surfaces import grouped
-from jaxshield.model.labels import Label
 from jaxshield.model.network import reach
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.groups import groups_of, tied
@@ -91,19 +90,14 @@ class Problem:
         logs = run_query(self.parameters.network(values), rows, (), self.options).log_mass
         return float((logs * rows.weights).sum())
 
-    def unseen(self, empty: np.ndarray) -> dict[str, list[tuple[Label, ...]]]:
-        """The parents' labels for each row of a table in which `empty` marks an entry."""
-        net, found = self.net, {}
-        for node, blocks in enumerate(self.parameters.of_node):
-            if isinstance(net.tables[node], NoisyMax) or not empty[blocks[0].span].any():
-                continue
-            states = [net.variables[net.names[p]] for p in net.structure.parents[node]]
-            rows = np.argwhere(self.parameters.view(empty, blocks[0]).any(axis=-1))
-            columns = [
-                [own[i] for i in at] for own, at in zip(states, rows.T.tolist(), strict=True)
-            ]
-            found[net.names[node]] = list(zip(*columns, strict=True)) or [()]
-        return found
+    def unseen(self, empty: np.ndarray) -> dict[str, np.ndarray]:
+        """For the tables in which `empty` marks an entry, the rows that hold one."""
+        net = self.net
+        return {
+            net.names[node]: self.parameters.view(empty, blocks[0]).any(axis=-1)
+            for node, blocks in enumerate(self.parameters.of_node)
+            if not isinstance(net.tables[node], NoisyMax) and empty[blocks[0].span].any()
+        }
 
     def _may_be_impossible(self) -> bool:
         net, parameters = self.net, self.parameters

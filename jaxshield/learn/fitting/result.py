@@ -1,6 +1,9 @@
 """When a fit stops, and what it returns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -53,8 +56,17 @@ class Fit:
     history: np.ndarray
     converged: bool
     method: str
-    unseen: dict[str, list[tuple[Label, ...]]]
+    _unseen: dict[str, np.ndarray]
     dropped: tuple[int, ...] = ()
+
+    @cached_property
+    def unseen(self) -> dict[str, list[tuple[Label, ...]]]:
+        # Listed on demand: the labels of a wide table's rows take many times its memory.
+        return {name: list(self._unseen_rows(name)) for name in self._unseen}
+
+    def _unseen_rows(self, name: str) -> Iterator[tuple[Label, ...]]:
+        rows = product(*[self.network.variables[parent] for parent in self.network[name].parents])
+        return compress(rows, self._unseen[name].flat)
 
     @property
     def iterations(self) -> int:
@@ -64,11 +76,11 @@ class Fit:
         ending = "converged" if self.converged else "NOT converged"
         steps = "" if self.method == "counts" else f", {ending} after {self.iterations} iterations"
         title, notes = f"Fit by {self.method}: log-likelihood {self.log_likelihood:.8g}{steps}", []
-        for name, rows in list(self.unseen.items())[:12]:
-            parents = self.network[name].parents
+        for name in list(self._unseen)[:12]:
+            parents, rows = self.network[name].parents, self._unseen_rows(name)
             given = f" given ({some(parents)}) = {listing(rows, 4)}" if parents else ""
             notes.append(f"no data for {clip(name)}{given}")
-        notes += more(len(self.unseen), "nodes with such rows: see .unseen", 12)
+        notes += more(len(self._unseen), "nodes with such rows: see .unseen", 12)
         if self.dropped:
             notes.append(f"{len(self.dropped)} impossible rows left out: {listing(self.dropped)}")
         return Sheet(title, notes=notes)

@@ -8,10 +8,18 @@ from typing import Any
 import numpy as np
 
 from jaxshield.engine.options import Options
+from jaxshield.learn.fitting.boundary import raise_small, run_to_end
 from jaxshield.learn.fitting.descent import Advance, Landscape, run_lbfgs
 from jaxshield.learn.fitting.em import Stepper, run_em
 from jaxshield.learn.fitting.graphs import Copies, table_blocks
-from jaxshield.learn.fitting.losses import Likelihood, Loss, OwnLoss, SquaredError, log_mass_of
+from jaxshield.learn.fitting.losses import (
+    Likelihood,
+    Loss,
+    OwnLoss,
+    Slope,
+    SquaredError,
+    log_mass_of,
+)
 from jaxshield.learn.fitting.optimisers import OptaxDescent
 from jaxshield.learn.fitting.problem import Problem
 from jaxshield.learn.fitting.result import Run, Stopping
@@ -25,6 +33,8 @@ Optimiser = Callable[[np.ndarray, Stopping, Advance], Run]
 
 _RACE_ITERATIONS = 45
 _RACE_TOLERANCE = 1e-3
+_STUCK_LOGIT = 1e-4
+"""The logit of an entry below this has too little gradient to move."""
 
 
 def search(problem: Problem, method: str, starts: np.ndarray, settings: Settings) -> Run:
@@ -32,28 +42,37 @@ def search(problem: Problem, method: str, starts: np.ndarray, settings: Settings
     options = replace(problem.options, progress=False)
     unit, stopping = problem.data.unit, settings.stopping(problem.data.unit)
     if method == "em":
-        optimise = _em(problem, starts, options)
+        optimise, landscape = _em(problem, starts, options)
     else:
         loss = _loss(problem, starts[0], settings, options)
-        optimise = _gradient(problem, loss, settings)
+        optimise, landscape = _gradient(problem, loss, settings)
         if isinstance(loss, OwnLoss):
             # Its units are unknown, so the tolerance is at most that share of the first gain.
             whole = Landscape(problem.parameters, partial(loss, rows=problem.data.weighted))
             first = whole.gain(starts[0], whole.start(starts[0]))
             stopping = stopping._replace(tolerance=stopping.tolerance * np.clip(first, 1e-12, 1))
+
+    def from_one(values: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
+        return optimise(values[None], stopping, advance)
+
+    if settings.uses_optax and stopping.iterations:
+        # Such an optimiser may use up its iterations on the other entries, so these go first.
+        for values in starts:
+            moved = raise_small(landscape, values, stopping.tolerance, _STUCK_LOGIT)
+            values[:] = values if moved is None else moved
     with progress_bar(None, problem.options.progress, unit="iteration") as advance:
         if len(starts) == 1:
-            return optimise(starts, stopping, advance)
+            return run_to_end(from_one, landscape, starts[0], stopping, advance)
         loose = max(stopping.tolerance, _RACE_TOLERANCE * unit * (not callable(settings.loss)))
         race = optimise(
             starts, Stopping(min(_RACE_ITERATIONS, stopping.iterations), loose), advance
         )
         rest = stopping._replace(iterations=stopping.iterations + 1 - len(race.history))
-        run = optimise(race.values[None], rest, advance)
+        run = run_to_end(from_one, landscape, race.values, rest, advance)
     return run._replace(history=race.history[:-1] + run.history)
 
 
-def _em(problem: Problem, starts: np.ndarray, options: Options) -> Optimiser:
+def _em(problem: Problem, starts: np.ndarray, options: Options) -> tuple[Optimiser, Landscape]:
     parameters, rows = problem.parameters, problem.data.distinct
     net = parameters.network(starts[0])
     lowered = lower(net, rows, range(len(net)), options)
@@ -66,7 +85,13 @@ def _em(problem: Problem, starts: np.ndarray, options: Options) -> Optimiser:
         step = Stepper(parameters, copies, rows, len(starts), log_total, options)
         return run_em(step, starts, stopping, advance)
 
-    return optimise
+    single = Stepper(parameters, copies, rows, 1, log_total, options)
+
+    def loss(values: np.ndarray) -> Slope:
+        (log_likelihood,), (counts,) = single.expect(values[None])
+        return Slope(-log_likelihood, -counts / np.where(values > 0, values, 1), counts)
+
+    return optimise, Landscape(parameters, loss, problem.data.unit, options.dtype)
 
 
 def _loss(problem: Problem, values: np.ndarray, settings: Settings, options: Options) -> Loss:
@@ -79,7 +104,7 @@ def _loss(problem: Problem, values: np.ndarray, settings: Settings, options: Opt
     return kind(parameters, surface, settings.targets, options)
 
 
-def _gradient(problem: Problem, loss: Loss, settings: Settings) -> Optimiser:
+def _gradient(problem: Problem, loss: Loss, settings: Settings) -> tuple[Optimiser, Landscape]:
     data = problem.data
     as_given = isinstance(loss, OwnLoss) or settings.batch_size is not None
     rows = data.weighted if as_given else data.distinct
@@ -87,18 +112,16 @@ def _gradient(problem: Problem, loss: Loss, settings: Settings) -> Optimiser:
         settings.check_own_loss(loss.arity, data.rows)
     elif loss.surface is None:
         loss.prepare(rows, problem.rough_counts())
+    landscape = Landscape(loss.parameters, partial(loss, rows=rows), data.unit, loss.options.dtype)
     descend: Any
     if settings.uses_optax:
         optimizer, batch_size = settings.optimizer, settings.batch_size
         descend = OptaxDescent(loss, rows, optimizer, batch_size, data.unit, settings.seed)
     else:
-        descend = partial(
-            run_lbfgs,
-            Landscape(loss.parameters, partial(loss, rows=rows), data.unit, loss.options.dtype),
-        )
+        descend = partial(run_lbfgs, landscape)
 
     def optimise(starts: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
         runs = (descend(values, stopping, advance) for values in starts)
         return max(runs, key=lambda run: max(run.history))
 
-    return optimise
+    return optimise, landscape

@@ -1,5 +1,7 @@
 """Where an iterative fit starts."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxshield.learn.fitting.counts import count, countable
@@ -12,13 +14,21 @@ _NUDGE = 0.05
 
 
 def starting_points(
-    parameters: Parameters, data: Data, restarts: int | None, seed: int
+    parameters: Parameters,
+    data: Data,
+    restarts: int | None,
+    seed: int,
+    reserve: Callable[[int], None],
 ) -> np.ndarray:
     """(restarts, entries). The first keeps the given tables, unless they are symmetric.
 
     Nodes without a table start from smoothed counts. Where nothing tells the states of a hidden
     node apart, the gradient never would, so its children's tables are drawn at random.
+
+    Args:
+        reserve: called with the number of starts, before they take any memory.
     """
+    reserve(restarts or 1)
     net, rng = parameters.net, np.random.default_rng(seed)
     empty = {node for node, table in enumerate(net.tables) if table is None}
     counts = count(parameters, data, empty & countable(net, set(data.column)))
@@ -30,6 +40,7 @@ def starting_points(
     blind, alike = _symmetric(parameters, data, first)
     drawn = parameters.mask(blind)
     total = restarts or (RESTARTS if (drawn & parameters.free).any() else 1)
+    reserve(total)
     spread = np.ones((total, len(first)))
     spread[0] = np.where(drawn, 1, _NUDGE * parameters.mask(alike))
     if restarts is None:

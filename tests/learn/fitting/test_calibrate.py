@@ -91,7 +91,7 @@ def test_targets_that_cannot_be_met_are_reported(caplog):
         ({"A": [0.5, 0.2]}, "not a distribution"),
         ({"A": [0.5, 0.2, 0.3]}, "each of 2 states"),
         ({"A": 0.25}, "one probability for each state"),
-        ({"A": {"maybe": 0.5}}, "not a state"),
+        ({"A": {"maybe": 0.5}}, "does not have"),
         ({"A": {"yes": 25}}, "sums to 25"),
         ({"A": {"yes": 0.5, "no": 0.2}}, "not a distribution"),
     ],

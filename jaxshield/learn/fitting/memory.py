@@ -1,0 +1,47 @@
+"""The working memory of a fit, which is a number of copies of all its parameters."""
+
+import math
+from dataclasses import replace
+
+import jax
+
+from jaxshield.engine.memory import default_limit
+from jaxshield.engine.options import Options
+from jaxshield.errors import TooLarge
+from jaxshield.model.network import Network
+
+# Vectors of float64 that are alive at once, with some room above the measured peaks.
+COUNTING = 12
+_SEARCH = {"em": (20, 26), "gradient": (100, 5)}
+
+
+def vectors(method: str, starts: int) -> int:
+    """The vectors that an iterative fit holds: some in any case, and some for each start."""
+    fixed, each = _SEARCH[method]
+    return fixed + each * starts
+
+
+def reserve(net: Network, copies: int, options: Options) -> Options:
+    """The options for the queries of a fit that holds so many copies of a network's numbers.
+
+    Raises:
+        TooLarge: the copies do not fit within the limit on memory.
+    """
+    sizes = net.variables.sizes
+    entries = [
+        math.prod([sizes[variable] for variable in (*parents, node)])
+        if table is None
+        else sum(leaf.size for leaf in jax.tree.leaves(table))
+        for node, (parents, table) in enumerate(zip(net.structure.parents, net.tables, strict=True))
+    ]
+    total = sum(entries) + sum(leaf.size for leaf in jax.tree.leaves(net.constraints))
+    needed, limit = 8 * copies * total, options.memory_limit or default_limit()
+    if needed >= limit:
+        largest = net.names[entries.index(max(entries))]
+        fewer = " Fewer restarts need less." if copies > vectors("gradient", 1) else ""
+        raise TooLarge(
+            f"Fitting {total:,} entries needs about {needed:,} bytes, above the limit of "
+            f"{limit:,.0f}. Raise memory_limit, or give {largest!r}, which has the largest table, "
+            f"fewer parents or a noisy_or or noisy_max table to start from.{fewer}"
+        )
+    return replace(options, memory_limit=limit - needed) if options.memory_limit else options
