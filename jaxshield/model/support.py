@@ -1,6 +1,7 @@
 """Which states can occur, judged by where a network's tables have zeros."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def satisfiable(factors: Sequence[Allowed], asked: Sequence[int] = ()) -> Array 
     path, plan = contract_path(formula, *tables, optimize="greedy")
     if plan.largest_intermediate > _MOST_ENTRIES or plan.opt_cost > 100 * _MOST_ENTRIES:
         return None
-    backend = "jax" if any(map(is_traced, tables)) else "numpy"
+    backend: Any = "jax" if any(map(is_traced, tables)) else "numpy"
     return contract(formula, *tables, optimize=path, backend=backend, use_blas=False)
 
 

@@ -183,7 +183,7 @@ class Parameters:
             except ValueError:
                 raise OptionError(
                     f"The pseudocount of {name!r} has shape {counts.shape}. Give a number, one "
-                    f"for each state, or one for each entry of its table: {block.shape}."
+                    f"for each state, or one for each entry of its table: {self.of_node[node][0].shape}."
                 ) from None
         return prior
 
