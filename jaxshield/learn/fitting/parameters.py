@@ -181,9 +181,10 @@ class Parameters:
             except ModelError as error:
                 raise OptionError(str(error)) from None
             except ValueError:
+                shape = self.of_node[node][0].shape
                 raise OptionError(
                     f"The pseudocount of {name!r} has shape {counts.shape}. Give a number, one "
-                    f"for each state, or one for each entry of its table: {self.of_node[node][0].shape}."
+                    f"for each state, or one for each entry of its table: {shape}."
                 ) from None
         return prior
 
