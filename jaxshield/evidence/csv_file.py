@@ -1,70 +1,83 @@
 """CSV files as people save them, read a chunk at a time."""
 
 import gzip
-import re
-import unicodedata
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, count, cycle, islice
 from operator import getitem
 from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from jaxshield.errors import EvidenceError, listing
+from jaxshield.errors import EvidenceError
+from jaxshield.evidence.blanks import blanks_by_column
 from jaxshield.evidence.csv_rows import Rows, open_text
-from jaxshield.evidence.frames import Column, Table, looks_blank
-from jaxshield.model.labels import text_key
+from jaxshield.evidence.frames import Column, Table
+from jaxshield.evidence.reading import Reading, check_reading
 from jaxshield.model.variables import Variables
-from jaxshield.text import tell
 
-_WHOLE = re.compile(r"-?\d+(\.0+)?")
 _BATCH_CELLS = 2**14
 """Cells are held as text this many at a time, which keeps them in the processor's cache."""
 
 
-def read_csv(path: str | PathLike[str], variables: Variables | None = None) -> Table:
-    """The columns of a CSV file, as text.
+def read_csv(
+    path: str | PathLike[str], variables: Variables | None = None, **reading: Unpack[Reading]
+) -> Table:
+    """The columns of a CSV file or a Netica case file, as text.
 
     Args:
         path: the file, which may end in `.gz`.
         variables: the model that the file is for, whose names tell the header from titles. None
-            if a model is to be learned from it: then the spellings of a value are made one.
+            if a model is to be learned from it.
     """
-    (table,) = read_chunks(path, variables, rows=None)
-    columns = [(name, read) for name, read in table.columns if name]
-    if variables is None and table.rows:
-        _refuse_totals(table)
-        _refuse_second_header(table._replace(columns=columns))
-        columns = [(name, partial(_tidy, name, read)) for name, read in columns]
-    return table._replace(columns=columns)
+    (table,) = read_chunks(path, variables, rows=None, **reading)
+    return table._replace(columns=[(name, read) for name, read in table.columns if name])
 
 
 def read_chunks(
-    path: str | PathLike[str], variables: Variables | None = None, *, rows: int | None = 2**16
+    path: str | PathLike[str],
+    variables: Variables | None = None,
+    *,
+    rows: int | None = 2**16,
+    **reading: Unpack[Reading],
 ) -> Iterator[Table]:
     """A CSV file as tables of at most `rows` rows, in constant memory. There is at least one.
 
     Values are the text of their cells, less leading spaces, and `describe_row` gives lines of the
     file. A first column without a name, as pandas and R write their index, is named "".
     """
+    check_reading(reading, is_file=True)
+    encoding = reading.get("encoding")
     try:
         with ExitStack() as stack:
-            file = Rows(path, open_text(path, stack), variables)
-            cases = file.cases()
-            yield (table := _collect(file, islice(cases, rows)))
+            file = Rows(path, open_text(path, stack, encoding), variables, reading)
+            cases, facts = file.cases(), _facts(file, variables, reading)
+            yield (table := _collect(file, islice(cases, rows)))._replace(**facts)
             while table.rows == rows and (table := _collect(file, islice(cases, rows))).rows:
-                yield table
+                yield table._replace(**facts)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise EvidenceError(f"{path} is not a complete gzip file ({error}).") from None
     except UnicodeError:
         raise EvidenceError(
-            f"{path} is not text in one encoding. Is it a workbook? Save it as CSV UTF-8."
+            f"{path} is not text in {encoding or 'one encoding'}. Is it a workbook? Save it as "
+            "CSV UTF-8, or name its encoding with encoding=."
         ) from None
+
+
+def _facts(file: Rows, variables: Variables | None, reading: Reading) -> dict[str, Any]:
+    """The fields of `Table` that all chunks of a file share."""
+    blanks = blanks_by_column(reading.get("blanks"), file.names)
+    special = {name.lower(): name for name in file.names if name not in (variables or ())}
+    weights, ids = special.get("numcases"), special.get("idnum")
+    if file.netica:
+        blanks = dict.fromkeys(file.names, ("*", "?")) | blanks
+    elif not (weights and ids):  # Alone in another file, either may be a variable like any other.
+        weights = ids = None
+    return {"path": file.path, "blanks": blanks, "weight_column": weights, "id_column": ids}
 
 
 def _collect(file: Rows, cases: Iterator[tuple[int, list[str]]]) -> Table:
@@ -93,44 +106,3 @@ def _collect(file: Rows, cases: Iterator[tuple[int, list[str]]]) -> Table:
 
 def _column(values: Sequence[str], positions: np.ndarray) -> Column:
     return Column(list(values), positions.astype(np.intp))
-
-
-def _tidy(name: str, read: Callable[[], Column]) -> Column:
-    """The column with its commonest spelling for all values that would match the same state."""
-    column = read()
-    texts = [unicodedata.normalize("NFC", value.strip()) for value in column.values]
-    # pandas writes whole numbers as 1.0 once their column has a blank.
-    if all(_WHOLE.fullmatch(text) or looks_blank(text) for text in texts):
-        texts = [text.partition(".")[0] for text in texts]
-    keys = list(map(text_key, texts))
-    if len({key for key, text in zip(keys, texts, strict=True) if not looks_blank(text)}) == 1:
-        keys = list(texts)  # The spelling is all that varies, as in the genotypes AA, Aa and aa.
-    spelling: dict[Any, str] = {}
-    for code in np.argsort(-np.bincount(column.positions), kind="stable").tolist():
-        spelling.setdefault(keys[code], texts[code])
-    tidied: dict[str, int] = defaultdict(count().__next__)
-    codes = [tidied[spelling[key]] for key in keys]
-    if others := [text for text in dict.fromkeys(texts) if text not in tidied]:
-        tell("In %r, read as other spellings of its values: %s.", name, listing(others))
-    return Column(list(tidied), np.array(codes, np.intp)[column.positions])
-
-
-def _refuse_totals(table: Table) -> None:
-    """Without a model to check it against, a row of totals would pass for a case."""
-    first = table.columns[0][1]()
-    last = first.positions[-1]
-    if first.values[last].strip(" :").lower() == "total" and last not in first.positions[:-1]:
-        where = table.describe_row(table.rows - 1)
-        raise EvidenceError(f"In {where}, the row holds totals, not a case. Remove it.")
-
-
-def _refuse_second_header(table: Table) -> None:
-    """Files joined end to end repeat their header, whose names would pass for states."""
-    repeats = np.full(table.rows, len(table.columns) > 1)
-    for name, read in table.columns:
-        column = read()
-        repeats &= np.array([value.strip() == name for value in column.values])[column.positions]
-        if not repeats.any():
-            return
-    where = table.describe_row(int(repeats.argmax()))
-    raise EvidenceError(f"In {where}, the row repeats the header. Remove it.")

@@ -1,30 +1,156 @@
-"""Where the table stands in a CSV file: its separator, its header row and its columns."""
+"""Where the table stands in a CSV file: its separator and its header row."""
 
 import csv
 import io
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
 
+from jaxshield.errors import EvidenceError, listing
 from jaxshield.model.variables import Variables
 
+SPACES = " "
+"""The separator that stands for any run of spaces and tabs."""
 
-def find_separator(sample: str) -> str:
-    """The separator of a file that starts with `sample`. A file of one column shows none."""
-    from clevercsv import Detector
+_SEPARATORS = ("\t", ",", ";", "|")
+_MOST_TITLES = 50
+_ROWS_TO_TELL = 12
+"""With so many rows, a value that stands in the first alone is unlikely to be a state."""
 
-    # Only the separator is taken: a sample without quotes says nothing of the rest of the file.
-    found = Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
-    return (found and found.delimiter) or ","
+
+class Layout(NamedTuple):
+    """The start of a file, as it reads with one separator."""
+
+    separator: str
+    rows: list[list[str]]
+    """The header, and the rows below it that are not empty."""
+    line: int
+    """The line on which the header starts, counted from 1."""
+    nodes: int
+    """How many of the header's cells name a node."""
+    titled: bool
+    """Whether there is text above the header."""
+
+    @property
+    def width(self) -> int:
+        return filled_width(self.rows[0]) if self.rows else 0
+
+    @property
+    def fit(self) -> int:
+        """The rows that have the header's width, less those that do not."""
+        width = self.width
+        return sum(1 if filled_width(row) <= width <= len(row) else -1 for row in self.rows)
+
+    @property
+    def plausible(self) -> bool:
+        """Whether the separator parts the header and, unless that comes first, most rows."""
+        split = sum(len(row) > 1 for row in self.rows)
+        below_title = split > max(len(self.rows) / 2, 1) or self.nodes > 0
+        return self.width > 1 and (below_title or not self.titled)
+
+
+def filled_width(row: list[str]) -> int:
+    """The number of cells, up to the last that holds something."""
+    return len(row) - sum(1 for _ in takewhile(lambda cell: not cell.strip(), reversed(row)))
 
 
 def read_rows(lines: Iterable[str], separator: str) -> Any:
     """A `csv.reader`, for which a quote may follow spaces."""
+    if separator == SPACES:
+        lines = (line.replace("\t", " ") for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def find_header(sample: str, separator: str, variables: Variables | None) -> int:
-    """How many rows stand above the header, such as a title or the details of an export."""
-    rows = list(read_rows(io.StringIO(sample, newline=""), separator))
+def find_layout(
+    path: Any,
+    sample: str,
+    variables: Variables | None,
+    separator: str | None,
+    header: int | None,
+    netica: bool,
+) -> Layout:
+    """The layout of the file that starts with `sample`, or an error if there are two readings.
+
+    Args:
+        variables: the model that the file is for, whose names are the best sign of a header.
+        separator, header: what the caller has settled.
+        netica: whether it is a Netica case file, which has no title and may be parted by spaces.
+    """
+    header_first = netica and header is None
+    choices = [separator] if separator else [*_SEPARATORS, SPACES]
+    layouts = {c: _layout(sample, c, variables, header, header_first) for c in choices}
+    layout = layouts[separator] if separator else _choose(path, layouts, netica)
+    if header is None and variables is None and not netica and _may_be_title(layout, sample):
+        raise EvidenceError(
+            f"Line {layout.line} of {path} may be a title, as the row below it ("
+            f"{listing(layout.rows[1], 4)}) looks like names of columns. Say which line has the "
+            f"names: header={layout.line + 1} or header={layout.line}."
+        )
+    return layout
+
+
+def _choose(path: Any, layouts: dict[str, Layout], netica: bool) -> Layout:
+    spaced, commas = layouts[SPACES], layouts[","]
+    found = [
+        layout
+        for layout in layouts.values()
+        if layout.plausible and (netica or layout is not spaced)
+    ]
+    best = max(((layout.nodes, layout.fit) for layout in found), default=(0, 0))
+    # Labels hold spaces too often for those to part the cells without a further sign.
+    if not netica and spaced.nodes > max(best[0], commas.nodes) and spaced.fit == len(spaced.rows):
+        return spaced
+    if not found or (commas.nodes > best[0] and commas.width == 1):
+        if commas.nodes or not spaced.plausible or spaced.titled or spaced.fit < len(spaced.rows):
+            return commas
+        found = [spaced, commas]
+    else:
+        found = [layout for layout in found if (layout.nodes, layout.fit) == best]
+    # No label holds a tab, and none of Netica's holds any other separator.
+    if len(found) > 1 and found[0].separator != "\t" and not netica:
+        raise EvidenceError(
+            f"{path} can be read with {found[0].separator!r} or with {found[1].separator!r} "
+            "between its cells. Say which with separator=."
+        )
+    return found[0]
+
+
+def _layout(
+    sample: str, separator: str, variables: Variables | None, header: int | None, first: bool
+) -> Layout:
+    numbered = [
+        (line, row)
+        for line, row in _numbered_rows(sample, separator, header or 1)
+        if any(cell.strip() for cell in row)
+    ]
+    if not numbered:
+        return Layout(separator, [], header or 1, 0, False)
+    rows = [row for _, row in numbered]
+    candidates = [0] if header or first else _wide_rows(rows)[:_MOST_TITLES]
+    nodes = [0]
+    if variables is not None:
+        find = variables.name_index.find
+        # A label may name a node too, so names count as often as they differ.
+        nodes = [len({find(cell) for cell in rows[n]} - {None}) for n in candidates]
+    above = candidates[nodes.index(max(nodes))]
+    return Layout(separator, rows[above:], numbered[above][0], max(nodes), above > 0)
+
+
+def _numbered_rows(sample: str, separator: str, start: int) -> Iterator[tuple[int, list[str]]]:
+    """The rows from the line `start` on, each with its first line."""
+    lines = io.StringIO(sample, newline="").readlines()[start - 1 :]
+    reader, line = read_rows(lines, separator), start
+    try:
+        for row in reader:
+            yield line, row
+            line = start + reader.line_num
+    except csv.Error:  # The reading of the whole file reports it, if this is its separator.
+        yield line, ["?"]
+
+
+def _wide_rows(rows: list[list[str]]) -> list[int]:
+    """The rows that fill enough of the table's width to be its header. A title does not."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     # The median ignores one damaged row, which must be reported and not taken for the header.
     widths = sorted(len(row) for row, count in zip(rows, filled, strict=True) if count > 1) or [1]
@@ -36,9 +162,29 @@ def find_header(sample: str, separator: str, variables: Variables | None) -> int
         # pandas and R leave the name of their index blank.
         if 2 * count > most or (count == most - 1 > 0 and not row[0].strip() and len(row) >= most)
     ]
-    if variables is not None:
-        find = variables.name_index.find
-        for number in wide[:50]:
-            if any(find(cell) is not None for cell in rows[number]):
-                return number
-    return wide[0] if wide else 0
+    return wide or [0]
+
+
+def _may_be_title(layout: Layout, sample: str) -> bool:
+    """Whether the row below the header holds nothing that its columns hold again."""
+    width = layout.width
+    if len(layout.rows) < 3 or layout.rows[1][width:] or len(layout.rows[1]) < width:
+        return False
+    names, second, *rest = ([cell.strip() for cell in row[:width]] for row in layout.rows)
+    columns = [Counter(row[n] for row in rest if len(row) > n) for n in range(width)]
+    if any(
+        not cell or _is_number(cell) or cell in c for cell, c in zip(second, columns, strict=True)
+    ):
+        return False
+    repeating = sum(2 * len(column) <= len(rest) for column in columns)
+    if len(rest) >= _ROWS_TO_TELL and repeating >= 2:
+        return True
+    # A sentence has many words, a year, or a space behind its commas that the rows below lack.
+    lines = io.StringIO(sample, newline="").readlines()[layout.line - 1 :]
+    spaced = [f"{layout.separator} " in line for line in lines if line.strip()][:2] == [True, False]
+    prose = spaced or any(name.count(" ") > 1 or _is_number(name) for name in names)
+    return prose and width > 1 and any(len(column) < len(rest) for column in columns)
+
+
+def _is_number(text: str) -> bool:
+    return text.lstrip("+-").replace(".", "", 1).isdigit()

@@ -3,17 +3,19 @@
 import csv
 import gzip
 import io
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from os import PathLike, fspath
 from typing import IO, Any
 
-from jaxshield.errors import EvidenceError
-from jaxshield.evidence.csv_layout import find_header, find_separator, read_rows
+from jaxshield.errors import EvidenceError, OptionError, check_whole
+from jaxshield.evidence.csv_layout import find_layout, read_rows
+from jaxshield.evidence.reading import Reading
 from jaxshield.model.variables import Variables
 from jaxshield.text import find_encoding, tell
 
@@ -21,9 +23,11 @@ MAX_LINE = 2**24
 """The characters of one line."""
 
 _SAMPLE = 2**14
+_NETICA_MARK = re.compile(r"(//|/\*).*~->\[CASE-\d+\]->~")
+_NETICA_COMMENT = re.compile(r"(?:^|(?<=[\s,]))(?://[^\r\n]*|/\*.*?(?:\*/|(?P<open>$)))", re.DOTALL)
 
 
-def open_text(path: str | PathLike[str], stack: ExitStack) -> IO[str]:
+def open_text(path: str | PathLike[str], stack: ExitStack, encoding: str | None) -> IO[str]:
     """The file as seekable text, closed with `stack`."""
     file: Any = stack.enter_context(open(path, "rb"))  # noqa: SIM115
     if not file.seekable():  # A pipe: the start of the file is read more than once.
@@ -32,7 +36,7 @@ def open_text(path: str | PathLike[str], stack: ExitStack) -> IO[str]:
         file.seek(0)
     if fspath(path).lower().endswith(".gz"):
         file = stack.enter_context(gzip.GzipFile(fileobj=file))
-    if (encoding := find_encoding(_beyond_ascii(file))) is None:
+    if (encoding := find_encoding(b"" if encoding else _beyond_ascii(file), encoding)) is None:
         raise UnicodeError
     file.seek(0)
     return stack.enter_context(io.TextIOWrapper(file, encoding, newline=""))
@@ -49,39 +53,67 @@ def _beyond_ascii(file: IO[bytes]) -> bytes:
     return block
 
 
+def _without_comments(lines: Iterable[str]) -> Iterator[str]:
+    """The lines of a Netica case file, each less what lies behind // or between /* and */."""
+    inside = False
+    for line in lines:
+        line = "/*" + line if inside else line
+        if "/" in line:
+            inside = any(match["open"] is not None for match in _NETICA_COMMENT.finditer(line))
+            line = _NETICA_COMMENT.sub("", line).rstrip() + "\n"
+        yield line
+
+
 class Rows:
     """The header of a file, and its rows one at a time."""
 
-    def __init__(self, path: Any, file: IO[str], variables: Variables | None) -> None:
-        self.path, self._file, self._ended = path, file, False
-        sample = file.read(_SAMPLE) + file.readline(MAX_LINE)
+    def __init__(
+        self, path: Any, file: IO[str], variables: Variables | None, reading: Reading
+    ) -> None:
+        self.path, self._file, self._ended, self._lines_read = path, file, False, 0
+        separator, header = reading.get("separator"), reading.get("header")
+        if separator is not None and not (
+            isinstance(separator, str) and len(separator) == 1 and separator not in '"\r\n'
+        ):
+            raise OptionError(f'separator must be one character, such as ";", not {separator!r}.')
+        if header is not None:
+            check_whole("header", header, 1)
+        for _ in zip(range((header or 1) - 1), self._lines(), strict=False):
+            pass
+        sample = "\n" * self._lines_read + file.read(_SAMPLE) + file.readline(MAX_LINE)
         file.seek(0)
+        self._ended, self._lines_read = False, 0
         if "\0" in sample:
             raise UnicodeError
-        separator = find_separator(sample[: _SAMPLE + 2**10].replace("\r", "\n"))
-        self._reader = read_rows(self._lines(), separator)
+        named = fspath(path).lower().removesuffix(".gz").endswith(".cas")
+        self.netica = named or _NETICA_MARK.search(sample[:1000]) is not None
+        lines = self._lines()
+        if self.netica:
+            sample = "".join(_without_comments(io.StringIO(sample, newline="")))
+            lines = _without_comments(lines)
+        layout = find_layout(path, sample, variables, separator, header, self.netica)
+        self._reader = read_rows(islice(lines, layout.line - 1, None), layout.separator)
         try:
-            above = find_header(sample, separator, variables)
-            self.names = [name.strip() for name in next(islice(self._reader, above, None), [])]
+            self.names = [name.strip() for name in next(self._reader, [])]
         except csv.Error as error:
-            raise self.fault(1, f"a cell is too long ({error}). Is a quote left open?") from None
+            message = f"a cell is too long ({error}). Is a quote left open?"
+            raise self.fault(layout.line, message) from None
         while self.names and not self.names[-1]:
             self.names.pop()
         if not self.names:
             raise EvidenceError(f"{path} is empty. It needs a row of column names.")
         if self._ended:
-            raise self.fault(above + 1, "a quote is never closed.")
-        self.header_line = self._reader.line_num
+            raise self.fault(layout.line, "a quote is never closed.")
+        self.header_line = self._lines_read
 
     def fault(self, line: int, message: str) -> EvidenceError:
         return EvidenceError(f"In line {line} of {self.path}, {message}")
 
     def _lines(self) -> Iterator[str]:
         for line in iter(partial(self._file.readline, MAX_LINE), ""):
+            self._lines_read += 1
             if len(line) == MAX_LINE:
-                raise self.fault(
-                    self._reader.line_num + 1, f"there are over {MAX_LINE:,} characters."
-                )
+                raise self.fault(self._lines_read, f"there are over {MAX_LINE:,} characters.")
             yield line
         self._ended = True
 
@@ -95,15 +127,19 @@ class Rows:
         waiting, first_waiting = 0, 0
         try:
             for row in reader:
-                line, end = end + 1, reader.line_num
+                line, end = end + 1, self._lines_read
                 if self._ended:
                     raise self.fault(line, "a quote is never closed.")
                 empty = not (row and row[0].strip()) and not "".join(row).strip()
                 # A lone "" is how data frames write a blank in a table of one column.
                 if empty and (width > 1 or row != [""]):
-                    if len(row) >= width or width == 1:
+                    if (len(row) >= width or width == 1) and not self.netica:
                         waiting, first_waiting = waiting + 1, first_waiting if waiting else line
                     continue
+                if self.netica and any("{" in cell for cell in row):
+                    raise self.fault(
+                        line, "a finding in braces is uncertain. Write a state, or * for a blank."
+                    )
                 if waiting:
                     yield from ((first_waiting + i, [""] * width) for i in range(waiting))
                     waiting = 0
@@ -126,6 +162,7 @@ class Rows:
                 line,
                 f"there are {len(row)} cells, but line {self.header_line} names {width} columns. "
                 "Give every row one cell a column, quote cells that hold the separator, and "
-                "remove notes and totals.",
+                "remove notes and totals. If the names or cells were mistaken, pass header= or "
+                "separator=.",
             )
         return row[:width]

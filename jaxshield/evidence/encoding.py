@@ -2,15 +2,18 @@
 
 from collections.abc import Collection, Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
-from jaxshield.errors import EvidenceError, ModelError, listing
+from jaxshield.errors import EvidenceError, ModelError, OptionError, listing
+from jaxshield.evidence.blanks import blanks_by_column, is_blank_word, is_empty
 from jaxshield.evidence.cases import BLANK, Cases, Likelihood
+from jaxshield.evidence.columns import code_type, encode_column, own_weights, row_labels
 from jaxshield.evidence.csv_file import read_csv
-from jaxshield.evidence.frames import Column, Table, looks_blank, read_frame
-from jaxshield.model.labels import LabelIndex, one_or_many
+from jaxshield.evidence.frames import Table, read_frame
+from jaxshield.evidence.reading import Reading, check_reading
+from jaxshield.model.labels import one_or_many, text_key
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.variables import Variables
@@ -32,36 +35,52 @@ class Observations(NamedTuple):
     """One case, whose results have no axis of rows."""
     likelihoods: tuple[tuple[int, Array], ...] = ()
     """A variable and its weights, (rows, states)."""
-    index: "pd.Index | None" = None
+    index: "pd.Index | None" = None  # pyright: ignore[reportIncompatibleMethodOverride]
     """The labels of the rows, if they came from a pandas frame."""
 
 
-def code_type(sizes: Collection[int]) -> np.dtype:
-    """The narrowest integer type for the codes of variables of these sizes."""
-    return np.min_scalar_type(-max(sizes, default=1) - 1)
+def read_table(data: Any, variables: Variables | None = None, **reading: Unpack[Reading]) -> Table:
+    """The columns of a data frame, a list of dictionaries or a file."""
+    if isinstance(data, str | PathLike):
+        return read_csv(data, variables, **reading)
+    check_reading(reading, is_file=False)
+    table = data if isinstance(data, Table) else read_frame(data)
+    named = blanks_by_column(reading.get("blanks"), [name for name, _ in table.columns])
+    return table._replace(blanks={**table.blanks, **named})
 
 
-def read_table(data: Any, variables: Variables | None = None) -> Table:
-    """The columns of a data frame, a list of dictionaries or a CSV file."""
-    return read_csv(data, variables) if isinstance(data, str | PathLike) else read_frame(data)
+def open_evidence(variables: Variables | None, evidence: Any, reading: Reading) -> Any:
+    """Evidence with the options for reading applied: None, a dictionary, `Cases` or a `Table`."""
+    if not (evidence is None or isinstance(evidence, dict | Mapping | Cases)):
+        return read_table(evidence, variables, **reading)
+    check_reading(reading, is_file=False)
+    if reading.get("blanks") is not None:
+        raise OptionError("blanks= is for a table of labels, which this is not. Remove it.")
+    return evidence
 
 
-def observe(variables: Variables, evidence: Any, ignore: Any = ()) -> Observations:
+def observe(
+    variables: Variables, evidence: Any, ignore: Any = (), reading: Reading | None = None
+) -> Observations:
     """Check evidence of any form against a model's variables, skipping the columns in `ignore`."""
-    skipped = None if isinstance(ignore, tuple) and not ignore else LabelIndex(one_or_many(ignore))
+    ignore = () if isinstance(ignore, tuple) and not ignore else one_or_many(ignore)
+    if reading or not isinstance(evidence, dict):
+        evidence = open_evidence(variables, evidence, reading or {})
     if evidence is None or isinstance(evidence, dict | Mapping):
-        return _from_mapping(variables, evidence or {}, skipped)
+        return _from_mapping(variables, evidence or {}, ignore)
     if isinstance(evidence, Cases):
-        return _from_cases(variables, evidence, skipped)
-    table = evidence if isinstance(evidence, Table) else read_table(evidence, variables)
-    kept, columns = _match_columns(variables, [name for name, _ in table.columns], skipped)
+        return _from_cases(variables, evidence, ignore)
+    table: Table = evidence
+    ignore += tuple(filter(None, (table.weight_column, table.id_column)))
+    kept, columns = _match_columns(variables, [name for name, _ in table.columns], ignore)
     codes = np.empty((len(columns), table.rows), code_type(variables.sizes))
     for row, position, number in zip(codes, kept, columns, strict=True):
-        row[:] = _encode_column(variables, number, table.columns[position][1](), table)
-    return Observations(columns, codes.T, single=False, index=table.index)
+        name, read = table.columns[position]
+        row[:] = encode_column(table, name, read(), variables.state_indexes[number])
+    return Observations(columns, codes.T, single=False, index=row_labels(table))
 
 
-def encode(net: Any, data: Any, *, ignore: Any = ()) -> Cases:
+def encode(net: Any, data: Any, *, ignore: Any = (), **reading: Unpack[Reading]) -> Cases:
     """Turn a table of labels, or one `{name: label}`, into `Cases` for a network.
 
     Matching labels costs time, so encode a table once if it is used in several calls.
@@ -70,23 +89,33 @@ def encode(net: Any, data: Any, *, ignore: Any = ()) -> Cases:
         net: the network whose states the codes refer to.
         data: evidence in any form but a `Likelihood`.
         ignore: columns to skip, such as an id.
+        reading: how to read the table, where that is not to be worked out from it. Every function
+            that takes a table takes these.
+
+            - `blanks` lists the values that mean "not observed", or is `{column: values}`.
+            - `encoding` is that of a file, such as "cp1250".
+            - `separator` is the character between its cells; " " is any run of spaces and tabs.
+            - `header` is the line that holds the names of its columns, counted from 1.
     """
     if not isinstance(net, Network | MarkovNetwork):
         raise ModelError(f"encode takes the network first, not a {type(net).__name__}.")
     variables = net.variables
+    data = open_evidence(variables, data, reading)
     seen = observe(variables, data, ignore)
     if seen.likelihoods:
         raise EvidenceError("Cases cannot hold a Likelihood. Pass the dictionary to the query.")
-    return Cases([variables.names[number] for number in seen.columns], seen.codes, variables)
+    names = [variables.names[number] for number in seen.columns]
+    return Cases(names, seen.codes, variables, weights=own_weights(data, ignore), index=seen.index)
 
 
 def _match_columns(
-    variables: Variables, names: Collection[Any], skipped: LabelIndex | None
+    variables: Variables, names: Collection[Any], ignore: tuple[Any, ...]
 ) -> tuple[list[int], tuple[int, ...]]:
-    """The positions of the names that are not skipped, and the variable of each."""
+    """The positions of the names that are not ignored, and the variable of each."""
+    skipped = _ignored(variables, list(names), ignore) if ignore else ()
     found: dict[int, int] = {}
     for position, name in enumerate(names):
-        if skipped is not None and skipped.find(name) is not None:
+        if position in skipped:
             continue
         number = variables.name_index.find(name)
         if number is None:
@@ -99,49 +128,55 @@ def _match_columns(
     return list(found.values()), tuple(found)
 
 
-def _encode_column(variables: Variables, number: int, column: Column, table: Table) -> np.ndarray:
-    index, unknown = variables.state_indexes[number], BLANK - 1
-    lookup = [
-        code
-        if (code := index.find(value)) is not None
-        else BLANK
-        if looks_blank(value)
-        else unknown
-        for value in column.values
-    ]
-    codes = np.array([*lookup, BLANK], code_type([len(index.labels)]))[column.positions]
-    if unknown in lookup and (rows := np.flatnonzero(codes == unknown)).size:
-        value = column.values[column.positions[rows[0]]]
-        raise EvidenceError(
-            f"In {table.describe_row(int(rows[0]))}, {value!r} is not a state of "
-            f"{variables.names[number]!r}. {index.advice(value)} Correct the cell or blank it."
-        )
-    return codes
+def _ignored(variables: Variables, names: list[Any], ignore: tuple[Any, ...]) -> set[int]:
+    """The positions of the columns that `ignore` means. An exact match wins over a loose one."""
+    alike: dict[Any, list[int]] = {}
+    for position, name in enumerate(names):
+        alike.setdefault(text_key(name), []).append(position)
+    node_of, skipped = variables.name_index.find, set()
+    for word in ignore:
+        near = alike.get(text_key(word), [])
+        if not (meant := [position for position in near if names[position] == word]):
+            node = node_of(word)
+            meant = [p for p in near if node is None or node_of(names[p]) == node]
+            if len({node_of(names[position]) for position in meant}) > 1:
+                choices = listing(names[position] for position in meant)
+                raise EvidenceError(f"ignore={word!r} fits each of {choices}. Spell it exactly.")
+        skipped.update(meant)
+    return skipped
 
 
 def _from_mapping(
-    variables: Variables, case: Mapping[Any, Any], skipped: LabelIndex | None
+    variables: Variables, case: Mapping[Any, Any], ignore: tuple[Any, ...]
 ) -> Observations:
     indexes = variables.state_indexes
-    if skipped is None and _BOOLEANS.isdisjoint(map(type, case.values())):
+    if not ignore and _BOOLEANS.isdisjoint(map(type, case.values())):
         try:  # Names and labels as the network spells them: the path of one query after another.
             columns = tuple([variables.numbers[name] for name in case])
             codes = [indexes[n].by_value[x] for n, x in zip(columns, case.values(), strict=True)]
             return Observations(columns, np.array([codes], np.int32), single=True)
         except (KeyError, TypeError):
             pass
-    labels, hard, soft = list(case.values()), {}, {}
-    for position, number in zip(*_match_columns(variables, case, skipped), strict=True):
-        label = labels[position]
+    labels, hard, soft, index = list(case.values()), {}, {}, None
+    for position, number in zip(*_match_columns(variables, case, ignore), strict=True):
+        label, name = labels[position], variables.names[number]
         if isinstance(label, Likelihood):
-            soft[number] = Likelihood(label.weights).weights
-        elif is_traced(label) or isinstance(label, list | tuple | np.ndarray):
+            soft[number] = label.bind(name, variables[name], index)
+            index = label.index if index is None else index
+        elif (
+            is_traced(label)
+            or isinstance(label, list | np.ndarray)
+            or getattr(label, "ndim", 0)
+            or (isinstance(label, tuple | Mapping) and indexes[number].find(label) is None)
+        ):
             raise EvidenceError(
-                f"A {type(label).__name__} is not a state of {variables.names[number]!r}. "
+                f"A {type(label).__name__} is not a state of {name!r}. "
                 "For weights use Likelihood(weights), for many rows a "
                 "data frame, and for traced state positions Cases(names, codes)."
             )
-        elif indexes[number].find(label) is not None or not looks_blank(label):
+        elif indexes[number].find(label) is not None or not (
+            is_empty(label) or is_blank_word(label)
+        ):
             hard[number] = variables.code(number, label)
     leading = next((weights.shape[:1] for weights in soft.values() if weights.ndim > 1), ())
     for number, weights in soft.items():
@@ -152,11 +187,11 @@ def _from_mapping(
             )
     rows = np.tile(np.array([list(hard.values())], np.int32), (*(leading or (1,)), 1))
     likelihoods = tuple((n, weights if leading else weights[None]) for n, weights in soft.items())
-    return Observations(tuple(hard), rows, not leading, likelihoods)
+    return Observations(tuple(hard), rows, not leading, likelihoods, index)
 
 
-def _from_cases(variables: Variables, cases: Cases, skipped: LabelIndex | None) -> Observations:
-    kept, columns = _match_columns(variables, cases.names, skipped)
+def _from_cases(variables: Variables, cases: Cases, ignore: tuple[Any, ...]) -> Observations:
+    kept, columns = _match_columns(variables, cases.names, ignore)
     if cases.states is not None:
         for position, number in zip(kept, columns, strict=True):
             theirs, index = cases.states[cases.names[position]], variables.state_indexes[number]
@@ -184,4 +219,4 @@ def _from_cases(variables: Variables, cases: Cases, skipped: LabelIndex | None) 
             )
         if codes.dtype.kind == "u":
             codes = codes.astype(code_type(variables.sizes))
-    return Observations(columns, codes, single)
+    return Observations(columns, codes, single, index=cases.index)

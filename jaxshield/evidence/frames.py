@@ -3,14 +3,13 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxshield.errors import EvidenceError
 from jaxshield.model.labels import is_missing, plain, value_key
-
-_BLANK_WORDS = frozenset(["", "?", "*", "na", "n/a", "nan", "#n/a"])
 
 
 class Column(NamedTuple):
@@ -19,6 +18,10 @@ class Column(NamedTuple):
     values: list[Any]
     positions: np.ndarray
 
+    def counts(self) -> np.ndarray:
+        """The number of rows that hold each value."""
+        return np.bincount(self.positions.astype(np.intp) + 1, minlength=len(self.values) + 1)[1:]
+
 
 class Table(NamedTuple):
     """Named columns, each read only if it is called for."""
@@ -26,13 +29,22 @@ class Table(NamedTuple):
     rows: int
     columns: list[tuple[Any, Callable[[], Column]]]
     describe_row: Callable[[int], str] = "row {}".format
-    index: Any = None
+    index: Any = None  # pyright: ignore[reportIncompatibleMethodOverride]
     """The index of a pandas frame."""
+    path: Any = None
+    """The file that the table was read from."""
+    blanks: Mapping[Any, tuple[Any, ...]] = MappingProxyType({})
+    """`{column: values}`, where the caller or the format has named the values that are blank."""
+    weight_column: str | None = None
+    """The column that says how many cases each row stands for: Netica's NumCases."""
+    id_column: str | None = None
+    """The column that only names the rows: Netica's IDnum."""
+    categories: Callable[[], Mapping[Any, list[Any]]] = dict
+    """Gives `{column: values}` for the columns whose type declares its possible values."""
 
-
-def looks_blank(value: Any) -> bool:
-    """Whether a cell means "not observed", unless the node has a state of that name."""
-    return is_missing(value) or (isinstance(value, str) and value.strip().lower() in _BLANK_WORDS)
+    def column(self, name: Any) -> Column | None:
+        """The column of exactly that name, if there is one."""
+        return next((read() for own, read in self.columns if own == name), None)
 
 
 def read_frame(data: Any) -> Table:
@@ -40,7 +52,9 @@ def read_frame(data: Any) -> Table:
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.DataFrame):
         columns = [(name, partial(_from_pandas, s)) for name, s in data.items()]
-        return Table(len(data), columns, index=data.index)
+        return Table(
+            len(data), columns, index=data.index, categories=partial(_pandas_categories, data)
+        )
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         cells = {name: [row.get(name) for row in data] for name in names}
@@ -49,8 +63,8 @@ def read_frame(data: Any) -> Table:
     import narwhals as nw
 
     arrow = sys.modules.get("pyarrow")
-    if arrow is not None and isinstance(data, arrow.RecordBatch):
-        data = arrow.Table.from_batches([data])
+    if arrow is not None and isinstance(data, arrow.RecordBatch | arrow.Table):
+        return _arrow_table(data)
     frame = nw.from_native(data, pass_through=True, allow_series=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
@@ -61,7 +75,50 @@ def read_frame(data: Any) -> Table:
             "Arrow table, a list of dictionaries, the path of a CSV file, or Cases(names, codes)."
             + hint
         )
-    return Table(len(frame), [(s.name, partial(_from_narwhals, s)) for s in frame.iter_columns()])
+    readers = [(series.name, partial(_from_narwhals, series)) for series in frame.iter_columns()]
+    # Polars shares the categories of its Categorical among columns, so only an Enum declares any.
+    enums = {n: list(k.categories) for n, k in frame.schema.items() if isinstance(k, nw.Enum)}
+    return Table(len(frame), readers, categories=enums.copy)
+
+
+def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
+    kinds = frame.dtypes.items()
+    return {name: kind.categories.tolist() for name, kind in kinds if hasattr(kind, "categories")}
+
+
+def _arrow_table(table: Any) -> Table:
+    columns = list(zip(table.column_names, table.columns, strict=True))
+    readers = [(name, partial(_from_arrow, column)) for name, column in columns]
+    return Table(table.num_rows, readers, categories=partial(_arrow_categories, columns))
+
+
+def _arrow_categories(columns: list[tuple[str, Any]]) -> dict[Any, list[Any]]:
+    import pyarrow as pa
+
+    coded = [(name, column) for name, column in columns if pa.types.is_dictionary(column.type)]
+    return {name: _from_arrow(column).values for name, column in coded}
+
+
+def _from_arrow(column: Any) -> Column:
+    import pyarrow as pa
+
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        # Few of Arrow's functions take the string views that Polars hands over.
+        chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+        values = [value for chunk in chunks for value in chunk.dictionary.to_pylist()]
+        merged, parts, start = _from_cells(values), [np.empty(0, np.intp)], 0
+        for chunk in chunks:
+            own = np.append(merged.positions[start : start + len(chunk.dictionary)], -1)
+            parts.append(own[chunk.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
+            start += len(chunk.dictionary)
+        return Column(merged.values, np.concatenate(parts))
+    if str(kind) == "string_view":
+        column = column.cast(pa.large_string())
+    try:
+        return _from_arrow(column.dictionary_encode())
+    except pa.ArrowNotImplementedError:
+        return _from_cells(column.to_pylist())
 
 
 def _from_cells(cells: Iterable[Any]) -> Column:
@@ -91,10 +148,16 @@ def _from_pandas(series: Any) -> Column:
 def _from_narwhals(series: Any) -> Column:
     import narwhals as nw
 
+    if series.dtype.is_nested() or series.dtype == nw.Object:
+        return _from_cells(series.to_list())
     if series.dtype in (nw.Categorical, nw.Enum):
         series = series.cast(nw.String)
     if series.null_count() == len(series):
         return Column([], np.full(len(series), -1))
     values = series.drop_nulls().unique(maintain_order=True).to_list()
-    positions = series.replace_strict(values, range(len(values)), return_dtype=nw.Int32)
+    keys = values
+    if series.dtype.is_temporal():  # Python's types do not keep the column's unit of time.
+        series = series.cast(nw.Int64)
+        keys = series.drop_nulls().unique(maintain_order=True).to_list()
+    positions = series.replace_strict(keys, range(len(values)), return_dtype=nw.Int32)
     return Column(values, positions.fill_null(-1).to_numpy())

@@ -1,6 +1,7 @@
 """The marginals of several nodes, packed in one array and found by name."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jaxshield.display import MOST_ITEMS, Bar, Sheet, clip, first, more, some
 from jaxshield.engine.graph import Task
 from jaxshield.errors import ModelError
+from jaxshield.evidence.row_index import NO_INDEX, RowIndex
 from jaxshield.model.variables import Variables
 from jaxshield.shielding.lowering import Model
 from jaxshield.tracing import Array
@@ -23,6 +25,8 @@ _CASES_SHOWN = 5
 class Selection:
     """The nodes that were asked for, and where each lies in a packed array of their marginals."""
 
+    row_index = NO_INDEX
+
     def __init__(self, variables: Variables, numbers: tuple[int, ...]) -> None:
         self.variables, self.numbers = variables, numbers
         self.task = Task("marginals", tuple([(number,) for number in numbers]))
@@ -32,13 +36,21 @@ class Selection:
             for number, stop in zip(numbers, stops, strict=True)
         }
 
+    def for_rows(self, index: "pd.Index | None") -> "Selection":
+        """This selection for the answers to a frame with that index."""
+        if index is None:
+            return self
+        selection = copy(self)
+        selection.row_index = RowIndex(index)
+        return selection
+
     def __hash__(self) -> int:
         return hash(self.numbers)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Selection) and (self.variables, self.numbers) == (
-            other.variables,
-            other.numbers,
+        return isinstance(other, Selection) and all(
+            getattr(self, part) == getattr(other, part)
+            for part in ("variables", "numbers", "row_index")
         )
 
     @staticmethod
@@ -117,13 +129,18 @@ class Marginals(Mapping[str, Array]):
         """The labels along the last axis of `m[name]`."""
         return self.selection.variables[name]
 
+    @property
+    def index(self) -> "pd.Index | None":
+        """The index of the pandas frame that these answer, if they do."""
+        return self.selection.row_index.of(len(self.packed)) if self.packed.ndim == 2 else None
+
     def to_frame(self) -> "pd.DataFrame":
         """A pandas table with a row for each case, and a column for each (node, state)."""
         import pandas as pd
 
         pairs = [(name, label) for name in self for label in self.states(name)]
         columns = pd.MultiIndex.from_tuples(pairs, names=["node", "state"])
-        return pd.DataFrame(np.atleast_2d(self.packed), columns=columns)
+        return pd.DataFrame(np.atleast_2d(self.packed), self.index, columns)
 
     def _title(self) -> str:
         facts = {"nodes": len(self), **self.facts()}
@@ -140,7 +157,8 @@ class Marginals(Mapping[str, Array]):
             states, values = self.states(name), cases[:_CASES_SHOWN, span].T
             for place, state in enumerate(states[:MOST_ITEMS]):
                 rows.append([clip(name) * (not place), clip(state), *map(Bar, values[place])])
-            rows += [["", text, *[""] * len(heads)] for text in more(len(states), "", MOST_ITEMS)]
+            for text in more(len(states), "", MOST_ITEMS):
+                rows.append(["", text, *[""] * len(heads)])
         header = ["node", "state", *(heads if self.packed.ndim > 1 else ["probability"])]
         notes = more(len(self), "nodes") + more(len(cases), "rows: see .to_frame()", _CASES_SHOWN)
         return Sheet(self._title(), header, rows, notes)

@@ -49,6 +49,7 @@ def cutset_marginals(
     result = query.run(selection.task, cutter)
     packed = query.unbatch(query.possible_values(result, impossible).T)
     log_evidence = query.log_evidence(result.log_mass)
+    selection = selection.for_rows(query.index)
     answer = CutsetMarginals(selection, packed, log_evidence, query.lowered.exact)
     answer.cutset = tuple(
         names[v] if v < len(names) else f"<helper {v - len(names) + 1}>" for v in cutter.cut

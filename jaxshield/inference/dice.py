@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxshield.evidence.encoding import code_type
+from jaxshield.evidence.columns import code_type
 
 _FACES = 256
 _MOST_ROWS = 1 << 16

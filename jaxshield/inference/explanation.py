@@ -31,6 +31,7 @@ class Explanation:
         codes: their state positions, (names,) or (rows, names). -1 in an impossible row.
         log_probability: ln P(states, evidence), given the findings.
         exact: whether the answer is exact.
+        index: the index of the pandas frame that this answers, or None.
     """
 
     def __init__(
@@ -40,9 +41,11 @@ class Explanation:
         codes: np.ndarray,
         log_probability: Array,
         exact: bool,
+        index: "pd.Index | None" = None,
     ) -> None:
         self._variables, self.names = variables, tuple([variables.names[n] for n in numbers])
         self.codes, self.log_probability, self.exact = codes, log_probability, exact
+        self.index = index
 
     @cached_property
     def states(self) -> dict[str, Any]:
@@ -58,7 +61,7 @@ class Explanation:
     @property
     def cases(self) -> Cases:
         """The states as `Cases`, which any query takes as evidence."""
-        return Cases(self.names, self.codes, self._variables)
+        return Cases(self.names, self.codes, self._variables, index=self.index)
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas table of labels, with a row for each case."""
@@ -99,7 +102,7 @@ def most_probable(
         codes = np.require(codes, requirements="W")
         codes[refused], log_mass[refused] = BLANK, np.nan
     found = query.unbatch(codes), query.log_evidence(log_mass)
-    return Explanation(model.variables, numbers, *found, query.lowered.exact)
+    return Explanation(model.variables, numbers, *found, query.lowered.exact, query.index)
 
 
 def _all_rows(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:

@@ -1,16 +1,48 @@
 """How much observing each node would say about one of them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxshield.engine.graph import Result, Rows
 from jaxshield.engine.solve import solve
+from jaxshield.evidence.row_index import NO_INDEX, RowIndex
 from jaxshield.inference.beliefs import Selection
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced, with_column
 from jaxshield.shielding.lowering import Model
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _ENTRIES_AT_ONCE = 1 << 22
+
+
+@jax.tree_util.register_pytree_node_class
+class ByRow(dict[str, np.ndarray]):
+    """`{name: array}`, with a number for each row of a table."""
+
+    _row_index = NO_INDEX
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "ByRow":
+        made = cls(zip(static[0], leaves, strict=True))
+        made._row_index = static[1]
+        return made
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return tuple(self.values()), (tuple(self), self._row_index)
+
+    @property
+    def index(self) -> "pd.Index | None":
+        """The index of the pandas frame that this answers, if it does."""
+        return self._row_index.of(np.size(next(iter(self.values())))) if self else None
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A pandas table with a column for each name."""
+        import pandas as pd
+
+        return pd.DataFrame(dict(self), self.index)
 
 
 def mutual_information(
@@ -32,7 +64,8 @@ def mutual_information(
 
     Returns:
         `{name: nats}`, largest first. For a table, an array (rows,) for each name, in the order
-        of the nodes. The other arguments are those of `marginals`.
+        of the nodes, and `.to_frame()` gives them with the index of a pandas frame.
+        The other arguments are those of `marginals`.
     """
     model = check_model(net)
     target = model.variables.number(node)
@@ -54,7 +87,8 @@ def mutual_information(
         nats[:, span] = np.add.reduceat(terms, starts).clip(min=0)
     nats[:, list(query.impossible_rows(log_mass, impossible))] = np.nan
     if not query.single:
-        return dict(zip(selection.spans, nats.astype(query.options.dtype), strict=True))
+        static = tuple(selection.spans), RowIndex(query.index)
+        return ByRow.tree_unflatten(static, nats.astype(query.options.dtype))
     pairs = zip(selection.spans, nats[:, 0].tolist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: -pair[1]))
 

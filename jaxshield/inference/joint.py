@@ -11,6 +11,7 @@ from jaxshield.display import Sheet, clip, first, more
 from jaxshield.engine.graph import Task
 from jaxshield.engine.memory import default_limit
 from jaxshield.errors import ModelError, TooLarge, listing
+from jaxshield.evidence.row_index import NO_INDEX, RowIndex
 from jaxshield.inference.query import Query, check_model
 from jaxshield.model.labels import check_distinct
 from jaxshield.model.variables import Variables
@@ -33,16 +34,23 @@ class Joint:
         exact: whether the answer is exact.
     """
 
-    def __init__(self, states: Variables, values: Array, log_evidence: Array, exact: bool) -> None:
+    def __init__(
+        self,
+        states: Variables,
+        values: Array,
+        log_evidence: Array,
+        exact: bool,
+        row_index: RowIndex = NO_INDEX,
+    ) -> None:
         self.names, self.states, self.values = states.names, states, values
-        self.log_evidence, self.exact = log_evidence, exact
+        self.log_evidence, self.exact, self._row_index = log_evidence, exact, row_index
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.values, self.log_evidence), (self.states, self.exact)
+        return (self.values, self.log_evidence), (self.states, self.exact, self._row_index)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Joint":
-        return cls(static[0], leaves[0], leaves[1], static[1])
+        return cls(static[0], leaves[0], leaves[1], *static[1:])
 
     def __getitem__(self, labels: Any) -> Array:
         labels = labels if isinstance(labels, tuple) else (labels,)
@@ -57,12 +65,17 @@ class Joint:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)
 
+    @property
+    def index(self) -> "pd.Index | None":
+        """The index of the pandas frame that this answers, if it does."""
+        return self._row_index.of(len(self.values)) if self.values.ndim > len(self.names) else None
+
     def to_frame(self) -> "pd.DataFrame":
         """A pandas table with a row for each case, and a column for each joint state."""
         import pandas as pd
 
         columns = pd.MultiIndex.from_product(list(self.states.values()), names=self.names)
-        return pd.DataFrame(np.reshape(self.values, (-1, len(columns))), columns=columns)
+        return pd.DataFrame(np.reshape(self.values, (-1, len(columns))), self.index, columns)
 
     def __repr__(self) -> str:
         return f"Joint([{listing(self.names)}], shape: {np.shape(self.values)})"
@@ -101,4 +114,6 @@ def joint(
     result = query.run(Task("marginals", (numbers,)))
     values = query.possible_values(result, impossible).T.reshape(query.rows.length, *states.sizes)
     log_evidence = query.log_evidence(result.log_mass)
-    return Joint(states, query.unbatch(values), log_evidence, query.lowered.exact)
+    return Joint(
+        states, query.unbatch(values), log_evidence, query.lowered.exact, RowIndex(query.index)
+    )

@@ -102,6 +102,7 @@ def loopy_marginals(
         )
     packed, log_evidence = map(query.unbatch, (values.T, found.log_mass - query.log_total))
     converged, iterations = map(query.unbatch, (found.converged, found.iterations))
+    selection = selection.for_rows(query.index)
     return LoopyMarginals(selection, packed, log_evidence, plain(converged), plain(iterations))
 
 

@@ -45,7 +45,8 @@ def marginals(
             - "sampling" estimates by likelihood weighting. It takes `samples` (50,000 a case) and
               `seed`, and its result adds `.stderr[name]` and `.effective_samples`.
         impossible: "error" raises `ImpossibleEvidence`; "nan" gives NaN in those rows.
-        options: `ignore`, a list of columns to skip, and the fields of `Options`.
+        options: `ignore`, a list of columns to skip; `blanks`, `encoding`, `separator` and
+            `header`, as in `encode`; and the fields of `Options`.
 
     Example:
         >>> marginals(net, {"Smoker": "yes"})["Cancer", "yes"]  # doctest: +SKIP
@@ -58,4 +59,5 @@ def marginals(
     query = Query(model, evidence, selection.numbers, options)
     result = query.run(selection.task)
     packed = query.unbatch(query.possible_values(result, impossible).T)
+    selection = selection.for_rows(query.index)
     return Marginals(selection, packed, query.log_evidence(result.log_mass), query.lowered.exact)

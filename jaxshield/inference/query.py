@@ -12,6 +12,7 @@ from jaxshield.engine.options import Options
 from jaxshield.engine.solve import Cutter, solve
 from jaxshield.errors import ImpossibleEvidence, ModelError, OptionError, check_choice, listing
 from jaxshield.evidence.encoding import observe
+from jaxshield.evidence.reading import take_reading
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.shielding.lowering import Model, lower
@@ -95,16 +96,15 @@ class Query:
     Args:
         asked: the numbers of the nodes that the answer is about. None leaves the model as it is
             until `lower` is called, for a method that may do without the engine.
-        options: the call's other keyword arguments: `ignore`, and those of `Options`.
+        options: the call's other keyword arguments: `ignore`, those of `Reading` and of `Options`.
     """
 
     def __init__(
         self, model: Model, evidence: Any, asked: Sequence[int] | None, options: dict[str, Any]
     ) -> None:
         self.model = model
-        columns, codes, self.single, likelihoods, self.index = observe(
-            model.variables, evidence, options.pop("ignore", ())
-        )
+        seen = observe(model.variables, evidence, options.pop("ignore", ()), take_reading(options))
+        columns, codes, self.single, likelihoods, self.index = seen
         self.options = Options.of(options)
         soft = tuple([Factor((variable,), weights) for variable, weights in likelihoods])
         self.rows = Rows(columns, codes, soft)

@@ -9,7 +9,7 @@ import psutil
 from jaxshield.engine.graph import Task
 from jaxshield.errors import TooLarge
 from jaxshield.evidence.cases import BLANK, Cases
-from jaxshield.evidence.encoding import code_type
+from jaxshield.evidence.columns import code_type
 from jaxshield.inference.batch import Batch, Step, blocks_of, check_count, generator
 from jaxshield.inference.forward import steps_of
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced
@@ -68,7 +68,8 @@ def sample(
         states[:, row * n : (row + 1) * n] = BLANK
     if len(own) < len(states):
         states = states[list(own)]
-    return Cases([model.names[number] for number in own], states.T, model.variables)
+    index = None if query.index is None else query.index.repeat(n)
+    return Cases([model.names[number] for number in own], states.T, model.variables, index=index)
 
 
 def _restricted(model: Model) -> list[int]:

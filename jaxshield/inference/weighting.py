@@ -13,7 +13,7 @@ from jaxshield.engine.graph import NO_EVIDENCE, Rows
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
 from jaxshield.errors import TooLarge, check_choice, listing
-from jaxshield.evidence.encoding import code_type
+from jaxshield.evidence.columns import code_type
 from jaxshield.inference.batch import Batch, Likelihoods, blocks_of, check_count, generator
 from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.forward import steps_of
@@ -102,7 +102,7 @@ def sampled_marginals(
             "unweighted ones, so their estimates and standard errors are rough. Raise samples=."
         )
     parts = packed, log_evidence, stderr, effective
-    return SampledMarginals(selection, *map(query.unbatch, parts))
+    return SampledMarginals(selection.for_rows(query.index), *map(query.unbatch, parts))
 
 
 def _settle(

@@ -20,12 +20,13 @@ from sklearn.utils.validation import (
 from jaxshield.errors import EvidenceError, check_choice
 from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.encoding import encode, read_table
-from jaxshield.evidence.frames import Column, is_missing
+from jaxshield.evidence.frames import Column
 from jaxshield.inference.marginals import marginals
 from jaxshield.learn.columns import read_cases, states_of
 from jaxshield.learn.comparison import MODELS, Learner
+from jaxshield.model.alignment import align_rows, is_pandas
 from jaxshield.model.expansion import fresh_name
-from jaxshield.model.labels import LabelIndex
+from jaxshield.model.labels import LabelIndex, as_label
 
 # The loopy kind is the dependency network again, queried in another way.
 _KINDS = [kind for kind in MODELS if kind != "dependency_loopy"]
@@ -40,6 +41,7 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         unknown: "error" refuses a value that training never saw; "blank" takes it as not observed.
         states: `{column: states}`, as in `learn.read_cases`. An array's columns are "x0", "x1", ...
         seed: for the kinds that search.
+        blanks: the values that mean "not observed", as in `encode`.
 
     Attributes:
         network_: the fitted `Network`.
@@ -55,9 +57,10 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         unknown: str = "error",
         states: Any = None,
         seed: int = 0,
+        blanks: Any = None,
     ) -> None:
         self.model, self.pseudocount, self.unknown = model, pseudocount, unknown
-        self.states, self.seed = states, seed
+        self.states, self.seed, self.blanks = states, seed, blanks
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -65,10 +68,15 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any) -> "NetworkClassifier":
-        """Learn the arcs and tables from a data frame or array `X` and its classes `y`."""
+        """Learn the arcs and tables from a data frame or array `X` and its classes `y`.
+
+        If both are pandas objects, their rows are matched by index.
+        """
         check_choice("model", self.model, _KINDS)
-        features = read_cases(self._frame(X, reset=True), states=self.states)
+        features = read_cases(self._frame(X, reset=True), states=self.states, blanks=self.blanks)
         wanted = str(getattr(y, "name", None) or "class")
+        if is_pandas(X):
+            y = align_rows(y, X.index, "y")
         y = column_or_1d(y, warn=True)
         check_consistent_length(features.codes, y)
         if pd.isna(y).any():
@@ -76,7 +84,7 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         self.target_, self._columns = fresh_name(wanted, features.names), features.names
-        labels = [c if isinstance(c, str | int) else str(c) for c in self.classes_.tolist()]
+        labels = list(map(as_label, self.classes_))
         states = {**states_of(features), self.target_: labels}
         cases = read_cases(Cases(list(states), np.column_stack([features.codes, codes]), states))
         learner = Learner(cases, self.target_, self.pseudocount, self.seed)
@@ -87,7 +95,7 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         """The exact posterior of each class, (rows, classes)."""
         check_is_fitted(self)
         check_choice("unknown", self.unknown, ("error", "blank"))
-        net, table = self.network_, read_table(self._frame(X, reset=False))
+        net, table = self.network_, read_table(self._frame(X, reset=False), blanks=self.blanks)
         columns: list[Any] = [
             (name, partial(self._read, name, read))
             for name, (_, read) in zip(self._columns, table.columns, strict=True)
@@ -99,6 +107,11 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
             raise EvidenceError(f'{error} unknown="blank" does so for all new values.') from None
         return np.array(marginals(net, cases, nodes=self.target_)[self.target_])
 
+    def predict_frame(self, X: Any) -> pd.DataFrame:
+        """`predict_proba` with a column for each class, and with the index of a pandas `X`."""
+        index = X.index if is_pandas(X) else None
+        return pd.DataFrame(self.predict_proba(X), index, self.classes_)
+
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each row."""
         best = self.predict_proba(X).argmax(axis=1)
@@ -108,7 +121,7 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         """A data frame as it is, with its declared categories, and an array as a data frame."""
         if not nw.dependencies.is_into_dataframe(X):
             # NumPy would turn a list of text and NaN into text alone.
-            kind = None if hasattr(X, "dtype") else object
+            kind: Any = None if hasattr(X, "dtype") else object
             X = check_array(X, dtype=kind, ensure_all_finite=False, estimator=self)
         validate_data(self, X, reset=reset, skip_check_array=True)
         return pd.DataFrame(X).add_prefix("x") if isinstance(X, np.ndarray) else X
@@ -116,10 +129,7 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
     def _read(self, name: str, read: Callable[[], Column]) -> Column:
         """A column whose values are states, or blank."""
         column, index = read(), LabelIndex(self.network_.variables[name])
-        values = [
-            value if is_missing(value) or isinstance(value, str | int | float) else str(value)
-            for value in column.values
-        ]
+        values = column.values
         if self.unknown == "blank":
             values = [None if index.find(value) is None else value for value in values]
         return column._replace(values=values)

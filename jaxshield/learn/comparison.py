@@ -4,15 +4,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
 from jaxshield.errors import EvidenceError, OptionError, TooLarge, check_choice, check_whole
 from jaxshield.evidence.cases import Cases
+from jaxshield.evidence.reading import Reading
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.planning import plan
-from jaxshield.learn.columns import keep_columns, read_cases, target_number
+from jaxshield.learn.columns import keep_columns, one_row_each, read_cases, target_number
 from jaxshield.learn.hidden import add_hidden
 from jaxshield.learn.loops import remove_loops
 from jaxshield.learn.revision import Revision
@@ -173,6 +174,7 @@ def compare(
     seed: int = 0,
     ignore: Any = (),
     progress: bool | None = None,
+    **reading: Unpack[Reading],
 ) -> Comparison:
     """The cross-validated accuracy, log loss and query cost of each kind of model.
 
@@ -187,6 +189,7 @@ def compare(
         pseudocount: a number above 0, as in `fit`.
         seed: for the folds and the searches.
         ignore: columns to leave out.
+        reading: `blanks`, `encoding`, `separator` and `header`, as in `encode`.
         progress: whether to show a bar. By default long work shows one on a terminal.
     """
     kinds = list(dict.fromkeys(one_or_many(models)))
@@ -196,7 +199,7 @@ def compare(
     check_whole("seed", seed, 0)
     if pseudocount == 0:
         raise OptionError("With pseudocount=0 a held-out row can be impossible. Give one above 0.")
-    cases = read_cases(data, ignore=ignore)
+    cases = one_row_each(read_cases(data, ignore=ignore, **reading), "compare")
     number = target_number(cases, target)
     truth, target = cases.codes[:, number], cases.names[number]
     fold_of = _folds(truth, folds, seed)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from jaxshield.errors import ModelError, OptionError, check_whole, listing
 from jaxshield.evidence.cases import Cases
+from jaxshield.evidence.reading import Reading
 from jaxshield.learn.columns import column_numbers, states_of
 from jaxshield.learn.measures import all_pairs
 from jaxshield.learn.placement import rewired, settle, summarise
@@ -42,6 +43,7 @@ def add_hidden(
     pseudocount: float = 1,
     seed: int = 0,
     ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Revision:
     """Put hidden nodes between parents and those of their children that depend on each other.
 
@@ -63,6 +65,7 @@ def add_hidden(
         pseudocount: a number, as in `fit`.
         seed: for the choice of held-out rows, and for random starts.
         ignore: columns to leave out.
+        reading: `blanks`, `encoding`, `separator` and `header`, as in `encode`.
     """
     check_whole("max_hidden", max_hidden, 0)
     if states is not None:
@@ -71,7 +74,7 @@ def add_hidden(
         raise OptionError(f"threshold must be a number of nats, at least 0, not {threshold!r}.")
     if parents is not None and children is None:
         raise OptionError("parents= is for a hidden node that you place. Name its children= too.")
-    study = Study("add_hidden", net, data, target, training, pseudocount, seed, ignore)
+    study = Study("add_hidden", net, data, target, training, pseudocount, seed, ignore, **reading)
     net, completed = study.start, study.completed()
     if children is None:
         groups = [found.names for found in _dependent(study, completed, threshold)[:max_hidden]]
@@ -116,6 +119,7 @@ def merge_hidden(
     pseudocount: float = 1,
     seed: int = 0,
     ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Revision:
     """Join hidden nodes into one, which has all their parents and children.
 
@@ -129,7 +133,7 @@ def merge_hidden(
     """
     if states is not None:
         check_whole("states", states, 2)
-    study = Study("merge_hidden", net, data, target, training, pseudocount, seed, ignore)
+    study = Study("merge_hidden", net, data, target, training, pseudocount, seed, ignore, **reading)
     net, old = study.start, _names(study.net, names, "names", least=2)
     _check_mergeable(study, old)
     new = old[0] if name is None else fresh_name(name, set(net.names) - set(old))

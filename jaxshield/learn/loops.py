@@ -1,9 +1,10 @@
 """Making a network singly connected, with hidden nodes in place of the links that close loops."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from jaxshield.errors import check_whole
 from jaxshield.evidence.cases import Cases
+from jaxshield.evidence.reading import Reading
 from jaxshield.learn.columns import column_numbers, states_of
 from jaxshield.learn.measures import one_against
 from jaxshield.learn.placement import rewired, summarise
@@ -28,6 +29,7 @@ def remove_loops(
     pseudocount: float = 1,
     seed: int = 0,
     ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Revision:
     """A singly connected network, on which loopy propagation is exact.
 
@@ -44,7 +46,7 @@ def remove_loops(
     The other arguments are those of `add_hidden`.
     """
     check_whole("max_states", max_states, 2)
-    study = Study("remove_loops", net, data, target, training, pseudocount, seed, ignore)
+    study = Study("remove_loops", net, data, target, training, pseudocount, seed, ignore, **reading)
     net, completed = study.start, study.completed()
     parents = {node.name: list(node.parents) for node in net.nodes}
     strength: dict[Link, float] = {}

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.evidence.cases import Cases
+from jaxshield.evidence.reading import Reading
 from jaxshield.learn.columns import column_numbers, read_cases, states_of
 from jaxshield.model.labels import LabelIndex
 
@@ -34,7 +35,7 @@ class Sums(NamedTuple):
 
     @property
     def information(self) -> np.ndarray:
-        return np.maximum(self.gain, 0) / np.maximum(self.rows, 1)
+        return np.maximum(self.gain, 0) / np.where(self.rows > 0, self.rows, 1)
 
     @property
     def p_values(self) -> np.ndarray:
@@ -101,7 +102,9 @@ class Dependence:
         return "\n".join([f"Dependence of {len(self.names)} columns{given}, in nats", *pairs])
 
 
-def dependence(data: Any, given: Any = None, *, ignore: Any = ()) -> Dependence:
+def dependence(
+    data: Any, given: Any = None, *, ignore: Any = (), **reading: Unpack[Reading]
+) -> Dependence:
     """The mutual information of all pairs of columns, or that given some other columns.
 
     Each pair is measured on the rows that show both its columns and the given ones.
@@ -110,8 +113,9 @@ def dependence(data: Any, given: Any = None, *, ignore: Any = ()) -> Dependence:
         data: a data frame, a list of dictionaries, the path of a CSV file, or `Cases`.
         given: a column, or a list of columns, to condition on.
         ignore: columns to leave out.
+        reading: `blanks`, `encoding`, `separator` and `header`, as in `encode`.
     """
-    cases = read_cases(data, ignore=ignore)
+    cases = read_cases(data, ignore=ignore, **reading)
     fixed = [] if given is None else column_numbers(cases, given)
     others = [number for number in range(len(cases.names)) if number not in fixed]
     names, conditions = (tuple(cases.names[n] for n in part) for part in (others, fixed))
@@ -136,11 +140,12 @@ def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -
     for left, right in combinations_with_replacement(blocks, 2):
         block = np.zeros((3, len(left), len(right)))
         for rows in _strata_rows(cases, given):
-            first = Indicators(cases.codes.T[chosen[left]][:, rows], sizes[left])
+            weights = None if cases.weights is None else cases.weights[rows]
+            first = Indicators(cases.codes.T[chosen[left]][:, rows], sizes[left], weights)
             second = (
                 first
                 if right is left
-                else Indicators(cases.codes.T[chosen[right]][:, rows], sizes[right])
+                else Indicators(cases.codes.T[chosen[right]][:, rows], sizes[right], weights)
             )
             block += _from_counts(first.counts_with(second), sizes[left], sizes[right])
         sums[:, left[:, None], right] = block
@@ -154,10 +159,12 @@ def one_against(cases: Cases, column: int, others: Sequence[int], given: Sequenc
     sizes, (stratum, _) = states_of(cases).sizes, strata(cases, given)
     sums = np.zeros((3, len(others)))
     own, _ = _refine(stratum, cases.codes[:, column], sizes[column])
+    if cases.weights is not None:
+        own[cases.weights == 0] = -1
     for place, other in enumerate(others):
         codes, size = cases.codes[:, other], sizes[other]
         cells, count = _refine(own, codes, size)
-        counts = np.bincount(cells + 1, minlength=count + 1)[1:]
+        counts = np.bincount(cells + 1, cases.weights, minlength=count + 1)[1:]
         # One row of each cell tells which stratum and states the cell stands for.
         row = np.empty(count + 1, np.intp)
         row[cells] = np.arange(len(cells))
@@ -202,13 +209,15 @@ class Indicators:
     """Columns of codes, (columns, rows), as a row of zeros and ones for each state.
 
     A column without blanks leaves out its first state, which follows from the others and from a
-    row of ones. For binary data that makes the product four times cheaper.
+    row of ones. For binary data that makes the product four times cheaper. Rows with `weights`
+    keep every state, as rounding would leave a count that should be 0 slightly off.
     """
 
-    def __init__(self, codes: np.ndarray, sizes: np.ndarray) -> None:
+    def __init__(self, codes: np.ndarray, sizes: np.ndarray, weights: np.ndarray | None) -> None:
+        self.weights = weights
         self.codes, self.starts = codes, np.cumsum(sizes) - sizes
         self.owners = np.repeat(np.arange(len(sizes)), sizes)
-        self.implied = codes.min(axis=1) >= 0
+        self.implied = (codes.min(axis=1) >= 0) & (weights is None)
         self.kept = np.delete(np.arange(len(self.owners)), self.starts[self.implied])
 
     def matrix(self, rows: slice) -> np.ndarray:
@@ -233,7 +242,8 @@ class Indicators:
         step = math.ceil(_INDICATORS_AT_ONCE / max(counts.shape))
         for start in range(0, self.codes.shape[1], step):
             matrix = self.matrix(rows := slice(start, start + step))
-            counts += matrix @ (matrix if other is self else other.matrix(rows)).T
+            second = matrix if other is self else other.matrix(rows)
+            counts += (matrix if self.weights is None else matrix * self.weights[rows]) @ second.T
         return other.complete(self.complete(counts).T).T
 
 

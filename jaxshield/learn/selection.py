@@ -1,13 +1,14 @@
 """Selective naive Bayes: deleting or adding columns while the prediction of held-out rows gains."""
 
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from jaxshield.errors import OptionError, check_choice, check_whole
 from jaxshield.evidence.cases import Cases
-from jaxshield.learn.columns import keep_columns, read_cases, states_of, target_number
+from jaxshield.evidence.reading import Reading
+from jaxshield.learn.columns import keep_columns, one_row_each, read_cases, states_of, target_number
 from jaxshield.learn.measures import all_pairs, one_against
 from jaxshield.learn.revision import Revision, Step
 from jaxshield.learn.structures import naive_bayes
@@ -26,6 +27,7 @@ def select_nodes(
     pseudocount: float = 1,
     seed: int = 0,
     ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Revision:
     """Naive Bayes on the columns that help to predict the target.
 
@@ -41,10 +43,11 @@ def select_nodes(
         pseudocount: a number, as in `fit`.
         seed: for the choice of 20,000 rows to score, where there are more.
         ignore: columns to leave out.
+        reading: `blanks`, `encoding`, `separator` and `header`, as in `encode`.
     """
     check_choice("direction", direction, ("backward", "forward"))
     check_whole("seed", seed, 0)
-    cases = read_cases(data, ignore=ignore)
+    cases = one_row_each(read_cases(data, ignore=ignore, **reading), "select_nodes")
     number = target_number(cases, target)
     features = [n for n in range(len(cases.names)) if n != number]
     judge = Judge(cases, number, features, search_pseudocount(pseudocount), seed)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from jaxshield.errors import OptionError, TooLarge, check_whole
 from jaxshield.evidence.cases import Cases
+from jaxshield.evidence.reading import Reading
 from jaxshield.learn.columns import column_numbers, read_cases, states_of, target_number
 from jaxshield.learn.fitting.fit import fit
 from jaxshield.learn.measures import all_pairs, one_against
@@ -21,7 +22,9 @@ MOST_ENTRIES = 2**25
 _CANDIDATES = 32
 
 
-def naive_bayes(data: Any, target: str, *, pseudocount: Any = 1, ignore: Any = ()) -> Network:
+def naive_bayes(
+    data: Any, target: str, *, pseudocount: Any = 1, ignore: Any = (), **reading: Unpack[Reading]
+) -> Network:
     """The network in which the target is the only parent of every other column.
 
     Args:
@@ -30,15 +33,21 @@ def naive_bayes(data: Any, target: str, *, pseudocount: Any = 1, ignore: Any = (
         target: the column to predict.
         pseudocount: as in `fit`.
         ignore: columns to leave out.
+        reading: `blanks`, `encoding`, `separator` and `header`, as in `encode`.
     """
-    cases = read_cases(data, ignore=ignore)
+    cases = read_cases(data, ignore=ignore, **reading)
     number = target_number(cases, target)
     parents = {n: [number] for n in range(len(cases.names)) if n != number}
     return _fitted(cases, parents, pseudocount)
 
 
 def spanning_tree(
-    data: Any, root: str | None = None, *, pseudocount: Any = 1, ignore: Any = ()
+    data: Any,
+    root: str | None = None,
+    *,
+    pseudocount: Any = 1,
+    ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Network:
     """The tree with the greatest total mutual information (Chow and Liu), fitted.
 
@@ -50,14 +59,20 @@ def spanning_tree(
 
     The other arguments are those of `naive_bayes`.
     """
-    cases = read_cases(data, ignore=ignore)
+    cases = read_cases(data, ignore=ignore, **reading)
     weights = all_pairs(cases, range(len(cases.names))).information
     tree = heaviest_tree(weights, _root(cases, root))
     return _fitted(cases, {child: [parent] for child, parent in tree.items()}, pseudocount)
 
 
 def tree_augmented(
-    data: Any, target: str, *, root: str | None = None, pseudocount: Any = 1, ignore: Any = ()
+    data: Any,
+    target: str,
+    *,
+    root: str | None = None,
+    pseudocount: Any = 1,
+    ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Network:
     """Naive Bayes, plus the features' spanning tree by their dependence given the target.
 
@@ -66,7 +81,7 @@ def tree_augmented(
 
     The other arguments are those of `naive_bayes`.
     """
-    cases = read_cases(data, ignore=ignore)
+    cases = read_cases(data, ignore=ignore, **reading)
     number = target_number(cases, target)
     features = [n for n in range(len(cases.names)) if n != number]
     if root is not None and _root(cases, root) == number:
@@ -88,6 +103,7 @@ def dependency_network(
     significance: float = 0.01,
     pseudocount: Any = 1,
     ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Network:
     """The network with every arc of significant dependence, loops and all, under a cap on parents.
 
@@ -104,7 +120,7 @@ def dependency_network(
     check_whole("max_parents", max_parents, 0)
     if not (isinstance(significance, Real) and 0 < float(significance) < 1):
         raise OptionError(f"significance must lie between 0 and 1, not {significance!r}.")
-    cases = read_cases(data, ignore=ignore)
+    cases = read_cases(data, ignore=ignore, **reading)
     weights = all_pairs(cases, range(len(cases.names))).information
     order = [first := _root(cases, root), *heaviest_tree(weights, first)]
     parents: dict[int, list[int]] = {node: [] for node in order}

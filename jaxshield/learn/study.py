@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from jaxshield.errors import (
 )
 from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.encoding import encode
+from jaxshield.evidence.reading import Reading
 from jaxshield.inference.mass import log_evidence
 from jaxshield.inference.sampling import sample
-from jaxshield.learn.columns import keep_columns, states_of, target_number
+from jaxshield.learn.columns import keep_columns, one_row_each, states_of, target_number
 from jaxshield.learn.fitting.fit import concrete_network, fit
 from jaxshield.learn.selection import search_pseudocount
 from jaxshield.model.network import Network
@@ -52,6 +53,7 @@ class Study:
         pseudocount: float,
         seed: int,
         ignore: Any,
+        **reading: Unpack[Reading],
     ) -> None:
         check_choice("training", training, TRAININGS)
         check_whole("seed", seed, 0)
@@ -62,7 +64,7 @@ class Study:
                 "does. Call it on net.replace(constraints=[], findings={}), add them to the "
                 "result, and fit that."
             )
-        cases = encode(net, data, ignore=ignore)
+        cases = one_row_each(encode(net, data, ignore=ignore, **reading), what)
         if len(cases) < _FEWEST_ROWS or cases.codes.max(initial=-1) < 0:
             raise EvidenceError(
                 f"{what} judges by held-out rows, so it needs at least {_FEWEST_ROWS} rows with "

@@ -86,7 +86,7 @@ def tabulate(
     """`align`, for a caller that does not yet know the labels of some axes and gives None.
 
     Such an axis takes its labels from `values`, and needs an entry for each. Returns the array
-    and the labels of each axis, for `reorder` to use once the right order is known.
+    and the labels of each axis, for `axis_orders` to use once the right order is known.
     """
     readers = [_Axis(name, labels, what) for name, labels in axes.items()]
     blocks = list(_blocks(values, readers, what))
@@ -111,18 +111,55 @@ def tabulate(
     return entries[source.reshape(shape)], tuple(axis.labels for axis in readers)
 
 
-def reorder(array: Array, given: AxisLabels, axes: Mapping[str, Labels], what: str) -> Array:
-    """`array`, whose leading axes have the labels `given`, in the order of the labels of `axes`."""
+def last_axis_labels(values: Any, name: str, what: str) -> tuple[Array, Labels | None]:
+    """One row or a table of them as an array, with the labels of its last axis, called `name`.
+
+    The labels are those of a Series, of a frame's columns, or the keys of a dictionary, whose
+    values may be columns. Rows stay in their order.
+    """
+    if isinstance(values, list | tuple) and not hasattr(values, "_asdict"):
+        array, labels = tabulate(values, {"row": None, name: None}, what)
+        return array, labels[1]
+    if isinstance(values, Mapping | tuple):
+        if isinstance(values, Mapping) and any(map(is_labelled, values.values())):
+            raise ModelError(f"{what} has labels on its rows too. Make it a pandas frame.")
+        columns = isinstance(values, Mapping) and any(map(np.ndim, values.values()))
+        array, labels = tabulate(values, dict.fromkeys([name, "row"][: 1 + columns]), what)
+        return array.T, labels[0]
+    array, indexes = _unpack(values, what)
+    names = [index.name for index in indexes if index is not None]
+    if len(names) == 2 and names[0] == name:
+        raise ModelError(f"{what} has a row for each {name}. Transpose it.")
+    return array, tuple(map(as_label, indexes[-1]))
+
+
+def label_order(given: Sequence[Any], name: str, wanted: Sequence[Label], what: str) -> list[int]:
+    """Where each label `wanted` for the axis `name` stands in `given`, which must have it once."""
+    axis = _Axis(name, wanted, what)
+    codes = axis.codes(given)
+    _check_entries([axis], [codes], what)
+    if len(codes) > len(wanted):
+        twice = _describe([axis], [np.bincount(codes).argmax()])
+        raise ModelError(f"{what} has two entries for {twice}. Keep one.")
+    return np.argsort(codes).tolist()
+
+
+def axis_orders(
+    given: AxisLabels, axes: Mapping[str, Labels], what: str, *, renaming: bool = False
+) -> dict[int, list[int]]:
+    """What `permute` needs to bring an array with the labels `given` into the order of `axes`.
+
+    With `renaming`, the labels of `axes` may be new names for the same places.
+    """
+    orders = {}
     for number, (labels, (name, wanted)) in enumerate(zip(given, axes.items(), strict=True)):
-        if labels is not None and labels is not wanted:
-            axis = _Axis(name, wanted, what)
-            codes = axis.codes(labels)
-            _check_entries([axis], [codes], what)
-            if len(labels) > len(wanted):
-                twice = _describe([axis], [np.bincount(codes).argmax()])
-                raise ModelError(f"{what} has two entries for {twice}. Keep one.")
-            array = array.take(np.argsort(codes), axis=number)
-    return array
+        if labels is None or labels is wanted:
+            continue
+        if not renaming:
+            orders[number] = label_order(labels, name, wanted, what)
+        elif order := new_order(labels, wanted, f"{what} was made when the states of {name!r}"):
+            orders[number] = order
+    return orders
 
 
 def new_order(old: Sequence[Label], new: Sequence[Label], what: str) -> list[int] | None:
@@ -133,14 +170,15 @@ def new_order(old: Sequence[Label], new: Sequence[Label], what: str) -> list[int
     """
     if old is new or len(old) != len(new):
         return None
-    places = list(map(LabelIndex(old).find, new))
+    index = LabelIndex(old)
+    places = [index.find(label) for label in new]
     found = [place for place in places if place is not None]
     if all(place in (None, own) for own, place in enumerate(places)):
         return None
     if len(set(found)) < len(old):
         raise ModelError(
-            f"{what} change from {listing(old)} to {listing(new)}, which both moves and renames "
-            "them. Do one at a time, or give the table anew."
+            f"{what} were {listing(old)}. Going to {listing(new)} both moves and renames them. "
+            "Do one at a time, or give the table anew."
         )
     return found
 
@@ -304,7 +342,8 @@ def _unpack(values: Any, what: str) -> tuple[np.ndarray, list[Any]]:
     import pandas as pd
 
     if is_pandas(values):
-        return as_array(values, what), list(values.axes)
+        numbers = values.to_numpy(na_value=np.nan) if values.isna().any(axis=None) else values
+        return as_array(numbers, what), list(values.axes)
     if hasattr(values, "coords"):
         if bare := [dim for dim in values.dims if dim not in values.indexes]:
             raise ModelError(f"{what} has no coordinates for {listing(bare)}. {_BY_POSITION}")

@@ -1,5 +1,6 @@
 """Checking the arrays that a model is made of."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,12 @@ from jaxshield.errors import ModelError
 from jaxshield.tracing import Array, is_traced
 
 ROUNDING = 0.01
-"""How far from 1 the sum of a row may be and still be put down to rounding."""
+"""The furthest from 1 that the sum of a row may be, however few digits it has."""
+
+_ARITHMETIC = 1e-5
+"""What computing in float32 can leave of a gap between a row's sum and 1."""
+
+_MOST_DIGITS = 9
 
 # A row this close to 1 keeps its bits, so that checking a checked table changes nothing.
 _NORMALISED = 1e-14
@@ -23,6 +29,8 @@ def as_array(values: Any, what: str) -> Array:
     try:
         if getattr(values, "dtype", None) is not None and values.dtype.kind == "c":
             raise TypeError("complex numbers")
+        if type(values).__name__ == "MaskedArray":
+            values = values.astype(np.float64).filled(np.nan)
         return np.array(values, dtype=np.float64, order="C")
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(values)
@@ -60,17 +68,69 @@ def check_rows(values: Any, what: str) -> Array:
     sums = np.einsum("...k->...", array)
     gaps = abs(sums - 1)
     worst = gaps.max()
-    if not (worst <= ROUNDING + 1e-12 and array.min() >= 0):
-        check_weights(array, what)
-        where = np.argwhere(gaps == worst)[0].tolist()
+    if not (worst <= _ARITHMETIC and array.min() >= 0):
+        check_weights(array.view(), what)
+    if worst > _ARITHMETIC and (wrong := beyond_rounding(array, _precision(values))).any():
+        where = np.argwhere(wrong)[0].tolist()
         row = f"row {where}" if where else "its row"
         raise ModelError(
-            f"{what} is not a distribution: {row} sums to {sums[tuple(where)]:.6g}, not 1. "
+            f"{what} is not a distribution: {row} sums to {sums[tuple(where)]:.6g}, which is "
+            "further from 1 than rounding to its digits explains. "
             "The last axis runs over the node's own states; correct or normalise the row."
         )
     if worst > _NORMALISED:
         array /= np.where(gaps > _NORMALISED, sums, 1.0)[..., None]
     array.flags.writeable = False
+    return array
+
+
+def beyond_rounding(table: np.ndarray, precision: float = 0.0) -> np.ndarray:
+    """For each row along the last axis, whether rounding cannot explain how far its sum is from 1.
+
+    A row is taken as rounded to as many decimals, or as many significant digits, as its longest
+    entry has. Each entry can then be off by half a unit in that place.
+
+    Args:
+        table: finite numbers of at least 0.
+        precision: the relative error of the type that the numbers were held in.
+    """
+    gaps = abs(table.sum(axis=-1) - 1)
+    wrong = np.array(gaps > ROUNDING + 1e-12)
+    doubtful = (gaps > _ARITHMETIC + precision) & ~wrong
+    rows = table[doubtful]
+    present = rows > 1e-30
+    # Each entry is `mantissa * 10 ** exponent`, with a mantissa from 0.1 to 1.
+    exponents = np.minimum(np.floor(np.log10(np.where(present, rows, 0.5)) + 1e-7) + 1, 0)
+    mantissas = np.where(present, rows, 0) / 10**exponents
+    digits = np.full(rows.shape, _MOST_DIGITS)
+    for count in reversed(range(_MOST_DIGITS)):
+        digits[abs(mantissas.round(count) - mantissas) <= 1e-7 * mantissas] = count
+    decimals = (digits - exponents).max(axis=-1, keepdims=True)
+    significant = np.maximum(digits.max(axis=-1, keepdims=True), 2)
+    units = np.maximum(10**-decimals, present * 10 ** (exponents - significant))
+    wrong[doubtful] = gaps[doubtful] > units.sum(axis=-1) / 2 + _ARITHMETIC
+    return wrong
+
+
+def _precision(values: Any) -> float:
+    dtype = getattr(values, "dtype", None)
+    narrow = isinstance(dtype, np.dtype) and dtype.name in ("float16", "bfloat16")
+    return float(jnp.finfo(dtype).eps) if narrow else 0.0
+
+
+def permute(array: Array, orders: Mapping[int, Sequence[int] | None]) -> Array:
+    """`array` with the positions along some axes in a new order, given as `{axis: positions}`."""
+    for axis, order in orders.items():
+        # An axis of the wrong length is left for the check of shapes, which can say more.
+        if (
+            order is not None
+            and -array.ndim <= axis < array.ndim
+            and array.shape[axis] == len(order)
+        ):
+            array = array.take(np.array(order), axis=axis)
+            if not is_traced(array):
+                array = np.asarray(array)
+                array.flags.writeable = False
     return array
 
 

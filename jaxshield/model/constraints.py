@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxshield.errors import ModelError, listing
-from jaxshield.model.arrays import check_weights
+from jaxshield.model.alignment import AxisLabels, axis_orders, is_labelled, tabulate
+from jaxshield.model.arrays import check_weights, permute
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, LabelIndex, check_names, one_or_many, value_key
 from jaxshield.tracing import Array, is_traced
@@ -26,39 +27,51 @@ def _check_nodes(nodes: Any) -> tuple[str, ...]:
 
 @jax.tree_util.register_pytree_node_class
 class Constraint(Frozen):
-    """Non-negative weights on the joint states of `nodes`, one axis a node. 0 forbids a state."""
+    """Non-negative weights on the joint states of `nodes`, one axis a node. 0 forbids a state.
+
+    A Series, a frame or a dictionary is read by its labels, and needs every joint state.
+    """
 
     nodes: tuple[str, ...]
     table: Array
+    _states: AxisLabels | None = None
+    """The order in which `table` has each node's states, where that is known."""
+    _labelled: bool = False
+    """Whether those labels came with the table, and not from a network that it was in."""
 
     def __init__(self, nodes: Sequence[str], table: Any) -> None:
         nodes = _check_nodes(nodes)
         what = f"The constraint on {listing(nodes)}"
+        if is_labelled(table):
+            table, labels = tabulate(table, dict.fromkeys(nodes), what)
+            self.__dict__.update(_states=labels, _labelled=True)
         table = check_weights(table, what)
         if not is_traced(table) and not table.any():
             raise ModelError(f"{what} forbids everything. Give some state a weight above 0.")
         self.__dict__.update(nodes=nodes, table=table)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.table,), self.nodes
+        return (self.table,), (self.nodes, self._states, self._labelled)
 
     @classmethod
-    def tree_unflatten(cls, nodes: Any, leaves: Any) -> "Constraint":
-        return cls._unchecked(nodes=nodes, table=leaves[0])
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "Constraint":
+        nodes, states, labelled = static
+        return cls._unchecked(nodes=nodes, table=leaves[0], _states=states, _labelled=labelled)
 
     def __repr__(self) -> str:
         return f"Constraint([{listing(self.nodes)}])"
 
     def bind(self, states: States) -> "Constraint":
-        """This constraint, checked against the states of its nodes."""
-        checked = Constraint(self.nodes, self.table)
-        shape = tuple(len(states[name]) for name in self.nodes)
-        if checked.table.shape != shape:
-            raise ModelError(
-                f"The constraint on {listing(self.nodes)} has shape {checked.table.shape}. "
-                f"It needs one axis a node: {shape}."
-            )
-        return checked
+        """This constraint, checked against and ordered by the states of its nodes."""
+        what = f"The constraint on {listing(self.nodes)}"
+        table, axes = Constraint(self.nodes, self.table).table, {n: states[n] for n in self.nodes}
+        if self._states is not None:
+            orders = axis_orders(self._states, axes, what, renaming=not self._labelled)
+            table = permute(table, orders)
+        shape = tuple(map(len, axes.values()))
+        if table.shape != shape:
+            raise ModelError(f"{what} has shape {table.shape}. It needs one axis a node: {shape}.")
+        return Constraint._unchecked(nodes=self.nodes, table=table, _states=tuple(axes.values()))
 
 
 @jax.tree_util.register_static

@@ -8,6 +8,7 @@ import jax
 
 from jaxshield.display import Sheet, clip, first, more, some
 from jaxshield.errors import ModelError, listing
+from jaxshield.model.alignment import align
 from jaxshield.model.arrays import check_weights
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, check_names, check_states
@@ -21,7 +22,8 @@ class MarkovNetwork(Frozen):
 
     Args:
         variables: `{name: states}`.
-        factors: `(names, table)` pairs, each table with one axis a name.
+        factors: `(names, table)` pairs, each table with one axis a name. A Series, a frame or a
+            dictionary is read by its labels.
     """
 
     variables: Variables
@@ -90,7 +92,7 @@ def _check_factor(variables: Variables, factor: Any) -> tuple[tuple[str, ...], A
     numbers = variables.select(check_names(factor[0], "The variables of a factor"))
     names = check_names([variables.names[n] for n in numbers], "The variables of a factor")
     what = f"The factor on {listing(names)}"
-    table = check_weights(factor[1], what)
+    table = check_weights(align(factor[1], {name: variables[name] for name in names}, what), what)
     shape = tuple(variables.sizes[number] for number in numbers)
     if table.shape != shape:
         raise ModelError(f"{what} has shape {table.shape}. It needs one axis a variable: {shape}.")

@@ -7,7 +7,16 @@ import jax
 import numpy as np
 
 from jaxshield.errors import ModelError, listing
-from jaxshield.model.arrays import check_rows, check_weights
+from jaxshield.model.alignment import (
+    AxisLabels,
+    Labels,
+    align,
+    is_labelled,
+    is_pandas,
+    label_order,
+    tabulate,
+)
+from jaxshield.model.arrays import as_array, check_rows, check_weights, permute
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, LabelIndex, as_tuple, one_or_many, text_key
 from jaxshield.tracing import Array, is_traced, namespace
@@ -33,7 +42,8 @@ class NoisyMax(Frozen):
 
     @classmethod
     def tree_unflatten(cls, order: Any, leaves: Any) -> "NoisyMax":
-        return cls._unchecked(links=tuple(leaves[0]), leak=leaves[1], order=order)
+        links = leaves[0] if isinstance(leaves[0], Mapping) else tuple(leaves[0])
+        return cls._unchecked(links=links, leak=leaves[1], order=order)
 
     def __repr__(self) -> str:
         return f"noisy_max({len(self.links)} parents)"
@@ -42,6 +52,55 @@ class NoisyMax(Frozen):
         """For each of the node's states, its place from lowest (0) to highest."""
         index = LabelIndex(self.order or states)
         return [index.by_value[key] for key in LabelIndex(states).by_value]
+
+    def without_labels(
+        self, name: str, states: Labels, parents: Sequence[str]
+    ) -> tuple["NoisyMax", AxisLabels | None]:
+        """This table as arrays in the node's order, and the labels that the links' rows had."""
+        links: Any = self.links
+        if not (is_labelled(links) or is_labelled(self.leak)):
+            return self, None
+        what = f"The noisy table of {name!r}"
+        if isinstance(links, Mapping):
+            listed = list(links.values())
+            links = [listed[place] for place in _parent_order(list(links), name, parents)]
+        if len(links) != len(parents):
+            raise ModelError(f"{what} needs one link for each of its {len(parents)} parents.")
+        found = [
+            tabulate(link, {parent: None, name: states}, what, fill=0)
+            if is_labelled(link)
+            else (link, (None,))
+            for parent, link in zip(parents, links, strict=True)
+        ]
+        leak = align(self.leak, {name: states}, f"The leak of {name!r}", fill=0)
+        arrays = tuple(array for array, _ in found)
+        table = NoisyMax._unchecked(links=arrays, leak=leak, order=self.order)
+        return table, tuple(labels[0] for _, labels in found)
+
+    def with_rows(self, orders: Mapping[int, Sequence[int]]) -> "NoisyMax":
+        """This table with the rows of some links in a new order, given as `{link: positions}`."""
+        if not orders:
+            return self
+        links = [_permuted(link, 0, orders.get(i)) for i, link in enumerate(self.links)]
+        return NoisyMax._unchecked(links=tuple(links), leak=self.leak, order=self.order)
+
+    def rearranged(
+        self, parents: list[int] | None, old: Labels, new: Labels, states: list[int] | None
+    ) -> "NoisyMax":
+        """The same table for a node whose states go from `old` to `new`.
+
+        `parents` and `states` hold the former position of each, or are None if none has moved.
+        """
+        links, order = self.links, self.order
+        if parents is not None and len(links) == len(parents):
+            links = tuple(links[parent] for parent in parents)
+        if states is not None:
+            order = order or old
+        elif order is not None and len(old) == len(new):
+            places = zip(map(LabelIndex(old).find, order), order, strict=True)
+            order = tuple(label if place is None else new[place] for place, label in places)
+        links = tuple(_permuted(link, -1, states) for link in links)
+        return NoisyMax._unchecked(links=links, leak=_permuted(self.leak, -1, states), order=order)
 
     def bind(self, name: str, states: Mapping[str, tuple], parents: Sequence[str]) -> "NoisyMax":
         """This table, checked against its node and that node's parents."""
@@ -69,9 +128,25 @@ class NoisyOr(Frozen):
     strengths: Array
     leak: Array
     on: Any
+    names: Labels | None = None
+    """The parent of each strength, if they came with names."""
 
     def __repr__(self) -> str:
         return f"noisy_or({self.strengths.size} parents)"
+
+    def without_labels(
+        self, name: str, states: Labels, parents: Sequence[str]
+    ) -> tuple["NoisyOr", None]:
+        """This table with its strengths in the order of `parents`."""
+        order = None if self.names is None else _parent_order(self.names, name, parents)
+        return self.rearranged(order, states, states, None), None
+
+    def rearranged(
+        self, parents: list[int] | None, old: Labels, new: Labels, states: list[int] | None
+    ) -> "NoisyOr":
+        """As for `NoisyMax`. This table goes by the labels of states, and not by their order."""
+        strengths = permute(self.strengths, {0: parents})
+        return NoisyOr._unchecked(strengths=strengths, leak=self.leak, on=self.on)
 
     def bind(self, name: str, states: Mapping[str, tuple], parents: Sequence[str]) -> NoisyMax:
         """The noisy-max table that this stands for."""
@@ -109,21 +184,38 @@ class NoisyOr(Frozen):
         return mask
 
 
+def _parent_order(given: Sequence[Any], name: str, parents: Sequence[str]) -> list[int]:
+    return label_order(given, "parent", parents, f"The noisy table of {name!r}")
+
+
+def _permuted(values: Any, axis: int, order: Sequence[int] | None) -> Any:
+    if order is None or values is None:
+        return values
+    return permute(as_array(values, "A noisy table"), {axis: order})
+
+
 def noisy_or(strengths: Any, leak: Any = 0.0, *, on: Any = None) -> NoisyOr:
     """A table for a two-state node that any of its parents can switch on.
 
     P(off | parents) = (1 - leak) * product of (1 - strengths[i]) over the parents that are on.
 
     Args:
-        strengths: for each parent, the chance that it alone switches the node on.
+        strengths: for each parent, the chance that it alone switches the node on. A list, or a
+            dictionary or Series by the names of the parents.
         leak: the chance that the node is on when no parent is.
         on: the label that means "on", or `{name: label or labels}` for the node and its parents.
             Not needed where it is one of yes, y, true, t, on, present, positive and 1.
     """
+    names = None
+    if is_labelled(strengths):
+        strengths, (names,) = tabulate(
+            strengths, {"parent": None}, "The first argument of noisy_or"
+        )
+    on = on.to_dict() if is_pandas(on) else on
     arrays = [check_weights(values, "An argument of noisy_or") for values in (strengths, leak)]
     if arrays[1].ndim or any(not is_traced(a) and (a > 1).any() for a in arrays):
         raise ModelError("noisy_or takes a list of probabilities and one leak, each from 0 to 1.")
-    return NoisyOr._unchecked(strengths=arrays[0], leak=arrays[1], on=on)
+    return NoisyOr._unchecked(strengths=arrays[0], leak=arrays[1], on=on, names=names)
 
 
 def noisy_max(links: Any, leak: Any = None, *, order: Sequence[Label] | None = None) -> NoisyMax:
@@ -131,12 +223,16 @@ def noisy_max(links: Any, leak: Any = None, *, order: Sequence[Label] | None = N
 
     Args:
         links: for each parent, an array (parent's states, node's states): the distribution of
-            the node if that parent were its only cause.
+            the node if that parent were its only cause. A list, or `{parent: link}`. Each link,
+            and the leak, may carry labels as the table of a `Node` may.
         leak: the distribution caused by all else. By default the lowest state, for certain.
         order: the node's states from lowest to highest. By default their declared order.
     """
+    links = links.to_dict() if is_pandas(links) else links
     return NoisyMax._unchecked(
-        links=as_tuple(links, "The links of noisy_max"),
+        links=dict(links)
+        if isinstance(links, Mapping)
+        else as_tuple(links, "The links of noisy_max"),
         leak=leak,
         order=None if order is None else as_tuple(order, "The order of noisy_max"),
     )

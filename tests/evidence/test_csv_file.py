@@ -32,6 +32,11 @@ def cells(table):
     return {name: [c.values[p] for p in c.positions] for name, c in columns.items()}
 
 
+def learned(path, **options):
+    frame = js.learn.read_cases(path, **options).to_frame().astype(object)
+    return frame.where(frame.notna(), None).to_dict("list")
+
+
 def separated(by):
     return CLEAN.replace(",", by).replace(f"a{by} b", "a, b")
 
@@ -61,10 +66,10 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_files_as_people_save_them(form, file):
-    clean = cells(read_csv(file(CLEAN)))
+    clean = learned(file(CLEAN))
     path = file(FORMS[form])
     assert js.encode(NET, path).codes.tolist() == CODES
-    assert cells(read_csv(path)) == clean
+    assert learned(path) == clean
 
 
 def test_letter_case_numbers_and_blanks(file):
@@ -73,11 +78,11 @@ def test_letter_case_numbers_and_blanks(file):
 
 
 def test_spellings_are_made_one_for_learning(file, caplog):
-    table = read_csv(file("A,N,Gene\nYES,1.0,AA\nyes,1,Aa\nno,1,aa\nyes ,2,?\nyes,2,AA\n"))
-    assert cells(table) == {
+    table = learned(file("A,N,Gene\nYES,1.0,AA\nyes,1,Aa\nno,1,aa\nyes ,2,?\nyes,2,AA\n"))
+    assert table == {
         "A": ["yes", "yes", "no", "yes", "yes"],
         "N": ["1", "1", "1", "2", "2"],
-        "Gene": ["AA", "Aa", "aa", "?", "AA"],
+        "Gene": ["AA", "Aa", "aa", None, "AA"],
     }
     assert "'YES'" in caplog.text
 
@@ -138,13 +143,13 @@ def test_faults_name_their_line_and_cause(content, message, file):
 
 def test_a_row_of_totals_is_not_learned_from(file):
     with pytest.raises(js.EvidenceError, match=r"line 6 .* totals"):
-        read_csv(file(CLEAN + "Total,1,\n"))
+        learned(file(CLEAN + "Total,1,\n"))
 
 
 def test_a_second_header_is_not_learned_from(file):
     with pytest.raises(js.EvidenceError, match=r"line 6 .* repeats the header"):
-        read_csv(file(CLEAN + CLEAN))
-    assert read_csv(file("A,B\nA,x\ny,B\n")).rows == 2
+        learned(file(CLEAN + CLEAN))
+    assert learned(file("A,B\nA,x\ny,B\n"))["A"] == ["A", "y"]
 
 
 def test_an_endless_line_is_refused(file, monkeypatch):

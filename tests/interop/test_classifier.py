@@ -83,3 +83,10 @@ def test_misuse():
         js.NetworkClassifier().fit(COLOURS, [None, *CLASSES[1:]])
     with pytest.raises(ValueError, match="feature names"):
         js.NetworkClassifier().fit(COLOURS, CLASSES).predict(COLOURS[["Y", "Colour"]])
+
+
+def test_rows_are_matched_by_index_and_keep_it():
+    X = pd.DataFrame({"Sky": ["sun", "rain"] * 4}, index=list("hgfedcba"))
+    y = X.Sky.map({"sun": "dry", "rain": "wet"}).sort_index().rename("Lawn")
+    model = js.NetworkClassifier("naive_bayes").fit(X, y)
+    assert model.predict_frame(X).idxmax(axis=1).to_dict() == y.to_dict()

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxshield.engine.dispatch import distinct_rows
 from jaxshield.engine.graph import Factor, Rows
-from jaxshield.errors import EvidenceError, ModelError
-from jaxshield.evidence.cases import Cases
-from jaxshield.evidence.encoding import observe, read_table
+from jaxshield.errors import EvidenceError
+from jaxshield.evidence.cases import check_row_weights
+from jaxshield.evidence.columns import column_of_weights, own_weights
+from jaxshield.evidence.encoding import observe, open_evidence
 from jaxshield.evidence.frames import Table
-from jaxshield.model.alignment import align_rows
-from jaxshield.model.arrays import check_weights
-from jaxshield.model.labels import LabelIndex, one_or_many
+from jaxshield.evidence.reading import Reading
+from jaxshield.model.labels import one_or_many
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import is_traced
 
@@ -33,28 +33,29 @@ class Data:
         self.column = dict(zip(rows.columns, self.rows.codes.T, strict=True))
 
     @staticmethod
-    def read(variables: Variables, data: Any, weights: Any, ignore: Any) -> "Data":
-        """Evidence in any form. `weights` is None, an array, or the name of a column."""
+    def read(
+        variables: Variables, data: Any, weights: Any, ignore: Any, reading: Reading | None = None
+    ) -> "Data":
+        """Evidence in any form.
+
+        `weights` is None, an array, a Series that is matched to the data's index, or the name of
+        a column. It multiplies any weights that the data has of its own.
+        """
+        data = open_evidence(variables, data, reading or {})
         if isinstance(weights, str):
-            if data is None or isinstance(data, Cases | dict):
+            if not isinstance(data, Table):
                 raise EvidenceError("Only a table can hold a column of weights. Pass an array.")
-            data = data if isinstance(data, Table) else read_table(data, variables)
-            ignore, weights = [*one_or_many(ignore), weights], _weight_column(data, weights)
+            ignore, weights = [*one_or_many(ignore), weights], column_of_weights(data, weights)
         columns, codes, _, likelihoods, index = observe(variables, data, ignore)
         soft = tuple([Factor((variable,), table) for variable, table in likelihoods])
         if is_traced(codes) or any(is_traced(factor.table) for factor in soft):
             raise EvidenceError("fit cannot run under jit, vmap or grad. Use from_logits there.")
+        if weights is not None:
+            weights = check_row_weights(weights, len(codes), index)
+        if (own := own_weights(data, ignore)) is not None:
+            weights = np.atleast_1d(own) * (1.0 if weights is None else weights)
         if weights is None:
             return Data(Rows(columns, codes, soft), np.arange(len(codes)))
-        try:
-            what = "The column of weights"
-            weights = check_weights(align_rows(weights, index, what), what)
-        except ModelError as error:
-            raise EvidenceError(str(error)) from None
-        if weights.shape != (len(codes),):
-            raise EvidenceError(
-                f"The weights have shape {weights.shape}. Give one for each of {len(codes)} rows."
-            )
         kept = np.flatnonzero(weights)
         return Data(Rows(columns, codes, soft, weights).take(kept), kept)
 
@@ -107,24 +108,3 @@ def _by_column(codes: np.ndarray) -> np.ndarray:
     for start in range(0, len(codes), 2048):
         columns[start : start + 2048] = codes[start : start + 2048]
     return columns
-
-
-def _weight_column(table: Table, name: str) -> np.ndarray:
-    index = LabelIndex(tuple(name for name, _ in table.columns))
-    if (position := index.find(name)) is None:
-        raise EvidenceError(f"The data has no column {name!r} of weights. {index.advice(name)}")
-    column = table.columns[position][1]()
-    weights = np.array([*map(_number, column.values), np.nan])[column.positions]
-    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        raise EvidenceError(
-            f"In {table.describe_row(int(bad[0]))}, the weight {name!r} is not a number of at "
-            "least 0, written as in 2 or 0.5. Correct the cell."
-        )
-    return weights
-
-
-def _number(cell: Any) -> float:
-    try:
-        return float(cell)
-    except (TypeError, ValueError):
-        return np.nan

@@ -1,0 +1,140 @@
+"""One column of a table, as the codes of a node's states or as the weights of the rows."""
+
+import re
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxshield.errors import EvidenceError
+from jaxshield.evidence.blanks import is_blank_word, is_empty, is_named
+from jaxshield.evidence.cases import BLANK, Cases
+from jaxshield.evidence.frames import Column, Table
+from jaxshield.model.labels import LabelIndex, one_or_many
+from jaxshield.text import tell
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_UNKNOWN = BLANK - 1
+_NUMERAL = re.compile(r"[+-]?[\d.]+(e[+-]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+
+
+def code_type(sizes: Collection[int]) -> np.dtype:
+    """The narrowest integer type for the codes of variables of these sizes."""
+    return np.min_scalar_type(-max(sizes, default=1) - 1)
+
+
+def encode_column(table: Table, name: Any, column: Column, states: LabelIndex) -> np.ndarray:
+    """The position among `states` of each row's value in the column `name`, or -1 for a blank."""
+    named = table.blanks.get(name)
+    lookup = [_code(value, states, named) for value in column.values]
+    doubts = {
+        place: doubt
+        for place, code in enumerate(lookup)
+        if code >= 0 and (doubt := _doubt(column, place, code, name, states, named is None))
+    }
+    faults = [*doubts, *(place for place, code in enumerate(lookup) if code == _UNKNOWN)]
+    if faults and (rows := np.flatnonzero(np.isin(column.positions, faults))).size:
+        where, place = table.describe_row(int(rows[0])), int(column.positions[rows[0]])
+        fault = doubts.get(place) or (
+            f"is not a state of {name!r}. {states.advice(column.values[place])} Correct the cell, "
+            "or list the values that mean a blank in blanks=."
+        )
+        raise EvidenceError(f"In {where}, {column.values[place]!r} {fault}")
+    if named is None and table.path is not None:
+        tell_blanks(name, column, [place for place, code in enumerate(lookup) if code == BLANK])
+    return np.array([*lookup, BLANK], code_type([len(states.labels)]))[column.positions]
+
+
+def _code(value: Any, states: LabelIndex, named: tuple[Any, ...] | None) -> int:
+    if named and is_named(value, named):
+        return BLANK
+    if (code := states.find(value)) is not None:
+        return code
+    return BLANK if is_empty(value) or (named is None and is_blank_word(value)) else _UNKNOWN
+
+
+def _doubt(
+    column: Column, place: int, code: int, name: Any, states: LabelIndex, usual_blanks: bool
+) -> str | None:
+    """Why it would be a guess to take a value for the state `code`, if it would."""
+    if not isinstance(value := column.values[place], str):
+        return None
+    text, state = value.strip(), states.labels[code]
+    if text == str(state):
+        return None
+    if usual_blanks and is_blank_word(text):
+        return (
+            f"may be a blank, or the state {state!r} of {name!r}. Say which with "
+            f"blanks={{{name!r}: [{text!r}]}} or blanks={{{name!r}: []}}."
+        )
+    if _THOUSANDS.fullmatch(text) and (other := states.find(text.replace(".", ""))) is not None:
+        return (
+            f"may be the state {state!r} or {states.labels[other]!r} of {name!r}. Write numbers "
+            "without a mark between the thousands."
+        )
+    differs = _NUMERAL.fullmatch(text) and text.removesuffix(".0") != state
+    if differs and isinstance(state, str) and state in column.values:
+        return (
+            f"is not a state of {name!r}, and may differ from {state!r}, which the column holds "
+            "too. Spell them alike, or give the node a state for each."
+        )
+    return None
+
+
+def tell_blanks(name: Any, column: Column, places: list[int]) -> None:
+    """Give notice of the values at `places`, which were taken for blanks though not empty."""
+    words = [
+        p for p in places if is_blank_word(column.values[p]) and column.values[p].strip() != "?"
+    ]
+    if words and (counts := column.counts())[words].any():
+        cells = ", ".join(f"{counts[p]:,} of {column.values[p]!r}" for p in words if counts[p])
+        tell("In %r, these cells are read as blank: %s. blanks= names the blanks.", name, cells)
+
+
+def own_weights(data: Any, ignore: Any = ()) -> np.ndarray | None:
+    """The weights that `Cases` or a Netica case file give their rows, unless they are ignored."""
+    if isinstance(data, Cases):
+        return data.weights
+    if not isinstance(data, Table) or data.weight_column is None:
+        return None
+    names = [name for name, _ in data.columns if name == data.weight_column]
+    if not names or any(LabelIndex(names).find(word) is not None for word in one_or_many(ignore)):
+        return None
+    return column_of_weights(data, data.weight_column)
+
+
+def column_of_weights(table: Table, name: str) -> np.ndarray:
+    """A column as finite numbers of at least 0."""
+    index = LabelIndex(tuple(name for name, _ in table.columns))
+    if (position := index.find(name)) is None:
+        raise EvidenceError(f"The data has no column {name!r} of weights. {index.advice(name)}")
+    column = table.columns[position][1]()
+    weights = np.array([*map(_number, column.values), np.nan])[column.positions]
+    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        raise EvidenceError(
+            f"In {table.describe_row(int(bad[0]))}, the weight {name!r} is not a number of at "
+            "least 0, written as in 2 or 0.5. Correct the cell."
+        )
+    return weights
+
+
+def _number(cell: Any) -> float:
+    try:
+        return float(cell)
+    except (TypeError, ValueError):
+        return np.nan
+
+
+def row_labels(table: Table) -> "pd.Index | None":
+    """The index of a frame, or the ids of a Netica case file."""
+    if table.id_column is None or (column := table.column(table.id_column)) is None:
+        return table.index
+    import pandas as pd
+
+    texts = [value.strip() for value in column.values]
+    numbers = all(text.isdecimal() and len(text) < 19 for text in texts)
+    ids = pd.Index([*map(int, texts)] if numbers else texts, name=table.id_column)
+    return ids.take(column.positions)

@@ -1,0 +1,38 @@
+"""The options that say how a table is read, which every function that takes one accepts."""
+
+from typing import Any, TypedDict
+
+from jaxshield.errors import OptionError, listing
+
+
+class Reading(TypedDict, total=False):
+    """Each is worked out from the table if it is left out, or None."""
+
+    blanks: Any
+    """The values that mean "not observed": a list, or `{column: list}`."""
+    encoding: str | None
+    separator: str | None
+    header: int | None
+    """The line of the file that holds the names of the columns, counted from 1."""
+
+
+_NAMES = tuple(Reading.__annotations__)
+
+
+def take_reading(options: dict[str, Any]) -> Reading:
+    """Remove the options for reading from a call's keyword arguments, and return them."""
+    if not options:
+        return {}
+    return Reading(**{name: options.pop(name) for name in _NAMES if name in options})
+
+
+def check_reading(reading: Reading, is_file: bool) -> None:
+    """Refuse options that are unknown, or that would have no effect."""
+    if unknown := reading.keys() - _NAMES:
+        raise OptionError(
+            f"{listing(sorted(unknown))}: no such option. Those for reading a table are "
+            f"{listing(_NAMES)}."
+        )
+    for name, value in reading.items():
+        if not is_file and name != "blanks" and value is not None:
+            raise OptionError(f"{name}= is for the path of a file, which this is not. Remove it.")
