@@ -394,4 +394,4 @@ def _describe(axes: list[_Axis], codes: Sequence[Any]) -> str:
 
 def _wrong_depth(what: str, axes: list[_Axis], depth: int) -> ModelError:
     wanted = f"one for each of {listing(axis.name for axis in axes)}" if axes else "a number"
-    return ModelError(f"{what} has {depth} levels of labels or lists where it needs {wanted}.")
+    return ModelError(f"{what} has a depth of {depth} in labels or lists where it needs {wanted}.")

@@ -27,7 +27,7 @@ def as_array(values: Any, what: str) -> Array:
     if is_traced(values):
         return values
     try:
-        if getattr(values, "dtype", None) is not None and values.dtype.kind == "c":
+        if getattr(getattr(values, "dtype", None), "kind", None) == "c":
             raise TypeError("complex numbers")
         if type(values).__name__ == "MaskedArray":
             values = values.astype(np.float64).filled(np.nan)

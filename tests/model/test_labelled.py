@@ -34,6 +34,7 @@ def series(values, **axes):
 def test_a_prior_is_read_by_its_labels():
     for table in pd.Series({"no": 0.75, "yes": 0.25}), {"NO": 0.75, "yes": 0.25}:
         assert js.Node("A", YN, table=table).table.tolist() == [0.25, 0.75]
+    assert js.Node("A", YN, table=pl.Series([0.25, 0.75])).table.tolist() == [0.25, 0.75]
     assert js.Node("A", YN, table={"no": 1}).table.tolist() == [0, 1]
     with pytest.raises(js.ModelError, match="by position"):
         js.Node("A", YN, table=pd.Series([0.25, 0.75]))
