@@ -189,6 +189,7 @@ class Network(Frozen):
     def nodes(self) -> tuple[Node, ...]:
         """The nodes, in the order in which they were given."""
         structure, names = self.structure, self.names
+        labels = tuple(self.variables.states.values())
         zeros = {names[node]: mask for node, mask in structure.fitted_zeros}
         return tuple(
             Node._unchecked(
@@ -199,6 +200,7 @@ class Network(Frozen):
                 title=title,
                 position=position,
                 _checked=self._checked is True,
+                _parent_states=tuple([labels[parent] for parent in parents]),
                 **{_ZEROS: zeros.get(name)},
             )
             for name, parents, table, (title, position) in zip(

@@ -181,7 +181,7 @@ def test_every_function_takes_the_options_for_reading(file):
     path, net = file(text, encoding="cp1250"), model(Łąka=["mak", "żyto"], Y=["k", "m"])
     options = {"encoding": "cp1250", "separator": ":", "blanks": [-9], "header": 1}
     assert js.encode(net, path, **options).codes[:3, 0].tolist() == [1, 0, -1]
-    for query in js.marginals, js.log_evidence, js.most_probable, js.plan:
+    for query in js.marginals, js.log_evidence, js.most_probable, js.plan, js.fit:
         query(net, path, **options)
     for learner in js.learn.spanning_tree, js.learn.dependency_network, js.learn.dependence:
         learner(path, **options)

@@ -92,6 +92,13 @@ def test_another_order_of_parents_or_states_is_the_same_model(table, states):
         assert whole(js.Network([*ROOTS, changed])) == pytest.approx(whole(net))
 
 
+@pytest.mark.parametrize(("table", "states"), TABLES)
+def test_children_follow_a_parent_whose_states_are_reordered(table, states):
+    net = garden(table, states)
+    sky = net["Sky"].replace(states=["rain", "sun", "cloud"])
+    assert whole(net.replace(nodes=[sky, *net.nodes[1:]])) == pytest.approx(whole(net))
+
+
 def test_new_labels_take_the_places_of_the_old():
     assert ROOTS[1].replace(states=["on", "off"]).table.tolist() == [0.1, 0.9]
     noisy = garden(js.noisy_max(LINKS), LEVELS)

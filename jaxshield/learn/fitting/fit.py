@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.errors import EvidenceError, ModelError, OptionError, check_choice, listing
+from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.query import check_network
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.data import Data
@@ -76,7 +77,8 @@ def fit(
         max_iterations: the most iterations.
         tolerance: converged means that no step gains more than this, even one that raises entries
             from near 0. By default 1e-6 nats, and 0.01 with mini-batches.
-        options: `ignore`, a list of columns to skip, and the fields of `Options`.
+        options: `ignore`, a list of columns to skip; `blanks`, `encoding`, `separator` and
+            `header`, as in `encode`; and the fields of `Options`.
 
     Example:
         >>> fit(net, "patients.csv", pseudocount=1).network  # doctest: +SKIP
@@ -87,10 +89,11 @@ def fit(
     settings = Settings(
         method, loss, chosen, optimizer, batch_size, restarts, max_iterations, tolerance, seed
     )
+    reading = take_reading(options)
     ignore, limits = options.pop("ignore", ()), Options.of(options)
     left = memory.reserve(net, memory.COUNTING, limits)
     parameters = Parameters(net, frozen, tied, pseudocount, learn_weights, keep_zeros)
-    rows = Data.read(net.variables, data, weights, ignore)
+    rows = Data.read(net.variables, data, weights, ignore, reading)
     problem = Problem(parameters, rows, impossible == "drop", left)
     _check_data(problem, settings)
     method, fitted = _choose_method(problem, settings), parameters.free
