@@ -10,6 +10,7 @@ from jaxshield.cli.cells import number_rows, text_cell
 from jaxshield.display import aligned
 from jaxshield.evidence.frames import Column
 from jaxshield.inference.beliefs import Marginals
+from jaxshield.model.findings import given_findings
 from jaxshield.model.labels import check_distinct
 
 _BAR = 30
@@ -34,7 +35,7 @@ def bars(beliefs: Marginals, notes: Mapping[str, str], decimals: int, encoding: 
             whole, rest = divmod(round(2 * _BAR * np.nan_to_num(p)), 2)
             number = _shown(p, decimals) + (f" +- {errors[name][code]:.1g}" if errors else "")
             rows.append(["" if code else title, str(label), number, full * whole + half * rest])
-    lines = aligned(rows)
+    lines = aligned(rows) + given_findings(beliefs.selection.findings)
     if "observed" in notes.values():
         lines.append(f"ln P(evidence) = {beliefs.log_evidence:z.6g}")
     return "\n".join(lines)
@@ -68,12 +69,14 @@ def write_csv(file: IO[bytes], chunks: Iterable[Answers], decimals: int | None) 
             file.write(b"\n".join([*lines, b""]))
 
 
-def write_json_rows(file: IO[bytes], chunks: Iterable[Answers], decimals: int | None) -> None:
-    """An array with an object for each case, one to a line."""
+def write_json_rows(
+    file: IO[bytes], chunks: Iterable[Answers], decimals: int | None, shared: dict[str, Any]
+) -> None:
+    """An array with an object for each case, one to a line. Each has the entries of `shared`."""
     opening = b"[\n"
     for answers in chunks:
         for record in records(answers, decimals):
-            file.write(opening + orjson.dumps(record))
+            file.write(opening + orjson.dumps(record | shared))
             opening = b",\n"
     file.write(b"[]\n" if opening == b"[\n" else b"\n]\n")
 

@@ -34,4 +34,9 @@ def id_columns(table: Table, variables: Variables) -> list[str]:
 
 
 def without(table: Table, names: Sequence[str]) -> Table:
-    return table._replace(columns=[column for column in table.columns if column[0] not in names])
+    """The table less some columns, which then give neither weights nor ids."""
+    return table._replace(
+        columns=[column for column in table.columns if column[0] not in names],
+        weight_column=None if table.weight_column in names else table.weight_column,
+        id_column=None if table.id_column in names else table.id_column,
+    )

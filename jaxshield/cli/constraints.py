@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jaxshield as js
+from jaxshield.cli.inputs import load_model
 from jaxshield.cli.words import given, node_names, node_states
 from jaxshield.errors import ModelError, OptionError
 from jaxshield.model.constraints import Count
@@ -14,7 +15,7 @@ from jaxshield.model.variables import Variables
 
 def load_constrained(args: Namespace) -> Any:
     """The model at `args.path`, with the constraints of the flags."""
-    model = js.load(args.path)
+    model = load_model(args)
     variables = model.variables
     rules = [
         *[js.at_least_one(_counted(words, variables)) for words in args.at_least_one],

@@ -5,7 +5,8 @@ from argparse import Namespace
 import jaxshield as js
 from jaxshield.cli.columns import id_columns, named_columns, without
 from jaxshield.cli.constraints import load_constrained
-from jaxshield.cli.output import report
+from jaxshield.cli.inputs import reading
+from jaxshield.cli.output import findings_facts, report
 from jaxshield.cli.overwriting import suffix
 from jaxshield.cli.plot import check_picture
 from jaxshield.cli.running import with_flags
@@ -22,7 +23,7 @@ def run(args: Namespace) -> None:
     check_picture(args.plot)
     if getattr(net, "constraints", ()) and suffix(args.output) != ".json":
         raise FormatError(f"{args.output} cannot hold constraints. Write to a .json file.")
-    table = read_csv(args.data, net.variables)
+    table = read_csv(args.data, net.variables, **reading(args))
     skipped = named_columns(args.ignore, table) + id_columns(table, net.variables)
     result = js.fit(
         net,
@@ -34,4 +35,5 @@ def run(args: Namespace) -> None:
     js.save(result.network, args.output)
     if args.plot is not None:
         js.plot(result, path=args.plot)
-    report(args, with_flags(str(result), args), {key: getattr(result, key) for key in _FACTS})
+    facts = {key: getattr(result, key) for key in _FACTS} | findings_facts(net)
+    report(args, with_flags(str(result), args), facts)

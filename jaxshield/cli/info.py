@@ -4,13 +4,14 @@ from argparse import Namespace
 from typing import Any
 
 import jaxshield as js
+from jaxshield.cli.inputs import load_model
 from jaxshield.cli.output import report
 from jaxshield.display import aligned, some
 from jaxshield.errors import JaxShieldError
 
 
 def run(args: Namespace) -> None:
-    model = js.load(args.path)
+    model = load_model(args)
     text, facts = describe(model)
     try:
         plan = js.plan(model)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jaxshield as js
 from jaxshield.cli.info import describe
+from jaxshield.cli.inputs import reading
 from jaxshield.cli.output import report
 from jaxshield.cli.plot import check_picture
 from jaxshield.cli.words import given
@@ -25,7 +26,8 @@ def run(args: Namespace) -> None:
         raise OptionError(f"{what} needs the column to predict. Name it with --target.")
     if args.folds is not None and not compared:
         raise OptionError("--folds needs --compare.")
-    cases = js.learn.read_cases(args.data, ignore=[n for w in args.ignore for n in w.split(",")])
+    ignored = [name for word in args.ignore for name in word.split(",")]
+    cases = js.learn.read_cases(args.data, ignore=ignored, **reading(args))
     target: Any = None if args.target is None else cases.names[target_number(cases, args.target)]
     lines, scores = [], {}
     if compared:

@@ -12,6 +12,8 @@ import orjson
 
 from jaxshield.cli.overwriting import is_standard_output
 from jaxshield.formats.atomic import replacing
+from jaxshield.model.markov import MarkovNetwork
+from jaxshield.model.network import Network
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -50,6 +52,14 @@ def write_json(facts: Any, path: str | None = None) -> None:
     style = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
     with open_output(path) as file:
         file.write(orjson.dumps(facts, option=style))
+
+
+def findings_facts(model: Network | MarkovNetwork) -> dict[str, Any]:
+    """The entry, if any is needed, that names the findings in a report for programs."""
+    if not isinstance(model, Network):
+        return {}
+    findings = {name: label for name, label in model.findings.items() if name not in model.helpers}
+    return {"findings": findings} if findings else {}
 
 
 def report(args: Namespace, text: str, facts: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 import jaxshield as js
+from jaxshield.cli.inputs import load_model
 from jaxshield.cli.words import LIMITS, given, node_names, node_states, read_evidence
 from jaxshield.errors import OptionError
 from jaxshield.optional import need
@@ -11,7 +12,7 @@ from jaxshield.optional import need
 
 def run(args: Namespace) -> None:
     check_picture(args.output)
-    model = js.load(args.path)
+    model = load_model(args)
     case, tables = read_evidence(args.evidence, model.variables)
     if tables:
         raise OptionError(f"A picture shows one case. Give NAME=STATE in place of {tables[0]}.")

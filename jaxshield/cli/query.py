@@ -13,6 +13,7 @@ import jaxshield as js
 from jaxshield.cli import output
 from jaxshield.cli.answers import Answers, bars, records, write_csv, write_json_rows
 from jaxshield.cli.columns import id_columns, named_columns, without
+from jaxshield.cli.inputs import load_model, reading
 from jaxshield.cli.overwriting import suffix
 from jaxshield.cli.words import LIMITS, given, node_names, read_evidence
 from jaxshield.errors import EvidenceError, ImpossibleEvidence, OptionError
@@ -20,6 +21,7 @@ from jaxshield.evidence.csv_file import read_chunks
 from jaxshield.evidence.frames import Column, Table
 from jaxshield.inference.beliefs import Marginals
 from jaxshield.inference.query import own_nodes
+from jaxshield.model.findings import blame_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.variables import Variables
 from jaxshield.progress import progress_bar
@@ -38,7 +40,7 @@ _METHOD_OF = {
 
 
 def run(args: Namespace) -> None:
-    model = js.load(args.path)
+    model = load_model(args)
     case, tables = read_evidence(args.evidence, model.variables)
     _check_options(args, tables)
     nodes = node_names(args.nodes, model.variables) or [model.names[n] for n in own_nodes(model)]
@@ -49,10 +51,13 @@ def run(args: Namespace) -> None:
         return _write_case(ask(case), case, model, kind, args)
     numbers = sum(len(model.variables[name]) for name in nodes) + len(model.names)
     rows = min(_CHUNK_NUMBERS // (numbers + 1) + 1, _CHUNK_ROWS)
-    chunks = read_chunks(tables[0], model.variables, rows=rows)
-    answers = _answers(partial(ask, progress=False), chunks, case, model.variables, args)
+    chunks = read_chunks(tables[0], model.variables, rows=rows, **reading(args))
+    answers = _answers(partial(ask, progress=False), chunks, case, model, args)
     with output.open_output(args.output) as file:
-        (write_json_rows if kind == "json" else write_csv)(file, answers, args.decimals)
+        if kind == "json":
+            write_json_rows(file, answers, args.decimals, output.findings_facts(model))
+        else:
+            write_csv(file, answers, args.decimals)
 
 
 def _check_options(args: Namespace, tables: Sequence[str]) -> None:
@@ -64,6 +69,8 @@ def _check_options(args: Namespace, tables: Sequence[str]) -> None:
         raise OptionError(f"query does not write {ending} files. Use .csv or .json.")
     if not tables and (args.keep or args.ignore):
         raise OptionError("--keep and --ignore take columns. Name a CSV file before them.")
+    for option in () if tables else given(args, "separator", "header", "blanks"):
+        raise OptionError(f"--{option} is for a table. Name a CSV file before it.")
     if args.decimals is not None and not 0 <= args.decimals <= 15:
         raise OptionError("--decimals takes 0 to 15. Leave it out for every digit.")
     for option in given(args, *_METHOD_OF):
@@ -82,7 +89,8 @@ def _write_case(
     beliefs: Marginals, case: Mapping[str, Label], model: Any, kind: str, args: Namespace
 ) -> None:
     if kind == "json":
-        output.write_json(next(records(Answers(beliefs, []), args.decimals)), args.output)
+        record = next(records(Answers(beliefs, []), args.decimals))
+        output.write_json(record | output.findings_facts(model), args.output)
     elif kind == "csv":
         with output.open_output(args.output) as file:
             write_csv(file, [Answers(beliefs, [])], args.decimals)
@@ -98,15 +106,16 @@ def _answers(
     ask: Callable[[Table], Marginals],
     chunks: Iterator[Table],
     case: Mapping[str, Label],
-    variables: Variables,
+    model: Any,
     args: Namespace,
 ) -> Iterator[Answers]:
     """The answers for each chunk of rows, all of which have `case` as evidence too."""
-    first = next(chunks)
+    first, variables = next(chunks), model.variables
     kept = named_columns(args.keep, first)
     ignored = named_columns(args.ignore, first)
     kept += [name for name in id_columns(first, variables) if name not in ignored]
-    skipped = ["", *ignored, *[name for name in kept if variables.name_index.find(name) is None]]
+    skipped = ["", *ignored, first.weight_column or ""]
+    skipped += [name for name in kept if variables.name_index.find(name) is None]
     _check_known(without(first, skipped), variables)
     # Rows that scroll past on a terminal are progress enough.
     with progress_bar(None, False if not args.output and sys.stdout.isatty() else None) as advance:
@@ -121,6 +130,7 @@ def _answers(
                 raise ImpossibleEvidence(
                     f"In {table.describe_row(error.rows[0])}, the case has probability 0 in this "
                     "model. Correct it, or pass --impossible nan to leave such rows blank."
+                    + blame_findings(model)
                 ) from None
             carried = [(name, read()) for name, read in table.columns if name in kept]
             if "" in kept and table.columns[0][0]:  # The index is blank throughout this chunk.

@@ -1,8 +1,10 @@
 """Running a command: notices and errors as single lines, and the exit code."""
 
+import ast
 import logging
 import os
 import re
+import shlex
 import signal
 import sys
 from argparse import Namespace
@@ -25,11 +27,15 @@ _PHRASES = {
     "build the network with unsatisfiable": "pass unsatisfiable",
     "keep_zeros=False": "--free-zeros",
     "Raise memory_limit": "Raise --memory-limit",
+    '.replace(shielded=None), or for a file load(path, shield="drop")': "--shield drop",
     "see .unseen": "see --format json",
 }
+_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_LIST = rf"\[(?:{_TEXT}(?:, {_TEXT})*)?\]"
 _KEYWORD = re.compile(
-    r"""(?<=[ (])([a-z_]+)=(?:\[('.*?'|".*?")\]|["']([\w-]+)["']|True|(?=[ ),.]))"""
+    rf"(?<![^ (])([a-z_]+)=({_TEXT}|{_LIST}|\{{{_TEXT}: {_LIST}\}}|\d+|True|(?=[ ),.]))"
 )
+"""A keyword argument in a message, and its value if it has one."""
 
 
 def run(args: Namespace) -> int:
@@ -58,12 +64,26 @@ def with_flags(message: str, args: Namespace) -> str:
     """A message of the library, with its remedies spelled as the options of this command."""
 
     def flag(match: re.Match[str]) -> str:
-        words = f"--{match[1].replace('_', '-')}", match[2] or match[3]
-        return " ".join(filter(None, words)) if match[1] in args else match[0]
+        if match[1] not in args:
+            return match[0]
+        return " ".join([f"--{match[1].replace('_', '-')}", *_words(match[2])])
 
     for phrase, spelled in _PHRASES.items():
         message = message.replace(phrase, spelled)
     return _KEYWORD.sub(flag, message)
+
+
+def _words(literal: str) -> list[str]:
+    """A Python value as the words that follow a flag, quoted for the shell."""
+    try:
+        value = ast.literal_eval(literal)
+    except (SyntaxError, ValueError):
+        return [literal] if literal else []
+    if isinstance(value, dict):
+        value = [f"{name}={text}" for name, texts in value.items() for text in texts or [""]]
+    if isinstance(value, list):
+        return [shlex.quote(text) if "'" in text else f"'{text}'" for text in value]
+    return [] if value is True else [shlex.quote(str(value))]
 
 
 def _complain(message: str, args: Namespace) -> None:

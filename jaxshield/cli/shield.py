@@ -6,7 +6,7 @@ from typing import Any
 import jaxshield as js
 from jaxshield.cli.answers import Answers, records
 from jaxshield.cli.constraints import load_constrained
-from jaxshield.cli.output import report
+from jaxshield.cli.output import findings_facts, report
 from jaxshield.cli.words import LIMITS, given
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.text import tell
@@ -42,4 +42,4 @@ def run(args: Namespace) -> None:
         }
     if args.output is not None:
         js.save(shielded.network, args.output, allow_underflow=args.allow_underflow)
-    report(args, text, facts)
+    report(args, text, facts | findings_facts(net))

@@ -59,16 +59,20 @@ def _one_case(pairs: Iterable[tuple[str, Label]]) -> dict[str, Label]:
     return case
 
 
+def split_evidence(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words that give one case, and those that name CSV files."""
+    tables = [word for word in words if os.path.exists(word) and suffix(word) != ".evid"]
+    return [word for word in words if word not in tables], tables
+
+
 def read_evidence(words: Sequence[str], variables: Variables) -> tuple[dict[str, Label], list[str]]:
     """The case that the words give, and the CSV files that they name."""
-    stated, tables = [], []
-    for word in words:
-        if not os.path.exists(word):
-            if "=" not in word:
-                raise EvidenceError(f"{word!r} is neither NAME=STATE nor a file that exists.")
-            stated.append(word)
-        elif suffix(word) == ".evid":
+    stated, (others, tables) = [], split_evidence(words)
+    for word in others:
+        if os.path.exists(word):
             stated += [f"{name}={label}" for name, label in js.load_evidence(word).items()]
+        elif "=" in word:
+            stated.append(word)
         else:
-            tables.append(word)
+            raise EvidenceError(f"{word!r} is neither NAME=STATE nor a file that exists.")
     return _one_case(node_states(stated, variables)), tables

@@ -18,17 +18,17 @@ from jaxshield.formats.problems import (
     Problem,
     check_limit,
 )
-from jaxshield.formats.support import possible_rows
-from jaxshield.model.arrays import _NORMALISED, ROUNDING
+from jaxshield.model.arrays import _NORMALISED, ROUNDING, beyond_rounding
 from jaxshield.model.labels import Label, check_distinct
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
+from jaxshield.model.support import possible_rows
 from jaxshield.text import tell
 
 _POSITION = re.compile(r"position\s*=\s*\(([^(),]*),([^(),]*)\)")
 _ROWS_SHOWN = 3
-_ROUND_OFF = 1e-6
-"""How far below 0 a probability may be where a tool took it as 1 less the others, in float32."""
+ROUND_OFF = 1e-6
+"""How far from 1 a sum, or below 0 a probability, may be where a tool computed in float32."""
 
 
 def numbers(words: Sequence[str], at: int) -> np.ndarray:
@@ -42,7 +42,7 @@ def numbers(words: Sequence[str], at: int) -> np.ndarray:
 
 def without_round_off(values: np.ndarray) -> np.ndarray:
     """Probabilities, with 0 for those that are negative by round-off alone."""
-    return np.where((values < 0) & (values >= -_ROUND_OFF), 0.0, values)
+    return np.where((values < 0) & (values >= -ROUND_OFF), 0.0, values)
 
 
 def split_list(text: str) -> list[str]:
@@ -216,7 +216,7 @@ class Drafts:
         ]
         findings = {draft.name: draft.finding for draft in drafts if draft.finding is not None}
         try:
-            net = Network(nodes, findings=findings)
+            net = Network(nodes, findings=findings, unconfirmed=findings)
         except ModelError as error:
             message = str(error)
             blamed = (draft.at for draft in drafts if repr(draft.name) in message)
@@ -244,6 +244,8 @@ class Drafts:
             owner = int(np.searchsorted(np.cumsum(rows), row, side="right"))
             found = values[starts[row] :][: widths[row]]
             raise self._bad_row(drafts[owner], row - sum(rows[:owner]), found.tolist())
+        if not counts:
+            self._check_rounding(drafts, values, gaps)
         if gaps.max() > _NORMALISED:
             values /= np.where(gaps > _NORMALISED, sums, 1.0).repeat(widths)
         values.flags.writeable = False
@@ -251,6 +253,17 @@ class Drafts:
         for draft in drafts:
             start, end = end, end + draft.table.size
             draft.table = values[start:end].reshape(draft.shape)
+
+    def _check_rounding(self, drafts: list[Draft], values: np.ndarray, gaps: np.ndarray) -> None:
+        """Refuse a row that is near a distribution, but less so than its digits promise."""
+        if gaps.max() <= ROUND_OFF:
+            return
+        for draft in drafts:
+            rows = values[: draft.table.size].reshape(-1, draft.shape[-1])
+            own, gaps, values = gaps[: len(rows)], gaps[len(rows) :], values[rows.size :]
+            if own.max() > ROUND_OFF and (wrong := beyond_rounding(rows)).any():
+                row = int(wrong.argmax())
+                raise self._bad_row(draft, row, rows[row].tolist())
 
     def describe_row(self, draft: Draft, row: int) -> str:
         """A row of a table by its number and the states of the parents."""

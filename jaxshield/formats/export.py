@@ -178,6 +178,8 @@ def prepare(net: Network, rules: Rules) -> Export:
             finding = states[net.variables.code(number, net.findings[node.name])]
             if not rules.findings:
                 note["findings"][name] = finding
+            elif node.name not in net.unconfirmed and node.name not in net.helpers:
+                note["confirmed"][name] = finding
         title = printable(str(node.title or node.name))
         shown = title if title and title != name and rules.is_title(title) else None
         if shown != node.title:
@@ -191,6 +193,8 @@ def prepare(net: Network, rules: Rules) -> Export:
     if list(nodes) != list(names.values()):
         note["order"] = list(names.values())
     note["helpers"] = [names[name] for name in net.names if name in net.helpers]
+    if not rules.findings:
+        note["unconfirmed"] = [names[name] for name in net.names if name in net.unconfirmed]
     note["shielded"] = record_fields(net)
     for number, mask in net.structure.fitted_zeros:
         note["fitted_zeros"][names[net.names[number]]] = mask_fields(mask)

@@ -16,6 +16,7 @@ from jaxshield.formats import uai
 from jaxshield.formats.atomic import replacing
 from jaxshield.formats.export import obstacle, prepare
 from jaxshield.formats.problems import MAX_BYTES, MAX_ENTRIES, Problem, check_limit
+from jaxshield.model.findings import left_entered
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.text import find_encoding, tell
@@ -45,12 +46,21 @@ CLOSED_FORMATS = {
 _SHOWN = 12
 
 
-def load(path: FilePath, *, encoding: str | None = None, shield: str = "keep") -> Any:
+def load(
+    path: FilePath,
+    *,
+    findings: str | None = None,
+    encoding: str | None = None,
+    shield: str = "keep",
+) -> Any:
     """Read a model from a file: a `Network`, or a `MarkovNetwork` if the file holds one.
 
     Args:
         path: the suffix chooses the format, and may be followed by `.gz`: `.bif`, `.xmlbif`,
             `.bifxml`, `.xml`, `.net`, `.xdsl`, `.dne`, `.uai` or `.json`.
+        findings: "keep" or "drop" the file's findings, other than those of helper nodes. Without
+            a choice they hold. But those entered in another tool may be a case left over, so they
+            get a notice, and `fit` and tables with a column for their nodes are refused.
         encoding: such as "cp1250". By default UTF-8, UTF-16, UTF-32 and Windows-1252 are told
             apart, and XML is read as it declares.
         shield: "drop" reads a network made by `shield` as a plain one, with no guarantee.
@@ -60,11 +70,20 @@ def load(path: FilePath, *, encoding: str | None = None, shield: str = "keep") -
             decision, utility, continuous or dynamic nodes.
         ShieldError: if the file holds a shield, and what that covers has been edited.
     """
+    if findings is not None:
+        check_choice("findings", findings, ("keep", "drop"))
     check_choice("shield", shield, ("keep", "drop"))
     module = format_of(path)
     model = _read(path, module.read, encoding, xml=hasattr(module, "IS_XML"))
-    if shield == "drop" and isinstance(model, Network):
-        return model.replace(shielded=None)
+    if not isinstance(model, Network):
+        return model
+    if shield == "drop":
+        model = model.replace(shielded=None)
+    if findings is not None and model.findings:
+        kept = {n: x for n, x in model.findings.items() if findings == "keep" or n in model.helpers}
+        model = model.replace(findings=kept, unconfirmed=())
+    if model.unconfirmed:
+        tell("%s: %s", path, left_entered(model, "and every answer is given them"))
     try:
         return model.checked()
     except ShieldError as error:

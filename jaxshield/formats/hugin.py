@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 
 from jaxshield.formats.blocks import Block, parse_blocks
-from jaxshield.formats.drafts import Draft, Drafts, point
+from jaxshield.formats.drafts import ROUND_OFF, Draft, Drafts, point
 from jaxshield.formats.export import Export, Rules
 from jaxshield.formats.masking import STRING, excerpt, mask, unmask
 from jaxshield.formats.problems import Problem, refuse_kind
-from jaxshield.model.arrays import ROUNDING
+from jaxshield.model.arrays import beyond_rounding
 from jaxshield.model.network import Network
 from jaxshield.text import tell
 
@@ -102,17 +102,16 @@ def _check_counts(draft: Draft, drafts: Drafts) -> None:
     """Make rows without counts uniform, and point out rows that look like mistyped ones."""
     rows = draft.table.reshape(-1, draft.shape[-1])
     with np.errstate(all="ignore"):
-        off = abs(rows.sum(axis=1) - 1) > ROUNDING
-    if not off.any():
-        return
+        if abs(rows.sum(axis=1) - 1).max() <= ROUND_OFF:
+            return
     empty = ~rows.any(axis=1)
     draft.undefined = np.flatnonzero(empty).tolist()
     draft.table = np.where(empty[:, None], 1.0, rows).ravel()
-    fractions = off & ~empty & ((rows >= 0) & (rows < 1)).all(axis=1)
-    if fractions.any():
+    fractions = np.flatnonzero(~empty & ((rows >= 0) & (rows < 1)).all(axis=1))
+    if off := fractions[beyond_rounding(rows[fractions])].tolist():
         tell(
             "The numbers in %s do not sum to 1. They are scaled as counts, as in Hugin.",
-            drafts.describe_rows(draft, np.flatnonzero(fractions).tolist()),
+            drafts.describe_rows(draft, off),
         )
 
 

@@ -19,7 +19,7 @@ from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 
 VERSION = 2
-"""Version 1 lacks "fitted_zeros", and the "seals" and "obstacles" of a shield's record."""
+"""Version 1 lacks "unconfirmed", "fitted_zeros", and a shield's "seals" and "obstacles"."""
 
 
 def read(text: str) -> Network | MarkovNetwork:
@@ -79,6 +79,7 @@ def _network(
     findings: Any = None,
     unsatisfiable: Any = "error",
     helpers: Any = (),
+    unconfirmed: Any = (),
     shielded: Any = None,
     fitted_zeros: Any = None,
 ) -> Network:
@@ -88,7 +89,7 @@ def _network(
             built.append(_node(**fields))
     with _blame(text, "constraints"):
         rules = [_constraint(**fields) for fields in constraints]
-    net = Network(built, rules, findings, unsatisfiable, helpers=helpers)
+    net = Network(built, rules, findings, unsatisfiable, helpers=helpers, unconfirmed=unconfirmed)
     numbers = net.variables.numbers
     zeros = {numbers[n]: read_mask(mask) for n, mask in (fitted_zeros or {}).items() if n in net}
     return with_record(with_fitted_zeros(net, zeros), shielded)
@@ -127,6 +128,7 @@ def write(model: Network | MarkovNetwork) -> Iterator[str]:
             "nodes": list(map(_node_fields, model.nodes)),
             "constraints": list(map(_constraint_fields, model.constraints)),
             "findings": dict(model.findings),
+            "unconfirmed": tuple(name for name in model.names if name in model.unconfirmed),
             "unsatisfiable": model.unsatisfiable,
             "helpers": tuple(name for name in model.names if name in model.helpers),
             "shielded": record_fields(model),

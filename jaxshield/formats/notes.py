@@ -77,10 +77,13 @@ def _restore(net: Network, note: dict[str, Any]) -> Network:
         )
         nodes.append(Node._unchecked(**vars(restored) | {"table": table}))  # Checked already.
     findings = {**note.get("findings", {}), **net.findings}
+    # A finding in the format's own field is ours only if the note has it too, at the same state.
+    entered = [n for n, state in net.findings.items() if note.get("confirmed", {}).get(n) != state]
     net = Network(
         nodes,
         findings={names[name]: labels(name, [state])[0] for name, state in findings.items()},
         helpers=[names[name] for name in note.get("helpers", ()) if name in names],
+        unconfirmed=[names[name] for name in (*entered, *note.get("unconfirmed", ()))],
     )
     zeros = {
         net.variables.numbers[names[name]]: read_mask(mask)

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxshield.errors import ModelError
 from jaxshield.formats.drafts import Drafts, numbers, split_list, tell_pyagrum_order, whole_number
-from jaxshield.formats.export import record_fields, without_noisy
+from jaxshield.formats.export import without_noisy
 from jaxshield.formats.masking import excerpt, mask
 from jaxshield.formats.notes import KEY, write_note
 from jaxshield.formats.problems import Problem
+from jaxshield.formats.records import mask_fields, record_fields
 from jaxshield.model.arrays import check_weights
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
@@ -191,4 +192,7 @@ def _note(net: Network) -> dict[str, str]:
         pairs = " ".join(f"{variable} {state}" for variable, state in findings.items())
         tell("In other tools, give the findings as this evidence file: %s %s", len(findings), pairs)
     helpers = [str(number[name]) for name in net.names if name in net.helpers]
-    return write_note({"findings": findings, "helpers": helpers, "shielded": record_fields(net)})
+    entered = [str(number[name]) for name in net.names if name in net.unconfirmed]
+    note = {"findings": findings, "unconfirmed": entered, "helpers": helpers}
+    zeros = {str(node): mask_fields(mask) for node, mask in net.structure.fitted_zeros}
+    return write_note(note | {"shielded": record_fields(net), "fitted_zeros": zeros})

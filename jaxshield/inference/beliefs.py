@@ -12,6 +12,7 @@ from jaxshield.display import MOST_ITEMS, Bar, Sheet, clip, first, more, some
 from jaxshield.engine.graph import Task
 from jaxshield.errors import ModelError
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.model.findings import shown_findings
 from jaxshield.model.variables import Variables
 from jaxshield.shielding.lowering import Model
 from jaxshield.tracing import Array
@@ -27,8 +28,8 @@ class Selection:
 
     row_index = NO_INDEX
 
-    def __init__(self, variables: Variables, numbers: tuple[int, ...]) -> None:
-        self.variables, self.numbers = variables, numbers
+    def __init__(self, variables: Variables, numbers: tuple[int, ...], findings: str = "") -> None:
+        self.variables, self.numbers, self.findings = variables, numbers, findings
         self.task = Task("marginals", tuple([(number,) for number in numbers]))
         stops = accumulate([variables.sizes[number] for number in numbers])
         self.spans = {
@@ -50,7 +51,7 @@ class Selection:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Selection) and all(
             getattr(self, part) == getattr(other, part)
-            for part in ("variables", "numbers", "row_index")
+            for part in ("variables", "numbers", "findings", "row_index")
         )
 
     @staticmethod
@@ -61,7 +62,7 @@ class Selection:
         last = model.memo.get(slot := "all nodes" if nodes is None else "some nodes")
         if last is None or (numbers is not None and last.numbers != numbers):
             chosen = tuple(range(len(variables))) if numbers is None else numbers
-            last = model.memo[slot] = Selection(variables, chosen)
+            last = model.memo[slot] = Selection(variables, chosen, shown_findings(model))
         return last
 
 
@@ -144,6 +145,8 @@ class Marginals(Mapping[str, Array]):
 
     def _title(self) -> str:
         facts = {"nodes": len(self), **self.facts()}
+        if self.selection.findings:
+            facts["given the findings"] = self.selection.findings
         return f"Marginals({', '.join(f'{what}: {value}' for what, value in facts.items())})"
 
     def _sheet(self) -> Sheet:

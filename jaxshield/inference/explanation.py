@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxshield.display import Sheet
 from jaxshield.engine.graph import FactorGraph, Result, Rows, Task
 from jaxshield.engine.pruning import possible_states
 from jaxshield.engine.solve import solve
@@ -14,6 +15,7 @@ from jaxshield.errors import TooLarge, listing
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced
 from jaxshield.inference.wide_or import WideOr, wide_ors
+from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.variables import Variables
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.lowering import Model
@@ -42,10 +44,11 @@ class Explanation:
         log_probability: Array,
         exact: bool,
         index: "pd.Index | None" = None,
+        findings: str = "",
     ) -> None:
         self._variables, self.names = variables, tuple([variables.names[n] for n in numbers])
         self.codes, self.log_probability, self.exact = codes, log_probability, exact
-        self.index = index
+        self.index, self._findings = index, findings
 
     @cached_property
     def states(self) -> dict[str, Any]:
@@ -68,6 +71,9 @@ class Explanation:
         return self.cases.to_frame()
 
     def __repr__(self) -> str:
+        return Sheet(self._title(), notes=given_findings(self._findings)).text()
+
+    def _title(self) -> str:
         if self.codes.ndim > 1:
             return f"Explanation(rows: {len(self.codes)}, nodes: {len(self.names)})"
         states = listing(f"{name}={label}" for name, label in self.states.items())
@@ -102,7 +108,9 @@ def most_probable(
         codes = np.require(codes, requirements="W")
         codes[refused], log_mass[refused] = BLANK, np.nan
     found = query.unbatch(codes), query.log_evidence(log_mass)
-    return Explanation(model.variables, numbers, *found, query.lowered.exact, query.index)
+    return Explanation(
+        model.variables, numbers, *found, query.lowered.exact, query.index, shown_findings(model)
+    )
 
 
 def _all_rows(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:

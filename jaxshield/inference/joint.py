@@ -13,6 +13,7 @@ from jaxshield.engine.memory import default_limit
 from jaxshield.errors import ModelError, TooLarge, listing
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
 from jaxshield.inference.query import Query, check_model
+from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import check_distinct
 from jaxshield.model.variables import Variables
 from jaxshield.shielding.lowering import Model
@@ -41,12 +42,15 @@ class Joint:
         log_evidence: Array,
         exact: bool,
         row_index: RowIndex = NO_INDEX,
+        findings: str = "",
     ) -> None:
         self.names, self.states, self.values = states.names, states, values
         self.log_evidence, self.exact, self._row_index = log_evidence, exact, row_index
+        self._findings = findings
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.values, self.log_evidence), (self.states, self.exact, self._row_index)
+        static = self.states, self.exact, self._row_index, self._findings
+        return (self.values, self.log_evidence), static
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Joint":
@@ -78,15 +82,17 @@ class Joint:
         return pd.DataFrame(np.reshape(self.values, (-1, len(columns))), self.index, columns)
 
     def __repr__(self) -> str:
-        return f"Joint([{listing(self.names)}], shape: {np.shape(self.values)})"
+        title = f"Joint([{listing(self.names)}], shape: {np.shape(self.values)})"
+        return Sheet(title, notes=given_findings(self._findings)).text()
 
     def __str__(self) -> str:
         if is_traced(self.values) or self.values.ndim > len(self.names):
             return repr(self)
-        cells = zip(product(*self.states.values()), self.values.flat, strict=True)
+        cells = zip(product(*self.states.values()), np.ravel(self.values), strict=True)
         rows = [[*map(clip, labels), f"{value:.6f}"] for labels, value in first(cells)]
         header = [*map(clip, self.names), "probability"]
-        return Sheet("", header, rows, more(self.values.size, "joint states")).text()
+        notes = more(self.values.size, "joint states") + given_findings(self._findings)
+        return Sheet("", header, rows, notes).text()
 
 
 def joint(
@@ -115,5 +121,10 @@ def joint(
     values = query.possible_values(result, impossible).T.reshape(query.rows.length, *states.sizes)
     log_evidence = query.log_evidence(result.log_mass)
     return Joint(
-        states, query.unbatch(values), log_evidence, query.lowered.exact, RowIndex(query.index)
+        states,
+        query.unbatch(values),
+        log_evidence,
+        query.lowered.exact,
+        RowIndex(query.index),
+        shown_findings(model),
     )

@@ -115,7 +115,7 @@ def _log_total(graph: FactorGraph, schedule: Schedule, query: Query, found: Beli
         options = replace(query.options, progress=False)
         return propagate(graph, NO_EVIDENCE, schedule, options).log_mass[0]
 
-    return total_mass(graph, ("loopy total", schedule, query.options.dtype), compute)
+    return total_mass(query.model, graph, ("loopy total", schedule, query.options.dtype), compute)
 
 
 def _shielded_graph(query: Query, asked: Collection[int]) -> tuple[FactorGraph, bool]:

@@ -13,6 +13,7 @@ from jaxshield.engine.solve import Cutter, solve
 from jaxshield.errors import ImpossibleEvidence, ModelError, OptionError, check_choice, listing
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
+from jaxshield.model.findings import blame_findings, refuse_columns
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.shielding.lowering import Model, lower
@@ -76,7 +77,9 @@ def with_column(rows: Rows, variable: int, codes: np.ndarray) -> Rows:
     return rows._replace(columns=columns, codes=np.column_stack([rows.codes[:, kept], codes]))
 
 
-def total_mass(graph: FactorGraph, key: Hashable, compute: Callable[[], Array]) -> Array:
+def total_mass(
+    model: Model, graph: FactorGraph, key: Hashable, compute: Callable[[], Array]
+) -> Array:
     """ln of a graph's mass without evidence, computed once. A mass of 0 is the model's fault."""
     if (known := graph.memo.get(key)) is not None:
         return known
@@ -85,7 +88,7 @@ def total_mass(graph: FactorGraph, key: Hashable, compute: Callable[[], Array]) 
     if total == -np.inf:
         raise ImpossibleEvidence(
             "The model itself has probability 0: its findings, constraints or factors rule "
-            "out every state. Remove or loosen one of them."
+            "out every state. Remove or loosen one of them." + blame_findings(model)
         )
     return graph.memo.put(key, float(total))
 
@@ -105,6 +108,8 @@ class Query:
         self.model = model
         seen = observe(model.variables, evidence, options.pop("ignore", ()), take_reading(options))
         columns, codes, self.single, likelihoods, self.index = seen
+        if not self.single:
+            refuse_columns(model, [*columns, *dict(likelihoods)])
         self.options = Options.of(options)
         soft = tuple([Factor((variable,), weights) for variable, weights in likelihoods])
         self.rows = Rows(columns, codes, soft)
@@ -134,7 +139,7 @@ class Query:
         graph = lower(self.model, NO_EVIDENCE, ()).graph
         options = replace(self.options, dtype="float64", progress=False)
         return total_mass(
-            graph, "total", lambda: solve(graph, NO_EVIDENCE, MASS, options).log_mass[0]
+            self.model, graph, "total", lambda: solve(graph, NO_EVIDENCE, MASS, options).log_mass[0]
         )
 
     def log_evidence(self, log_mass: Array) -> Array:
@@ -176,6 +181,7 @@ class Query:
         raise ImpossibleEvidence(
             f"The evidence {'' if self.single else f'in {which} '}has probability 0 in this model"
             f"{'' if self.single else '. The first is'}: {case or 'its likelihoods'}. Correct the "
-            'evidence, or pass impossible="nan" to get NaN for such cases.',
+            'evidence, or pass impossible="nan" to get NaN for such cases.'
+            + blame_findings(self.model),
             rows,
         )

@@ -11,6 +11,7 @@ from jaxshield.display import Bar, Sheet, clip, first, more
 from jaxshield.errors import ModelError, listing
 from jaxshield.inference.marginals import Marginals, marginals
 from jaxshield.inference.query import own_nodes
+from jaxshield.model.findings import given_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.shielding.conditioning import condition
@@ -85,6 +86,7 @@ class SideEffects:
             notes.append(f"Absorbed into a group, and so not shielded: {listing(self.absorbed)}")
         if self.excluded:
             notes.append(f"Excluded parent states have a probability of {self.excluded:.6g}")
+        notes += given_findings(self.shielded.selection.findings)
         return Sheet("", ["node", "state", "shielded", "conditioned", "shift", ""], rows, notes)
 
     def __repr__(self) -> str:

@@ -43,6 +43,7 @@ class Structure:
 
     They change no answer, so networks that differ in them alone are trees of one structure.
     """
+    unconfirmed: frozenset[str] = frozenset()
 
     @property
     def binding(self) -> Binding:
@@ -51,7 +52,7 @@ class Structure:
     @cached_property
     def _key(self) -> tuple[Any, ...]:
         rest = self.looks, self.unsatisfiable, self.helpers, self.shielded, self.binding
-        return self.variables, self.parents, repr(self.findings), rest
+        return self.variables, self.parents, repr(self.findings), self.unconfirmed, rest
 
     def __hash__(self) -> int:
         return hash(self._key[0])
@@ -93,6 +94,8 @@ class Network(Frozen):
         helpers: names of nodes that only serve the representation, and are summed out.
         shielded: set by `shield` on the network that it makes. Such a network is refused once the
             tables that its shield covers have changed. None makes it a plain network.
+        unconfirmed: set by `load`: names of nodes whose findings a file had entered, until the
+            caller has chosen to keep or drop them.
     """
 
     structure: Structure
@@ -110,6 +113,7 @@ class Network(Frozen):
         *,
         helpers: Iterable[str] = (),
         shielded: ShieldRecord | None = None,
+        unconfirmed: Iterable[str] = (),
     ) -> None:
         check_choice("unsatisfiable", unsatisfiable, ("error", "exclude"))
         given = _all_of(nodes, Node, "nodes")
@@ -120,16 +124,19 @@ class Network(Frozen):
             _numbers(variables, node.parents, f"Node {node.name!r} has an unknown parent")
             for node in nodes
         )
+        findings = _check_findings(variables, findings or {})
+        helpers = frozenset(variables.names[number] for number in variables.select(helpers))
         structure = Structure(
             variables,
             parents,
             _parents_first(variables.names, parents),
             tuple((node.title, node.position) for node in nodes),
-            _check_findings(variables, findings or {}),
+            findings,
             unsatisfiable,
-            frozenset(variables.names[number] for number in variables.select(helpers)),
+            helpers,
             shielded,
             tuple((n, mask) for n, node in enumerate(given) if (mask := vars(node).get(_ZEROS))),
+            frozenset(unconfirmed).intersection(findings) - helpers,
         )
         rules = _all_of(constraints, AnyConstraint, "constraints")
         for rule in rules:
@@ -174,7 +181,7 @@ class Network(Frozen):
         """A copy with some of the constructor's arguments changed."""
         arguments = ("nodes", "constraints", "findings", "unsatisfiable", "helpers")
         kept: dict[str, Any] = {name: getattr(self, name) for name in arguments}
-        kept["shielded"] = self.structure.shielded
+        kept |= {"shielded": self.structure.shielded, "unconfirmed": self.unconfirmed}
         net = Network(**kept | changes)
         # A node that was rebuilt around the same table, for a new title say, keeps its marks.
         same = {
@@ -229,6 +236,11 @@ class Network(Frozen):
     @property
     def findings(self) -> Mapping[str, Label]:
         return MappingProxyType(self.structure.findings)
+
+    @property
+    def unconfirmed(self) -> frozenset[str]:
+        """The nodes whose findings came from a file and have been neither kept nor dropped."""
+        return self.structure.unconfirmed
 
     @property
     def unsatisfiable(self) -> str:

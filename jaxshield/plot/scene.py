@@ -9,6 +9,7 @@ import numpy as np
 from jaxshield.display import clip
 from jaxshield.errors import EvidenceError, ModelError, OptionError, TooLarge
 from jaxshield.evidence.encoding import observe
+from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.beliefs import Marginals
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.query import refuse_traced
@@ -81,7 +82,7 @@ def compose(
     shown = [vertex for vertex in kept if vertex < count]
     _check_size(len(shown), len(kept), len(links))
 
-    kinds, beliefs = _kinds(model, evidence, options.get("ignore", ())), []
+    kinds, beliefs = _kinds(model, evidence, options), []
     if bars and not (isinstance(model, Network) and any(t is None for t in model.tables)):
         beliefs = _beliefs(model, evidence, [model.names[n] for n in shown], conditioned, options)
     cards = [_card(model, number, kinds.get(number, "node"), beliefs) for number in shown]
@@ -160,9 +161,11 @@ def _helpers(model: Model) -> set[int]:
     return set(model.variables.select(model.helpers)) if isinstance(model, Network) else set()
 
 
-def _kinds(model: Model, evidence: Any, ignore: Any) -> dict[int, str]:
+def _kinds(model: Model, evidence: Any, options: dict[str, Any]) -> dict[int, str]:
     """The kind of each node that is not an ordinary one."""
-    seen = observe(model.variables, evidence, ignore)
+    seen = observe(
+        model.variables, evidence, options.get("ignore", ()), take_reading(dict(options))
+    )
     if len(seen.codes) != 1:
         raise EvidenceError(
             f"A picture shows one case, but the evidence has {len(seen.codes):,} rows. Pick one."

@@ -10,6 +10,7 @@ from jaxshield.display import MOST_ITEMS, Sheet, more
 from jaxshield.errors import listing
 from jaxshield.model.binding import bind
 from jaxshield.model.expansion import expand_noisy
+from jaxshield.model.findings import shown_findings
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
@@ -125,6 +126,8 @@ class Shielded(Frozen):
             ("error", _error(self.error, self.certified)),
             ("P(findings)", _power_of_ten(self.log_findings)),
         ]
+        if findings := shown_findings(self.network):
+            rows.append(("given the findings", findings))
         if any(group.excludes for group in self.groups):
             rows.append(("excluded", f"a probability of {self.excluded:.6g}"))
         groups = enumerate(self.groups[:MOST_ITEMS], 1)
@@ -160,7 +163,7 @@ def _build(
     if forms:
         network = export.network(None)
         binding = bind(network, cover(shields, forms, network, added))
-        network = network.replace(shielded=record.bound(binding))
+        network = network.replace(shielded=record.bound(binding), unconfirmed=base.net.unconfirmed)
     accounts = [
         GroupAccount(
             base.names(g.members),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.formats.support import possible_rows
+from jaxshield.model.support import possible_rows
 from tests.formats.models import garden
 
 PUMP = """bnet Plant {
@@ -99,6 +99,20 @@ def test_round_off_below_zero_is_zero_and_more_is_refused(suffix, parse, written
     assert parse(suffix, text.replace("1e-20", "-1.2e-7")).tables[0].tolist() == [0.25, 0.75, 0]
     with pytest.raises(js.FormatError, match="below 0"):
         parse(suffix, text.replace("1e-20", "-1e-3"))
+
+
+@pytest.mark.parametrize("suffix", ["bif", "xmlbif", "xdsl", "dne", "uai"])
+def test_a_row_further_off_than_its_digits_explain_is_refused(suffix, parse, written):
+    text = written(suffix, garden()).replace("0.8", "0.8049")
+    with pytest.raises(js.FormatError, match=r"row 1 .* sums to 1\.0049"):
+        parse(suffix, text)
+
+
+@pytest.mark.parametrize("suffix", ["uai", "xdsl"])
+def test_the_zeros_of_a_fit_stay_free_in_a_file(suffix, parse, written):
+    net = js.fit(js.Network([js.Node("0", [0, 1])]), [{"0": 0}]).network
+    refitted = js.fit(parse(suffix, written(suffix, net)), [{"0": 0}, {"0": 1}]).network
+    assert refitted.tables[0].tolist() == [0.5, 0.5]
 
 
 def test_uai_comments(parse, written, tmp_path):

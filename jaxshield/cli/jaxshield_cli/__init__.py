@@ -73,13 +73,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _info(parser: Parser) -> None:
-    parser.add_argument("path", metavar="MODEL", help=_MODEL)
+    _model(parser)
     _report_format(parser)
 
 
 def _query(parser: Parser) -> None:
     add = parser.add_argument
-    add("path", metavar="MODEL", help=_MODEL)
+    _model(parser)
     add(
         "evidence",
         nargs="*",
@@ -108,12 +108,13 @@ def _query(parser: Parser) -> None:
     add("--seed", type=int, metavar="N", help="for sampling")
     add("--damping", type=float, metavar="X", help="for loopy")
     add("--max-iterations", type=int, metavar="N", help="for loopy")
+    _table(parser)
     _limits(parser)
 
 
 def _shield(parser: Parser) -> None:
     add = parser.add_argument
-    add("path", metavar="MODEL", help=_MODEL)
+    _model(parser)
     add("-o", "--output", metavar="FILE", help="the file for the shielded network")
     methods = SHIELD_METHODS.split()
     add("--method", choices=methods, metavar="METHOD", help=f"{', '.join(methods)} (default: auto)")
@@ -127,13 +128,13 @@ def _shield(parser: Parser) -> None:
 
 def _fit(parser: Parser) -> None:
     add = parser.add_argument
-    add("path", metavar="MODEL", help=_MODEL)
+    _model(parser)
     add("data", metavar="DATA", help="a CSV file; a node without a column is hidden")
     add("-o", "--output", metavar="FILE", required=True, help="the file for the fitted network")
     add("--method", choices=["auto", "counts", "em", "gradient"], help="default: auto")
     add("--pseudocount", type=float, metavar="X", help="added to each count (default: 0)")
     add("--frozen", **_NAMES, metavar="NODE", help="nodes whose tables stay as they are")
-    add("--free-zeros", action="store_true", help="let the zeros of the given tables move")
+    add("--free-zeros", action="store_true", help="let the zeros that you wrote move too")
     add("--weights", metavar="COLUMN", help="the column that says what each row counts for")
     add("--ignore", **_NAMES, metavar="COLUMN", help="columns to leave out, as ids are")
     add(
@@ -143,6 +144,7 @@ def _fit(parser: Parser) -> None:
     add("--max-iterations", type=int, metavar="N", help="default: 1000")
     add("--seed", type=int, metavar="N", help="for the random starts")
     add("--plot", metavar="FILE", help="draw the history of the fit")
+    _table(parser)
     _report_format(parser)
     _limits(parser)
     _constraints(parser)
@@ -168,11 +170,12 @@ def _learn(parser: Parser) -> None:
     add("--ignore", **_NAMES, metavar="COLUMN", help="columns to leave out, such as an id")
     add("--seed", type=int, default=0, metavar="N", help="for the folds and the searches")
     add("--plot", metavar="FILE", help="draw the dependence between the columns")
+    _table(parser)
     _report_format(parser)
 
 
 def _convert(parser: Parser) -> None:
-    parser.add_argument("path", metavar="MODEL", help=_MODEL)
+    _model(parser)
     parser.add_argument("output", metavar="FILE", help="its suffix chooses the format")
     _underflow(parser)
     _constraints(parser)
@@ -180,7 +183,7 @@ def _convert(parser: Parser) -> None:
 
 def _plot(parser: Parser) -> None:
     add = parser.add_argument
-    add("path", metavar="MODEL", help=_MODEL)
+    _model(parser)
     add("evidence", nargs="*", default=[], metavar="NAME=STATE", help="one case")
     add("-o", "--output", metavar="FILE", required=True, help="a .png, .svg or .pdf file")
     add("-n", "--nodes", **_NAMES, metavar="NODE", help="draw around these, or chart only these")
@@ -207,6 +210,29 @@ _ABOUT = {
     _plot: "draw a network with its beliefs, or a chart: asia.bif smoke=yes -o asia.png",
 }
 """What each command does, and the arguments of an example."""
+
+
+def _model(parser: Parser) -> None:
+    parser.add_argument("path", metavar="MODEL", help=_MODEL)
+    add = parser.add_argument_group("reading the model").add_argument
+    add("--findings", choices=["keep", "drop"], help="what to do with findings in the file")
+    add("--shield", choices=["keep", "drop"], help="drop: take a shielded network as a plain one")
+    flag = "--model-encoding" if parser.get_default("command") in ("query", "fit") else "--encoding"
+    add(flag, metavar="NAME", help="such as cp1250 (default: UTF-8, UTF-16 or Windows-1252)")
+
+
+def _table(parser: Parser) -> None:
+    add = parser.add_argument_group("reading the table (default: worked out from it)").add_argument
+    add("--encoding", metavar="NAME", help="such as cp1250")
+    add("--separator", metavar="CHARACTER", help="such as ';', or the word tab or space")
+    add("--header", type=int, metavar="LINE", help="the line with the names, counted from 1")
+    add(
+        "--blanks",
+        nargs="*",
+        action="extend",
+        metavar="[COLUMN=]TEXT",
+        help="the cells that mean 'not observed', beside empty ones. Alone, the flag names none",
+    )
 
 
 def _report_format(parser: Parser) -> None:

@@ -24,6 +24,7 @@ from jaxshield.learn.fitting.settings import check_tolerance
 from jaxshield.learn.fitting.surfaces import surface_of
 from jaxshield.model.alignment import align, is_labelled
 from jaxshield.model.arrays import ROUNDING, check_rows, check_weights
+from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
@@ -58,11 +59,12 @@ class Calibration:
     def __repr__(self) -> str:
         ending = "all targets met" if self.converged else "targets NOT met"
         misses = [
-            f"  P({name} = {label}) is {reached:.6g}, not {wanted:.6g}"
+            f"P({name} = {label}) is {reached:.6g}, not {wanted:.6g}"
             for name, states in self.unmet.items()
             for label, (wanted, reached) in states.items()
         ]
-        return "\n".join([f"Calibration: {ending}, tables moved {self.distance:.4g} nats", *misses])
+        title = f"Calibration: {ending}, tables moved {self.distance:.4g} nats"
+        return "\n  ".join([title, *misses, *given_findings(shown_findings(self.network))])
 
 
 class _Misses(Loss):

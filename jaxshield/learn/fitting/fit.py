@@ -16,6 +16,7 @@ from jaxshield.learn.fitting.result import Fit, Run
 from jaxshield.learn.fitting.search import search
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.learn.fitting.starts import starting_points
+from jaxshield.model.findings import refuse_unconfirmed
 from jaxshield.model.network import Network
 
 _NO_DATA = 1e-9
@@ -133,6 +134,7 @@ def concrete_network(net: Any, what: str) -> Network:
     checked = check_network(net, what)
     if checked.traced:
         raise ModelError(f"{what} cannot run under jit, vmap or grad. Use from_logits there.")
+    refuse_unconfirmed(checked, what)
     return checked
 
 

@@ -13,6 +13,7 @@ from jaxshield.model.alignment import align
 from jaxshield.model.arrays import as_array
 from jaxshield.model.constraints import Constraint
 from jaxshield.model.expansion import fresh_name
+from jaxshield.model.findings import refuse_unconfirmed
 from jaxshield.model.fitted_zeros import fitted_zeros, lifted, marked
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
@@ -38,7 +39,9 @@ def to_logits(net: Network) -> dict[str, Any]:
     at position i of `net.constraints` is under "constraint i". All are finite: a zero that you
     wrote has the logit 0, which `from_logits` ignores, and one that a fit produced has ln(1e-15).
     """
-    net = with_tables(lifted(check_network(net, "to_logits"), _FITTED_ZERO))
+    net = check_network(net, "to_logits")
+    refuse_unconfirmed(net, "a fit of its logits")
+    net = with_tables(lifted(net, _FITTED_ZERO))
 
     def logs(array: Array) -> Array:
         xp = namespace(array)

@@ -11,6 +11,7 @@ from jaxshield.learn.fitting.data import Data
 from jaxshield.learn.fitting.losses import log_mass_of, run_query
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.learn.fitting.surfaces import grouped
+from jaxshield.model.findings import blame_findings
 from jaxshield.model.network import reach
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.groups import groups_of, tied
@@ -113,7 +114,7 @@ class Problem:
         if log_mass_of(net, self.options) == -np.inf:
             raise ImpossibleEvidence(
                 "The model itself has probability 0: its findings, constraints and zeros rule out "
-                "every state. Remove or loosen one of them."
+                "every state. Remove or loosen one of them." + blame_findings(net)
             )
         bad = run_query(net, data.rows, (), self.options).log_mass == -np.inf
         if not bad.any():
@@ -145,5 +146,5 @@ class Problem:
         return (
             f"{len(self.dropped)} rows (counted from 0: {listing(self.dropped)}) are impossible "
             f"whatever is fitted: they {cause or 'have a likelihood of 0'}. The first is: {case}. "
-            'Correct them, or pass impossible="drop" to leave them out.'
+            'Correct them, or pass impossible="drop" to leave them out.' + blame_findings(net)
         )

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxshield.display import Sheet, clip, more, some
 from jaxshield.errors import listing
+from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 
@@ -83,7 +84,7 @@ class Fit:
         notes += more(len(self._unseen), "nodes with such rows: see .unseen", 12)
         if self.dropped:
             notes.append(f"{len(self.dropped)} impossible rows left out: {listing(self.dropped)}")
-        return Sheet(title, notes=notes)
+        return Sheet(title, notes=notes + given_findings(shown_findings(self.network)))
 
     def __repr__(self) -> str:
         return self._sheet().text()

@@ -1,0 +1,52 @@
+"""Reading a command's model and table as its flags ask."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import jaxshield as js
+from jaxshield.cli.words import given, split_evidence
+from jaxshield.errors import FormatError, OptionError
+from jaxshield.evidence.reading import Reading
+from jaxshield.model.findings import shown_findings
+from jaxshield.text import tell
+
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def load_model(args: Namespace) -> Any:
+    """The model at `args.path`. Its findings are announced, as they bear on whatever follows."""
+    # --encoding is that of the table, where a command has one.
+    has_table = "data" in args or bool(split_evidence(vars(args).get("evidence", ()))[1])
+    encoding = vars(args).get("model_encoding") or (None if has_table else args.encoding)
+    try:
+        model = js.load(args.path, encoding=encoding, **given(args, "findings", "shield"))
+    except FormatError as error:
+        flag = "--model-encoding" if has_table else "--encoding"
+        raise FormatError(str(error).replace("with encoding=", f"with {flag}")) from None
+    if isinstance(model, js.Network):
+        # `load` has announced the unconfirmed ones.
+        others = model.findings.keys() - model.helpers - model.unconfirmed
+        if others:
+            tell("%s has the findings %s.", args.path, shown_findings(model, others))
+    return model
+
+
+def reading(args: Namespace) -> Reading:
+    """The options for reading a table."""
+    separator = _SEPARATORS.get(args.separator, args.separator)
+    blanks = None if args.blanks is None else _blanks(args.blanks)
+    return Reading(encoding=args.encoding, separator=separator, header=args.header, blanks=blanks)
+
+
+def _blanks(words: Sequence[str]) -> list[str] | dict[str, list[str]]:
+    """Words such as `NA`, for all columns, or `Region=NA` and `Region=`, for one."""
+    by_column: dict[str, list[str]] = {}
+    for word in words:
+        column, _, text = word.rpartition("=")
+        by_column.setdefault(column, []).extend([text] if text else [])
+    if "" in by_column and len(by_column) > 1:
+        raise OptionError(
+            "--blanks takes TEXT for all columns or COLUMN=TEXT for some. Use one form."
+        )
+    return by_column.get("", by_column) or []
