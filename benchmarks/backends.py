@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxshield as js
 from benchmarks.workloads.inputs import draw_rows, find_networks
-from jaxshield.engine.solver import forget, solvers
+from jaxshield.engine.runtime.solver import forget, solvers
 
 ROWS = (1, 10, 100, 1000, 10_000, 100_000)
 LONGEST = 2.0

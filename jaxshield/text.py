@@ -5,7 +5,9 @@ import logging
 
 from jaxshield.errors import OptionError
 
-tell = logging.getLogger("jaxshield").warning
+logger = logging.getLogger("jaxshield")
+
+tell = logger.warning
 """Tell the user something that no change to their program would avoid."""
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

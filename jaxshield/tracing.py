@@ -1,22 +1,107 @@
 """Telling JAX's tracers from concrete arrays, so that one piece of code serves both."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array = Any
+Array: TypeAlias = np.ndarray | jax.Array
 """A NumPy array, or a JAX tracer under a transformation."""
 
-_Tracer = jax.core.Tracer
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Many traced tables end to end. Each traced operation takes time to compile, so tables are
+    handled as one vector wherever they can be.
+
+    Attributes:
+        log: the vector holds the entries' logarithms.
+        nonzero: the entries that can be other than 0, or None if all can.
+    """
+
+    vector: Array
+    log: bool = False
+    nonzero: np.ndarray | None = None
 
 
-def is_traced(value: Any) -> bool:
+@dataclass(frozen=True, eq=False, slots=True)
+class Part:
+    """One table of a `Packed` vector. It costs nothing until `unpack` is called on it."""
+
+    packed: Packed
+    start: int
+    shape: tuple[int, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Table: TypeAlias = Array | Part
+
+_TRACED = jax.core.Tracer, Part
+
+
+def unpack(table: Table) -> Array:
+    """A table as an array of its own."""
+    if not isinstance(table, Part):
+        return table
+    entries = table.packed.vector[table.start : table.start + table.size].reshape(table.shape)
+    return jnp.exp(entries) if table.packed.log else entries
+
+
+def join(arrays: Sequence[Array]) -> Array:
+    """Arrays of floats end to end. Traced ones take JAX's cheapest operations."""
+    if not any(map(is_traced, arrays)):
+        return np.concatenate([np.zeros(0), *[array.ravel() for array in arrays]])
+    real = jnp.result_type(float)
+    typed = [array if array.dtype == real else jnp.asarray(array, real) for array in arrays]
+    return jax.lax.concatenate([jax.lax.reshape(array, (array.size,)) for array in typed], 0)
+
+
+def unstack(tables: Array) -> Sequence[Table]:
+    """The tables along the first axis of an array. Traced ones stay packed."""
+    if not is_traced(tables):
+        return list(tables)
+    packed, shape = Packed(tables.ravel()), tables.shape[1:]
+    return [Part(packed, number * math.prod(shape), shape) for number in range(len(tables))]
+
+
+def stack(tables: Sequence[Table]) -> Array:
+    """Tables of one shape along a new first axis. Parts of one vector take one operation."""
+    first, parts = tables[0], [table for table in tables if isinstance(table, Part)]
+    if len(parts) < len(tables) or any(part.packed is not parts[0].packed for part in parts):
+        return namespace(*tables).stack([unpack(table) for table in tables])
+    places = np.add.outer([part.start for part in parts], np.arange(first.size))
+    entries = parts[0].packed.vector[places].reshape(len(parts), *first.shape)
+    return jnp.exp(entries) if parts[0].packed.log else entries
+
+
+def is_traced(value: object) -> bool:
     """Whether `value` stands for an array inside `jit`, `vmap` or `grad`."""
-    return type(value) is not np.ndarray and isinstance(value, _Tracer)
+    return type(value) is not np.ndarray and isinstance(value, _TRACED)
 
 
-def namespace(*arrays: Any) -> Any:
+def namespace(*arrays: object) -> Any:
     """`jax.numpy` if any of the arrays is traced, else `numpy`."""
     return jnp if any(map(is_traced, arrays)) else np
+
+
+def constant(value: Array) -> Array:
+    """A value that carries no gradient, such as a scale that cancels."""
+    return jax.lax.stop_gradient(value) if is_traced(value) else value
+
+
+def is_subnormal(array: Array) -> jax.Array:
+    """Where a float is above 0 but so small that XLA's arithmetic takes it for 0."""
+    info = np.finfo(array.dtype)
+    bits = jax.lax.bitcast_convert_type(array, f"int{info.bits}")
+    return (bits > 0) & (bits >> info.nmant == 0)

@@ -1,126 +1,78 @@
-"""What the engine is given and gives back: factors, rows of evidence, a task, a result."""
+"""A product of factors, held as a static structure and one vector of values."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxshield.engine.cache import Cache
-from jaxshield.tracing import Array, is_traced, namespace
-
-Scope = tuple[int, ...]
+from jaxshield.engine.runtime.cache import Cache
+from jaxshield.engine.types import Factor, Scope
+from jaxshield.tracing import (
+    Array,
+    Packed,
+    Part,
+    constant,
+    is_subnormal,
+    is_traced,
+    namespace,
+    unpack,
+)
 
 _TINY = np.finfo(float).tiny
 
 
-class Factor(NamedTuple):
-    """A table with one axis for each variable in `scope`."""
-
-    scope: Scope
-    table: Array
-    conditional: bool = False
-    """The table sums to 1 over its last variable, so it drops out where nothing needs that one."""
-
-
-class Rows(NamedTuple):
-    """Evidence, case by case."""
-
-    columns: Scope
-    codes: Array
-    """State positions, (rows, columns), with -1 for a blank."""
-    soft: tuple[Factor, ...] = ()
-    """Factors that differ from row to row. Their tables have a leading axis of rows."""
-    weights: Array = None
-    """What each row counts for in a sum of derivatives."""
-    seeds: Array = None
-    """For sampling: a non-negative integer for each row."""
-    draws: int = 1
-    """For sampling: how many samples each row gets."""
-
-    @property
-    def length(self) -> int:
-        return self.codes.shape[0]
-
-    def take(self, rows: Any) -> "Rows":
-        """The rows chosen by a slice or an array of positions."""
-        soft = tuple(Factor(factor.scope, factor.table[rows]) for factor in self.soft)
-        weights, seeds = (None if x is None else x[rows] for x in (self.weights, self.seeds))
-        return Rows(self.columns, self.codes[rows], soft, weights, seeds, self.draws)
-
-
-NO_EVIDENCE = Rows((), np.zeros((1, 0), np.int32))
-
-
 @dataclass(frozen=True)
-class Task:
-    """What to compute beside each row's log mass.
+class GraphStructure:
+    """All that plans and compiled programs depend on: shapes, and where the zeros are.
 
-    - "marginals": the normalised table over each scope in `outputs`.
-    - "derivatives": the gradient of the rows' weighted log masses by every table entry. Where an
-      entry is 0 it is only right if `at_zeros` is set, which gives up sparsity.
-    - "max": the best states of the variables in `outputs`, all others summed out.
-    - "sample": states of the variables in `outputs`, drawn from the posterior.
+    Attributes:
+        starts: where each factor's table begins among the values. Factors can share a table.
+        zeros: a bit for each value, set where it is 0.
+        length: the number of values. The first `traced` of them are JAX tracers, and the first
+            `logs` of those are logarithms.
     """
 
-    kind: Literal["marginals", "derivatives", "max", "sample"]
-    outputs: tuple[Scope, ...] = ()
-    at_zeros: bool = False
-    skip_barren: bool = False
-    """For derivatives: give 0 for the conditional tables that no evidence depends on."""
+    sizes: tuple[int, ...]
+    scopes: tuple[Scope, ...]
+    conditional: tuple[bool, ...]
+    fixed: tuple[tuple[int, int], ...]
+    observable: int
+    headroom: float
+    starts: tuple[int, ...]
+    zeros: bytes
+    length: int
+    traced: int
+    logs: int
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.kind, self.outputs, self.at_zeros))
+        return hash((self.scopes, self.zeros))
 
     def __hash__(self) -> int:
         return self._hash
 
+    @cached_property
+    def nonzero(self) -> np.ndarray:
+        return np.unpackbits(np.frombuffer(self.zeros, np.uint8), count=self.length) == 0
 
-class Result(NamedTuple):
-    log_mass: Array
-    """(rows,). -inf where a row is impossible, and its values are then meaningless."""
-    values: Array
-    """Marginals end to end, (entries, rows); states, (outputs * draws, rows); or derivatives, laid
-    out like `FactorGraph.flat`."""
+    @cached_property
+    def spans(self) -> list[tuple[slice, list[int]]]:
+        """The place of each factor's table among the values, and its shape."""
+        shapes = [[self.sizes[variable] for variable in scope] for scope in self.scopes]
+        return [(slice(i, i + math.prod(s)), s) for i, s in zip(self.starts, shapes, strict=True)]
 
+    def part(self, values: Array, factor: int) -> Array:
+        """One factor's share of an array that is laid out like `FactorGraph.values`."""
+        span, shape = self.spans[factor]
+        return values[span].reshape(shape)
 
-class Skeleton:
-    """All that plans and compiled programs depend on: shapes, and where the zeros are."""
-
-    def __init__(self, graph: "FactorGraph") -> None:
-        self.sizes, self.fixed, self.observable = graph.sizes, graph.fixed, graph.observable
-        self.scopes = tuple([factor.scope for factor in graph.factors])
-        self.conditional = tuple([factor.conditional for factor in graph.factors])
-        self.starts = [0, *accumulate([factor.table.size for factor in graph.factors])]
-        self.traced = tuple([is_traced(f.table) for f in graph.factors]) if graph.traced else ()
-        if graph.traced:
-            known = [
-                np.ones(factor.table.size) if traced else factor.table.ravel()
-                for factor, traced in zip(graph.factors, self.traced, strict=True)
-            ]
-            self.nonzero = np.concatenate([*known, [1]]) != 0
-        else:
-            self.nonzero = graph.flat != 0
-        shapes = self.sizes, self.scopes, self.conditional, self.traced, self.observable
-        self._key = shapes, tuple(self.fixed.items()), np.packbits(self.nonzero).tobytes()
-        self._hash = hash(self._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Skeleton) and self._key == other._key)
-
-    def part(self, flat: Array, factor: int) -> Array:
-        """One factor's share of an array that is laid out like `FactorGraph.flat`."""
-        shape = [self.sizes[variable] for variable in self.scopes[factor]]
-        return flat[self.starts[factor] : self.starts[factor + 1]].reshape(shape)
+    def reduce(self, ufunc: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """Each factor's share of such an array, reduced to one number."""
+        starts, factors = np.unique(np.array(self.starts, int), return_inverse=True)
+        return ufunc.reduceat(values, starts)[factors]
 
 
 class FactorGraph:
@@ -132,9 +84,15 @@ class FactorGraph:
 
     Args:
         sizes: the number of states of each variable. Each must occur in some factor.
-        factors: float64 NumPy arrays, or tracers.
+        factors: with float64 NumPy arrays, tracers, or parts of packed tracers.
         fixed: `{variable: state}` that holds in every row.
         observable: evidence is expected on the variables below this number. By default on all.
+        share: factors whose tables are the same object share their values, and so their derivative.
+
+    Attributes:
+        values: all tables end to end, and then a 1. In place of a tracer's entry stands a 1, or a 0
+            if it is known to be 0.
+        traced: the vectors that hold the traced entries, which come first among the values.
     """
 
     def __init__(
@@ -144,13 +102,33 @@ class FactorGraph:
         fixed: Mapping[int, int] | None = None,
         *,
         observable: int | None = None,
-        log_scale: Array = 0.0,
+        log_scale: Array | float = 0.0,
         headroom: float = 0.0,
+        share: bool = True,
     ) -> None:
-        self.sizes, self.factors, self.fixed = tuple(sizes), tuple(factors), dict(fixed or {})
-        self.observable = len(self.sizes) if observable is None else observable
-        self.log_scale, self.headroom = log_scale, headroom
-        self.traced = any(is_traced(factor.table) for factor in self.factors)
+        self.factors = tuple(factors)
+        values, starts, traced = _pack([factor.table for factor in self.factors], share)
+        structure = GraphStructure(
+            tuple(sizes),
+            tuple([factor.scope for factor in self.factors]),
+            tuple([factor.conditional for factor in self.factors]),
+            tuple((fixed or {}).items()),
+            len(sizes) if observable is None else observable,
+            headroom,
+            starts,
+            np.packbits(values == 0).tobytes(),
+            len(values),
+            sum(len(packed.vector) for packed in traced),
+            sum(len(packed.vector) for packed in traced if packed.log),
+        )
+        self._set(structure, values, log_scale, traced)
+
+    def _set(
+        self, structure: GraphStructure, values: np.ndarray, log_scale: Any, traced: list[Packed]
+    ) -> None:
+        self.structure, self.values, self.log_scale = structure, values, log_scale
+        self.sizes, self.fixed, self.traced = structure.sizes, dict(structure.fixed), traced
+        self.observable, self.headroom = structure.observable, structure.headroom
         self.memo: Cache[Any] = Cache(64)
         """What was derived from these values, such as their copy on a device."""
 
@@ -162,50 +140,96 @@ class FactorGraph:
         scaled += [Factor((v,), np.ones(size)) for v, size in enumerate(sizes) if v not in used]
         return cls(sizes, scaled, log_scale=log_scale, headroom=sum(map(math.log, sizes)))
 
-    @cached_property
-    def flat(self) -> Array:
-        """All tables end to end, and then a 1."""
-        parts = [factor.table.ravel() for factor in self.factors]
-        return (jnp if self.traced else np).concatenate([*parts, np.ones(1)])
+    @classmethod
+    def of_values(
+        cls, like: GraphStructure, values: np.ndarray, log_scale: Array | float = 0.0
+    ) -> "FactorGraph":
+        """The graph with these concrete values in the shapes of `like`."""
+        graph, zeros = cls.__new__(cls), np.packbits(values == 0).tobytes()
+        same = zeros == like.zeros and not like.traced
+        graph._set(
+            like if same else replace(like, zeros=zeros, traced=0, logs=0), values, log_scale, []
+        )
+        return graph
+
+    def unshared(self) -> "FactorGraph":
+        """The same graph with values of its own for each factor."""
+        if len(set(self.structure.starts)) == len(self.structure.starts):
+            return self
+        rest = {
+            "observable": self.observable,
+            "log_scale": self.log_scale,
+            "headroom": self.headroom,
+        }
+        return FactorGraph(self.sizes, self.factors, self.fixed, share=False, **rest)
 
     @cached_property
-    def skeleton(self) -> Skeleton:
-        return Skeleton(self)
-
-    @cached_property
-    def subnormal(self) -> bool:
-        """Whether an entry is so small that compiled code takes it for 0."""
-        return bool(((self.flat > 0) & (self.flat < _TINY)).any())
+    def factors(self) -> tuple[Factor, ...]:
+        """As they were given, or for a graph from `of_values`, as views of its values."""
+        own = self.structure
+        tables = [own.part(self.values, factor) for factor in range(len(own.scopes))]
+        return tuple(map(Factor, own.scopes, tables, own.conditional))
 
     @cached_property
     def log_least(self) -> float:
         """A lower bound on ln of any product of entries, one from each factor, that is not 0."""
-        least = np.minimum.reduceat(np.where(self.flat > 0, self.flat, 1), self.skeleton.starts)
-        return float(np.log(least).sum())
+        least = self.structure.reduce(np.minimum, np.where(self.values > 0, self.values, 1))
+        return -math.inf if self.traced else float(np.log(least).sum())
 
 
-def scale_factors(factors: Iterable[Factor], keep: int = 0) -> tuple[list[Factor], Array]:
+def _pack(tables: list[Any], share: bool) -> tuple[np.ndarray, tuple[int, ...], list[Packed]]:
+    """The vector of values, the start of each table in it, and the traced vectors."""
+    sources = [table.packed if isinstance(table, Part) else table for table in tables]
+    traced: dict[int, Packed] = {}
+    for source in sources:
+        if isinstance(source, Packed):
+            traced[id(source)] = source
+        elif is_traced(source) and id(source) not in traced:
+            traced[id(source)] = Packed(source.ravel())
+    traced = dict(sorted(traced.items(), key=lambda item: not item[1].log))
+    pieces, place, length, starts = [], {}, 0, []
+    for key, packed in traced.items():
+        pieces.append(np.ones(len(packed.vector)) if packed.nonzero is None else packed.nonzero)
+        place[key], length = length, length + len(packed.vector)
+    for table, source in zip(tables, sources, strict=True):
+        if (key := id(source)) not in place or not (share or key in traced):
+            pieces.append(table.ravel())
+            place[key], length = length, length + table.size
+        starts.append(place[key] + (0 if table is source else table.start))
+    return np.concatenate([*pieces, np.ones(1)]), tuple(starts), list(traced.values())
+
+
+def scale_factors(factors: Iterable[Factor]) -> tuple[list[Factor], Array | float]:
     """The factors scaled by `scale_to_one`, and ln of the product of their scales.
 
     One whose smallest entries would underflow becomes three cube roots, two of them at the end.
     """
     scaled, further, log_scale = [], [], 0.0
     for scope, given, _ in factors:
-        table, log_top = scale_to_one(given, keep)
-        if not is_traced(table) and ((table < _TINY) & (given > 0)).any():
-            table, _ = scale_to_one(np.cbrt(given), keep)
+        table, log_top = scale_to_one(given := unpack(given))
+        if underflows(given, table):
+            table, _ = scale_to_one(np.cbrt(given))
             further += [Factor(scope, table)] * 2
         scaled.append(Factor(scope, table))
         log_scale = log_scale + log_top
     return scaled + further, log_scale
 
 
+def underflows(given: Array, scaled: Array) -> bool:
+    """Whether a concrete table has lost digits in being scaled."""
+    return not is_traced(scaled) and bool(((scaled < _TINY) & (given > 0)).any())
+
+
 def scale_to_one(table: Array, keep: int = 0) -> tuple[Array, Array]:
-    """A table divided by its largest entry, and ln of that entry, for each of `keep` first axes."""
+    """A table divided by its largest entry, and ln of that entry, for each of `keep` first axes.
+
+    A traced entry becomes NaN if it is negative, or if its precision cannot hold it once scaled.
+    """
     xp = namespace(table)
-    top = table.max(axis=tuple(range(keep, table.ndim)), keepdims=True, initial=0)
+    top = constant(table).max(axis=tuple(range(keep, table.ndim)), keepdims=True, initial=0)
     top = xp.where(top > 0, top, 1.0)
+    scaled = xp.asarray(table / top)
     if is_traced(table):
-        top = jax.lax.stop_gradient(top)
-        table = table * jnp.where(table < 0, jnp.nan, 1)
-    return xp.asarray(table / top), xp.log(top).reshape(table.shape[:keep])
+        lost = (scaled == 0) & ((table > 0) | is_subnormal(table))
+        scaled = scaled * xp.where((table < 0) | lost, np.nan, 1)
+    return scaled, xp.log(top).reshape(table.shape[:keep])

@@ -9,9 +9,10 @@ import math
 import jax
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Task
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, Factor, Task
 from jaxshield.errors import TooLarge
 from jaxshield.model.binding import Cover, bind
 from jaxshield.model.expansion import expand_noisy

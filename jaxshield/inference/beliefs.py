@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jaxshield.display import MOST_ITEMS, Bar, Sheet, clip, first, more, some
-from jaxshield.engine.graph import Task
+from jaxshield.engine.types import Task
 from jaxshield.errors import ModelError
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import shown_findings
 from jaxshield.model.variables import Variables
-from jaxshield.shielding.lowering import Model
 from jaxshield.tracing import Array
 
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
-from jaxshield.engine.graph import Scope
-from jaxshield.engine.job import Job
 from jaxshield.engine.loopy.core import core, strip
+from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.types import Scope
 from jaxshield.errors import TooLarge, listing
 from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.query import Query
-from jaxshield.shielding.lowering import Model
+from jaxshield.lowering.graphs import Model
 
 
 @jax.tree_util.register_pytree_node_class
@@ -58,7 +58,7 @@ def cutset_marginals(
 
 
 class LoopCutter:
-    """Chooses a loop cutset of a planned job, for `Query.run`.
+    """Chooses a loop cutset of a planned plan, for `Query.run`.
 
     Attributes:
         cut: the variables that it chose last.
@@ -68,12 +68,12 @@ class LoopCutter:
         self.work_limit = work_limit
         self.cut: Scope = ()
 
-    def __call__(self, job: Job) -> Scope:
-        scopes = [leaf.scope for leaf in job.leaves]
-        barred = set(job.skeleton.fixed).union(*job.layout.soft)
-        cut = _greedy(scopes, job.sizes, barred)
+    def __call__(self, plan: Plan) -> Scope:
+        scopes = [leaf.scope for leaf in plan.leaves]
+        barred = set(plan.structure.fixed).union(*plan.pattern.soft)
+        cut = _greedy(scopes, plan.sizes, barred)
         self.cut = tuple(sorted(_needed(scopes, cut)))
-        pieces = math.prod([job.sizes[variable] for variable in self.cut])
+        pieces = math.prod([plan.sizes[variable] for variable in self.cut])
         if pieces * len(scopes) > self.work_limit:
             raise TooLarge(
                 f"Breaking the loops takes {len(self.cut)} nodes, with about "

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxshield.display import Sheet
-from jaxshield.engine.graph import FactorGraph, Result, Rows, Task
-from jaxshield.engine.pruning import possible_states
+from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.plan.pruning import possible_states
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import Result, Rows, Task
 from jaxshield.errors import TooLarge, listing
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced
 from jaxshield.inference.wide_or import WideOr, wide_ors
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.variables import Variables
 from jaxshield.progress import progress_bar
-from jaxshield.shielding.lowering import Model
 from jaxshield.tracing import Array
 
 if TYPE_CHECKING:
@@ -161,7 +162,7 @@ def _row_by_row(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) ->
 
 def _settled(graph: FactorGraph, known: dict[int, np.ndarray]) -> set[int]:
     """The variables that the `known` states and the tables' zeros leave one state."""
-    left = possible_states(graph.skeleton, range(len(graph.factors)), known)
+    left = possible_states(graph.structure, range(len(graph.factors)), known)
     return {variable for variable in left if len(left[variable]) == 1}
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from jaxshield.inference.batch import Batch, Step
 from jaxshield.inference.dice import Dice, row_numbers
 from jaxshield.inference.group_step import GroupStep
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.base import Base
 from jaxshield.shielding.gadget import log_of
-from jaxshield.shielding.lowering import Model
 
 
 class TableStep:

@@ -5,8 +5,9 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from jaxshield.engine.graph import Factor, Rows, Task
+from jaxshield.engine.runtime.slicing import row_seeds
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import RowFactors, Rows, Task
 from jaxshield.errors import ShieldError, listing
 from jaxshield.inference.batch import Batch
 from jaxshield.inference.dice import Dice, row_numbers
@@ -69,11 +70,11 @@ class GroupStep:
         count = len(batch) if self.inputs else 1
         codes = batch.states[list(self.parents), :count].T
         soft = tuple(
-            Factor((variable,), np.broadcast_to(batch.seen[node], (count, size)))
+            RowFactors.of((variable,), np.broadcast_to(batch.seen[node], (count, size)))
             for variable, node, size in zip(self.members, self.nodes, self.shape, strict=True)
             if node in batch.seen
         )
-        seeds = batch.random.integers(2**62, size=count)
+        seeds = row_seeds(batch.random, count)
         rows = Rows(self.inputs, codes, soft, seeds=seeds, draws=len(batch) // count)
         task = Task("sample", tuple([(variable,) for variable in self.members]))
         log_mass, drawn = solve(self.problem.graph, rows, task, batch.options)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxshield.engine.graph import Result, Rows
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import Result, Rows
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
 from jaxshield.inference.beliefs import Selection
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced, with_column
-from jaxshield.shielding.lowering import Model
+from jaxshield.lowering.graphs import Model
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from jaxshield.display import Sheet, clip, first, more
-from jaxshield.engine.graph import Task
-from jaxshield.engine.memory import default_limit
+from jaxshield.engine.runtime.machine import default_limit
+from jaxshield.engine.types import Task
 from jaxshield.errors import ModelError, TooLarge, listing
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
 from jaxshield.inference.query import Query, check_model
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import check_distinct
 from jaxshield.model.variables import Variables
-from jaxshield.shielding.lowering import Model
 from jaxshield.tracing import Array, is_traced
 
 if TYPE_CHECKING:

@@ -3,21 +3,23 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Result, scale_to_one
+from jaxshield.engine.graph import FactorGraph, scale_to_one
 from jaxshield.engine.loopy.messages import Beliefs, Schedule, propagate
+from jaxshield.engine.types import NO_EVIDENCE, Factor, Result
 from jaxshield.errors import OptionError, ShieldError
 from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.query import Query, total_mass
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.labels import plain
 from jaxshield.model.network import Network
 from jaxshield.shielding.base import Base
-from jaxshield.shielding.lowering import Model
 from jaxshield.shielding.problem import Problem, log_table
 from jaxshield.text import tell
 from jaxshield.tracing import Array, is_traced, namespace
@@ -135,7 +137,7 @@ def _shielded_graph(query: Query, asked: Collection[int]) -> tuple[FactorGraph, 
     if not net.constraints:
         return query.graph, query.lowered.normalised
     base = net.memo.get("loopy base") or net.memo.setdefault("loopy base", Base(net))
-    seen = [*asked, *query.rows.columns, *base.fixed, *(v for f in query.rows.soft for v in f[0])]
+    seen = [*asked, *query.rows.columns, *base.fixed, *chain(*query.rows.soft_scopes)]
     excluding = net.unsatisfiable == "exclude"
     needed = tuple(base.groups_among(base.above(range(len(net)) if excluding else seen)))
     if net.memo.get("loopy graph", [None])[0] != needed:

@@ -9,7 +9,7 @@ from jaxshield.inference.cutset import cutset_marginals
 from jaxshield.inference.loopy import loopy_marginals
 from jaxshield.inference.query import Query, check_model
 from jaxshield.inference.weighting import sampled_marginals
-from jaxshield.shielding.lowering import Model
+from jaxshield.lowering.graphs import Model
 
 _OTHER_METHODS: dict[str, Callable[..., Marginals]] = {
     "cutset": cutset_marginals,

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from jaxshield.inference.query import MASS, Query, check_model
-from jaxshield.shielding.lowering import Model
+from jaxshield.engine.types import MASS
+from jaxshield.inference.query import Query, check_model
+from jaxshield.lowering.graphs import Model
 from jaxshield.tracing import Array
 
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxshield.display import MOST_ITEMS, Sheet, more, some
-from jaxshield.engine.program import Program
-from jaxshield.engine.solve import estimate
+from jaxshield.engine.plan.memory import peak_bytes
+from jaxshield.engine.plan.tree import Tree
+from jaxshield.engine.solve import explain
 from jaxshield.inference.beliefs import Selection
 from jaxshield.inference.query import Query, check_model
-from jaxshield.shielding.lowering import Model
+from jaxshield.lowering.graphs import Model
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +24,8 @@ class Plan:
             that stand for constraints and noisy tables are called "<helper 1>" and so on.
         edges: pairs of positions in `cliques`. Parts that share nothing are not joined.
         sizes: the number of joint states of each clique.
+        route: how the call would run now, and why. Earlier calls count: what they compiled is used,
+            and the time that they took brings compiling nearer.
     """
 
     cost: int
@@ -30,6 +33,7 @@ class Plan:
     cliques: tuple[tuple[str, ...], ...]
     edges: tuple[tuple[int, int], ...]
     sizes: tuple[int, ...]
+    route: str
 
     def __repr__(self) -> str:
         widest = max(map(len, self.cliques), default=0)
@@ -41,7 +45,7 @@ class Plan:
     def _sheet(self) -> Sheet:
         largest = sorted(zip(self.sizes, self.cliques, strict=True), reverse=True)[:MOST_ITEMS]
         rows = [[f"{size:,}", some(clique)] for size, clique in largest]
-        notes = more(len(self.cliques), "cliques", len(rows))
+        notes = [*more(len(self.cliques), "cliques", len(rows)), f"Route: {self.route}"]
         return Sheet(repr(self), ["states", "largest cliques"] * bool(rows), rows, notes)
 
     def __str__(self) -> str:
@@ -59,27 +63,28 @@ def plan(net: Model, evidence: Any = None, *, nodes: Any = None, **options: Any)
     model = check_model(net)
     selection = Selection.of(model, nodes)
     query = Query(model, evidence, selection.numbers, options)
-    cost, peak_bytes, job = estimate(query.graph, query.rows, selection.task, query.options)
-    cliques, edges = _junction_tree(job.program)
+    found, route = explain(query.graph, query.rows, selection.task, query.options)
+    cliques, edges = _junction_tree(found.tree)
     helpers = range(1, len(query.graph.sizes) - len(model.names) + 1)
     names = [*model.names, *(f"<helper {number}>" for number in helpers)]
     return Plan(
-        cost,
-        peak_bytes,
+        found.work[1],
+        peak_bytes(found, wide=False),
         tuple(tuple(names[variable] for variable in sorted(clique)) for clique in cliques),
         tuple(edges),
-        tuple(map(job.program.volume, cliques)),
+        tuple(map(found.tree.volume, cliques)),
+        route,
     )
 
 
-def _junction_tree(program: Program) -> tuple[list[frozenset[int]], list[tuple[int, int]]]:
+def _junction_tree(tree: Tree) -> tuple[list[frozenset[int]], list[tuple[int, int]]]:
     """The steps of a contraction as a junction tree, merged where one holds its neighbour."""
     cliques: list[frozenset[int]] = []
     edges: list[tuple[int, int]] = []
     above: dict[int, int | None] = {}
-    for step in reversed(program.steps):
-        own = program.scopes[step.result] | step.dropped
-        place = above.get(step.result) if program.scopes[step.result] else None
+    for step in reversed(tree.steps):
+        own = tree.scopes[step.result] | step.dropped
+        place = above.get(step.result) if tree.scopes[step.result] else None
         if place is not None and (own <= cliques[place] or cliques[place] <= own):
             cliques[place] |= own
         elif own:

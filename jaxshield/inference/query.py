@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Result, Rows, Task
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import Cutter, solve
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, RowFactors, Rows, Task
 from jaxshield.errors import ImpossibleEvidence, ModelError, OptionError, check_choice, listing
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
+from jaxshield.lowering.graphs import Model, lower
 from jaxshield.model.findings import blame_findings, refuse_columns
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
-from jaxshield.shielding.lowering import Model, lower
 from jaxshield.tracing import Array, is_traced, namespace
-
-MASS = Task("marginals")
-"""The task that computes each row's mass alone."""
 
 
 def check_model(model: Any) -> Model:
@@ -63,7 +61,7 @@ def own_nodes(model: Model) -> tuple[int, ...]:
 
 def refuse_traced(what: str, model: Model, rows: Rows = NO_EVIDENCE) -> None:
     """Refuse tracers, for a call `what` that needs values."""
-    if model.traced or is_traced(rows.codes) or any(is_traced(f.table) for f in rows.soft):
+    if model.traced or rows.traced:
         raise OptionError(
             f"{what} cannot run under jax.jit, vmap or grad. Call it outside, with ordinary "
             "values. marginals, joint, log_evidence and log_partition can be transformed."
@@ -111,7 +109,7 @@ class Query:
         if not self.single:
             refuse_columns(model, [*columns, *dict(likelihoods)])
         self.options = Options.of(options)
-        soft = tuple([Factor((variable,), weights) for variable, weights in likelihoods])
+        soft = tuple([RowFactors.of((variable,), weights) for variable, weights in likelihoods])
         self.rows = Rows(columns, codes, soft)
         if asked is not None:
             self.lower(asked)

@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 
-from jaxshield.engine.graph import Task
+from jaxshield.engine.runtime.machine import this_machine
+from jaxshield.engine.runtime.slicing import row_seeds
+from jaxshield.engine.types import Task
 from jaxshield.errors import TooLarge
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.columns import code_type
 from jaxshield.inference.batch import Batch, Step, blocks_of, check_count, generator
 from jaxshield.inference.forward import steps_of
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups import groups_of
-from jaxshield.shielding.lowering import Model
 
 _SECONDS_A_DRAW = 5e-9
 
@@ -47,9 +48,9 @@ def sample(
     query = Query(model, evidence, _restricted(model), options)
     refuse_traced("sample", model, query.rows)
     count, kind = n * query.rows.length, code_type(model.variables.sizes)
-    if (needed := count * len(model.names) * kind.itemsize) > psutil.virtual_memory().total:
+    if (needed := count * len(model.names) * kind.itemsize) > this_machine().free:
         raise TooLarge(
-            f"{count} samples take {needed:.3g} bytes, more than this machine has. "
+            f"{count} samples take {needed:.3g} bytes, more than is free. "
             "Draw fewer at a time, with a new seed for each call."
         )
     states = np.zeros((len(model.names), count), kind)
@@ -84,7 +85,7 @@ def _split(query: Query) -> tuple[list[int], list[Step]]:
     """The nodes that evidence bears on from below, and the steps that draw the others."""
     model, rows = query.model, query.rows
     core = set(np.compress((rows.codes >= 0).any(axis=0), rows.columns).tolist())
-    core.update(_restricted(model), *[factor.scope for factor in rows.soft])
+    core.update(_restricted(model), *rows.soft_scopes)
     if len(core) == len(model.names):
         return sorted(core), []
     free = []
@@ -104,7 +105,7 @@ def _draw_core(
     if not core or not length:
         return query.impossible_rows(np.zeros(length), impossible)
     n = states.shape[1] // length
-    seeds = np.random.default_rng(seed).integers(2**62, size=length)
+    seeds = row_seeds(np.random.default_rng(seed), length)
     query.rows = query.rows._replace(seeds=seeds, draws=max(n, 1))
     log_mass, values = query.run(Task("sample", tuple([(node,) for node in core])))
     refused = query.impossible_rows(log_mass, impossible)

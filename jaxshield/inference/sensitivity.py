@@ -5,19 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.graph import Factor, FactorGraph, Rows, Task
-from jaxshield.engine.options import Options
-from jaxshield.engine.solve import solve
-from jaxshield.errors import ModelError
-from jaxshield.inference.parameters import Parameters
+from jaxshield.engine.runtime.cache import Cache
+from jaxshield.engine.types import RowFactors, Rows, Task
+from jaxshield.errors import ModelError, ShieldError
 from jaxshield.inference.query import Query, check_network, refuse_traced, with_column
-from jaxshield.inference.shield_slopes import shield_slopes
+from jaxshield.lowering.gradients import ByTracing, OnEngine, differentiable, groups_for
+from jaxshield.model.entries import Distributions, blocks_of, entries_of
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
+from jaxshield.model.noisy import NoisyMax
 from jaxshield.progress import progress_bar
+from jaxshield.shielding.groups import groups_of
 
 _DERIVATIVES = Task("derivatives", at_zeros=True, skip_barren=True)
 _DIFFERENCE = np.array([1.0, -1.0])
+_ROUNDING = 64 * np.finfo(float).eps
 
 
 def sensitivity(
@@ -43,50 +45,109 @@ def sensitivity(
     target = net.variables.number(node)
     code = net.variables.code(target, state, ModelError)
     query = Query(net, evidence, None, options)
-    rows = query.rows
+    rows, count, quiet = query.rows, query.rows.length, query.options
     refuse_traced("sensitivity", net, rows)
     query.lower((target,))
-    tables = net.memo.get("parameters") or net.memo.setdefault("parameters", Parameters(net))
-    shielded = None
-    if query.lowered.row_factors and rows.length:
-        shielded = shield_slopes(net, rows, target)
-    elif net.constraints and rows.length:
-        shielded = query.graph.memo.fetch("slopes", shield_slopes, net, rows, target)
-    count, quiet = query.rows.length, query.options
+    tables = net.memo.get("sensitivity") or net.memo.setdefault("sensitivity", _Tables(net))
     if count > 1:
         quiet = replace(quiet, progress=False, distributed=False)
-    slopes, log_mass = np.empty((count, len(tables.flat)), quiet.dtype), np.empty(count)
+    groups, known = groups_for(net, rows, (target,)), frozenset[int]()
+    if groups:
+        shield = {node for number in groups for node in groups_of(net)[number].shield}
+        known = (
+            frozenset(np.compress((rows.codes >= 0).all(axis=0), rows.columns).tolist()) & shield
+        )
+    arguments = net, tables.nodes, groups, known - {target}, quiet, _DERIVATIVES
+    derive = tables.ways.fetch(arguments[2:5], differentiable, *arguments)
+    slopes, log_mass = np.empty((count, tables.size), quiet.dtype), np.empty(count)
     with progress_bar(count, count > 1 and query.options.progress, 0.01 * count) as advance:
         for row in range(count):
-            graph = shielded.graph(row) if shielded else query.graph
-            log_mass[row], gradient = _gradient(graph, rows.take([row, row]), target, code, quiet)
-            own = shielded.follow(row, gradient, tables) if shielded else gradient[tables.sources]
-            slopes[row] = tables.covary(own)
+            twice = rows.take([row, row])._replace(weights=_DIFFERENCE)
+            log_mass[row], gradient = _gradient(derive, tables, twice, target, code)
+            slopes[row] = tables.covary(gradient[: tables.size])
             advance(1)
-    slopes[list(query.impossible_rows(log_mass, impossible))] = np.nan
+    if np.isnan(log_mass).any():
+        raise ShieldError(
+            "The shield of a wide constraint has no certified derivative at these tables, as they "
+            "are too extreme. Compare two calls of marginals on changed tables instead."
+        )
+    if len(refused := query.impossible_rows(log_mass, impossible)):
+        slopes[refused] = np.nan
     if query.single:
         only = slopes[0]
         return {name: only[span].reshape(shape) for name, span, shape in tables.places}
     return {name: slopes[:, span].reshape(count, *shape) for name, span, shape in tables.places}
 
 
+class _Tables:
+    """A network's tables end to end, and how the entries of a row move together."""
+
+    def __init__(self, net: Network) -> None:
+        self.entries, self.sizes, self.nodes = (
+            entries_of(net),
+            net.variables.sizes,
+            {*range(len(net))},
+        )
+        self.ways: Cache[OnEngine | ByTracing] = Cache(8)
+        blocks = [block for block in blocks_of(net) if block.node is not None]
+        stops = {block.node: block.span.stop for block in blocks}.values()
+        self.places = [
+            (
+                name,
+                slice(start, stop),
+                ((stop - start) // size, size) if isinstance(table, NoisyMax) else table.shape,
+            )
+            for name, table, size, start, stop in zip(
+                net.names, net.tables, self.sizes, [0, *stops], stops, strict=False
+            )
+        ]
+        self.size, self.rows = blocks[-1].span.stop, Distributions.of([x.shape for x in blocks])
+        values, lengths = self.entries[: self.size], self.rows.lengths
+        self.tiny = np.flatnonzero((values > 0) & (values < 1e-7))
+        # 1 - p cancels for an entry near 1, so each row is measured from its largest entry.
+        largest = np.flatnonzero(
+            values == np.maximum.reduceat(values, self.rows.starts).repeat(lengths)
+        )
+        self.tops = largest[largest.searchsorted(self.rows.starts)]
+        others = values.copy()
+        others[self.tops] = 0
+        self.rests, self.scales = np.add.reduceat(others, self.rows.starts), 1 / (1 - others)
+        rests, even = self.rests.repeat(lengths), 1 / np.maximum(lengths - 1, 1)
+        self.shares = np.divide(others, rests, out=even.repeat(lengths), where=rests > 0)
+
+    def covary(self, gradient: np.ndarray) -> np.ndarray:
+        """From partial derivatives to those with the rest of each row varying in proportion."""
+        gains = gradient - gradient[self.tops].repeat(self.rows.lengths)
+        means = np.add.reduceat(gains * self.shares, self.rows.starts)
+        gains -= (self.rests * means).repeat(self.rows.lengths)
+        gains *= self.scales
+        gains[self.tops] = 0 - means
+        return gains
+
+
 def _gradient(
-    graph: FactorGraph, twice: Rows, target: int, code: int, options: Options
+    derive: OnEngine | ByTracing, tables: _Tables, twice: Rows, target: int, code: int
 ) -> tuple[float, np.ndarray]:
-    """The log mass of a case, given twice, and the posterior's gradient by the graph's entries.
+    """The log mass of a case, given twice, and the posterior's gradient by the entries.
 
     The posterior is a ratio of two masses, so its logarithm's gradient is a difference of two.
     """
-    twice = twice._replace(weights=_DIFFERENCE)
+    entries, tiny = tables.entries, tables.tiny
     seen = twice.codes[0, twice.columns.index(target)] if target in twice.columns else -1
     asked = twice if seen >= 0 else with_column(twice, target, np.array([code, -1], np.int32))
-    (part, whole), gradient = solve(graph, asked, _DERIVATIVES, options)
-    if seen >= 0 or whole == -np.inf:
+    (part, whole), gradient, _ = derive(entries, asked)
+    if seen >= 0 or not whole > -np.inf:
         return whole, np.zeros_like(gradient)
-    if part > -np.inf and np.isfinite(gradient).all():
-        return whole, np.exp(part - whole) * gradient
-    # At or near 0 a posterior's logarithm has no slope, but it moves against its complement, 1.
-    others = np.ones((2, graph.sizes[target]))
-    others[0, code] = 0
-    asked = twice._replace(soft=(*twice.soft, Factor((target,), others)))
-    return whole, -solve(graph, asked, _DERIVATIVES, options).values
+    if not (part > -np.inf and np.isfinite(gradient).all()):
+        # At or near 0 a posterior's logarithm has no slope, but it moves against its complement.
+        others = np.ones((2, tables.sizes[target]))
+        others[0, code] = 0
+        asked = twice._replace(soft=(*twice.soft, RowFactors.of((target,), others)))
+        return whole, -derive(entries, asked).gradient
+    # By a tiny entry p, each mass has a derivative of up to 1 / p. Where two such cancel, what is
+    # left within their rounding is 0.
+    left = abs(gradient[tiny])
+    if len(tiny) and ((left > 1e-12) & (left * entries[tiny] < _ROUNDING)).any():
+        _, total, direct = derive(entries, asked._replace(weights=np.ones(2)))
+        gradient[tiny[left < _ROUNDING * abs(total if direct is None else direct)[tiny]]] = 0
+    return whole, np.exp(part - whole) * gradient

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxshield.inference.query import check_model
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network
 from jaxshield.shielding.groups import groups_of
-from jaxshield.shielding.lowering import Model
 
 
 def independent(net: Model, a: Any, b: Any, given: Any = ()) -> bool:

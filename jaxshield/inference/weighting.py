@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Rows
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, Rows
 from jaxshield.errors import TooLarge, check_choice, listing
 from jaxshield.evidence.columns import code_type
 from jaxshield.inference.batch import Batch, Likelihoods, blocks_of, check_count, generator
 from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.forward import steps_of
 from jaxshield.inference.query import Query, refuse_traced
+from jaxshield.lowering.graphs import Model, lower
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
-from jaxshield.shielding.lowering import Model, lower
 from jaxshield.text import tell
 
 _FEW_SAMPLES = 50
@@ -137,7 +137,11 @@ class Estimate(NamedTuple):
 def _likelihoods(model: Model, rows: Rows, row: int) -> Likelihoods:
     """One row of evidence and the model's findings, as a weight for each state of each node."""
     variables = model.variables
-    seen = {factor.scope[0]: factor.table[row] for factor in rows.soft}
+    seen = {
+        node: np.exp(weights) if log else weights
+        for scopes, table, log in rows.soft
+        for (node,), weights in zip(scopes, table[row], strict=True)
+    }
     cells = zip(rows.columns, rows.codes[row].tolist(), strict=True)
     hard = [(node, code) for node, code in cells if code >= 0]
     for name, label in model.findings.items() if isinstance(model, Network) else ():

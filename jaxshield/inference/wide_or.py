@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.graph import Factor, FactorGraph, Result, Rows
+from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.types import Factor, Result, Rows
 from jaxshield.errors import TooLarge
 from jaxshield.inference.forward import NoisyStep
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.base import Base
 from jaxshield.shielding.gadget import log_of
-from jaxshield.shielding.lowering import Model
 
 Maximise = Callable[[FactorGraph, Rows, Collection[int]], Result]
 """Takes a graph, rows, and the variables that have one state in each row."""
@@ -65,8 +66,8 @@ class WideOr:
         """Whether no path joins two parents, save through the node or the `settled` variables."""
         cut = {self.node, *settled}
         neighbours: list[list[int]] = [[] for _ in self.graph.sizes]
-        for factor in (*self.graph.factors, *row.soft):
-            scope = [variable for variable in factor.scope if variable not in cut]
+        for whole in (*self.graph.structure.scopes, *row.soft_scopes):
+            scope = [variable for variable in whole if variable not in cut]
             for variable in scope:
                 neighbours[variable] += scope
         free = set(self.parents) - cut

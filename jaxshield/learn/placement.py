@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxshield.engine.dispatch import distinct_rows
+from jaxshield.engine.runtime.chunks import distinct_rows
 from jaxshield.evidence.cases import Cases
 from jaxshield.inference.marginals import marginals
 from jaxshield.learn.columns import column_numbers, states_of

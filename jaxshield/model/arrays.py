@@ -132,10 +132,3 @@ def permute(array: Array, orders: Mapping[int, Sequence[int] | None]) -> Array:
                 array = np.asarray(array)
                 array.flags.writeable = False
     return array
-
-
-def normalise_traced(table: Array) -> Array:
-    """Rows scaled to sum to 1, with NaN for a negative entry. Concrete tables are so already."""
-    if not is_traced(table):
-        return table
-    return table / table.sum(axis=-1, keepdims=True) * jnp.where(table < 0, jnp.nan, 1)

@@ -19,7 +19,7 @@ from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.records import Binding, Mask, ShieldRecord
 from jaxshield.model.variables import Variables
-from jaxshield.tracing import is_traced
+from jaxshield.tracing import is_traced, unpack
 
 _ZEROS = "_fitted_zeros"
 """The attribute in which a node takes its fitted zeros from one network to the next."""
@@ -81,6 +81,16 @@ def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int
     return found
 
 
+class _Unpacked:
+    """The tables of a network that holds them as parts of one traced vector.
+
+    Each access cuts them out anew: kept, they could outlive the trace that they were cut in.
+    """
+
+    def __get__(self, net: "Network", _: type | None = None) -> tuple[Any, ...]:
+        return self if net is None else jax.tree.map(unpack, net.packed_tables)
+
+
 @jax.tree_util.register_pytree_node_class
 class Network(Frozen):
     """A discrete Bayesian network. Immutable, and a pytree of its tables and constraint weights.
@@ -99,7 +109,8 @@ class Network(Frozen):
     """
 
     structure: Structure
-    tables: tuple[Any, ...]
+    tables = _Unpacked()
+    """One for each node. All but the networks of `of_parts` hold their own."""
     constraints: tuple[AnyConstraint, ...]
     _checked: "Network | bool"
     """True if it is known to be valid; else False, or its checked twin once that is made."""
@@ -157,6 +168,24 @@ class Network(Frozen):
         return cls._unchecked(
             structure=structure, tables=tables, constraints=constraints, _checked=False
         )
+
+    @classmethod
+    def of_parts(cls, structure: Structure, tables: Any, constraints: Any) -> "Network":
+        """A traced network with `Part`s for arrays, which are valid as they are.
+
+        Queries take the packed vectors whole, and so need no traced operation for each table.
+        """
+        fields = {
+            "constraints": jax.tree.map(unpack, constraints),
+            "traced": True,
+            "_checked": True,
+        }
+        return cls._unchecked(structure=structure, packed_tables=tables, **fields)
+
+    @cached_property
+    def packed_tables(self) -> tuple[Any, ...]:
+        """The tables, with any `Part` left as it is."""
+        return self.tables
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Network.tree_unflatten, self.tree_flatten()[::-1]
@@ -265,7 +294,7 @@ class Network(Frozen):
         return iter(self.names)
 
     def __len__(self) -> int:
-        return len(self.tables)
+        return len(self.names)
 
     def __repr__(self) -> str:
         counts = {

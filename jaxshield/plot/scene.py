@@ -13,10 +13,10 @@ from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.beliefs import Marginals
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.query import refuse_traced
+from jaxshield.lowering.graphs import Model
 from jaxshield.model.constraints import AnyConstraint, Comparison, Count
 from jaxshield.model.network import Network
 from jaxshield.shielding.conditioning import condition
-from jaxshield.shielding.lowering import Model
 
 MOST_NODES, MOST_LINKS = 1500, 10_000
 MOST_DETAILED = 80

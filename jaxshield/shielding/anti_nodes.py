@@ -9,8 +9,9 @@ from functools import reduce
 
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Task
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, RowFactors, Task
 from jaxshield.errors import ShieldError
 from jaxshield.model.network import Network
 from jaxshield.shielding.gadget import LOG_RANGE, Form, Gadget
@@ -58,7 +59,7 @@ def _match_marginals(
         packed[possible] = free
         logs = [log - log.max() for log in np.split(packed, stops)[:-1]]
         logs = [np.where(log == -np.inf, 0.0, log.clip(-LOG_RANGE)) for log in logs]
-        soft = tuple(map(Factor, task.outputs, [np.exp(log)[None] for log in logs]))
+        soft = tuple(map(RowFactors.of, task.outputs, [np.exp(log)[None] for log in logs]))
         log_mass, values = solve(graph, NO_EVIDENCE._replace(soft=soft), task, UNCOMPILED)
         gap = np.log(values[possible, 0].clip(1e-300) / wanted[possible])
         return gap, logs, float(log_mass[0])

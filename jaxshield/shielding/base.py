@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from jaxshield.engine.graph import Factor, FactorGraph
+from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.types import Factor
 from jaxshield.errors import ModelError
-from jaxshield.model.arrays import normalise_traced
+from jaxshield.model.entries import with_parts
 from jaxshield.model.expansion import expand_noisy
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
@@ -28,6 +29,7 @@ class Base:
     """
 
     def __init__(self, net: Network) -> None:
+        net = with_parts(net) if net.traced else net
         for name, table in zip(net.names, net.tables, strict=True):
             if table is None:
                 raise ModelError(
@@ -36,7 +38,7 @@ class Base:
         self.net = net
         self.plain = plain = expand_noisy(net) if NoisyMax in map(type, net.tables) else net
         self.factors = [
-            Factor((*parents, node), normalise_traced(table), True)
+            Factor((*parents, node), table, True)
             for node, (parents, table) in enumerate(
                 zip(plain.structure.parents, plain.tables, strict=True)
             )

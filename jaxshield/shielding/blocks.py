@@ -1,19 +1,19 @@
 """A count split into blocks of members that are independent given the shield nodes."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Scope, Task
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, Factor, Scope, Task
 from jaxshield.shielding.counter import add_counter
 from jaxshield.shielding.gadget import LOG_RANGE, Gadget
 from jaxshield.shielding.groups import components, tied
 from jaxshield.shielding.problem import UNCOMPILED, Problem
 from jaxshield.shielding.rules import Tally
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.tracing import Array, Table, is_traced, stack, unpack
 
 _MOST_STATES = 2**14  # Of the shield nodes of a block of several members.
 
@@ -51,7 +51,7 @@ def split_count(problem: Problem, tally: Tally) -> list[Blocks] | None:
         else:
             several.setdefault(block[1].shape, []).append(block)
     return [_of_single(alike, masks) for alike in single.values()] + [
-        Blocks([scope for scope, _ in alike], _stack([chances for _, chances in alike]))
+        Blocks([scope for scope, _ in alike], stack([chances for _, chances in alike]))
         for alike in several.values()
     ]
 
@@ -66,12 +66,8 @@ def by_block(batches: list[Blocks], arrays: list[Array]) -> list[tuple[Scope, Ar
     return sorted(pairs, key=lambda pair: max(pair[0], default=-1))
 
 
-def _stack(arrays: Sequence[Array]) -> Array:
-    return namespace(*arrays).stack(arrays)
-
-
 def _of_single(factors: list[Factor], masks: dict[int, np.ndarray]) -> Blocks:
-    tables = _stack([factor.table for factor in factors])
+    tables = stack([factor.table for factor in factors])
     on = np.array([masks[factor.scope[-1]] for factor in factors])
     on = on.reshape(len(factors), *[1] * (tables.ndim - 2), -1, 1)
     chances = (tables[..., None] * (on == np.arange(3))).sum(axis=-2)
@@ -134,13 +130,17 @@ def _cut_arcs(problem: Problem, masks: dict[int, np.ndarray]) -> list[Factor]:
 
     def cut(factor: Factor) -> Factor:
         *parents, node = factor.scope
+        if settled.keys().isdisjoint(parents):
+            return factor
         index = tuple([settled.get(parent, slice(None)) for parent in parents])
-        return Factor((*[p for p in parents if p not in settled], node), factor.table[index], True)
+        return Factor(
+            (*[p for p in parents if p not in settled], node), unpack(factor.table)[index], True
+        )
 
     return [cut(factor) for factor in reversed(kept)]
 
 
-def _off_sides(table: Array, on: np.ndarray) -> list[np.ndarray]:
+def _off_sides(table: Table, on: np.ndarray) -> list[np.ndarray]:
     """For each parent, a set of states, if the node is off just when all are in theirs."""
     if is_traced(table):
         return []

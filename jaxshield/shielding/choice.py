@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from jaxshield.engine.graph import Scope
-from jaxshield.engine.program import find_program
+from jaxshield.engine.plan.tree import find_tree
+from jaxshield.engine.types import Scope
 from jaxshield.errors import TooLarge
 from jaxshield.shielding.anti_factor import anti_factor
 from jaxshield.shielding.base import Base
@@ -68,7 +68,7 @@ def _shapes(
 def plan_cost(shapes: Shapes) -> float:
     """Multiply-adds to sum out all the variables."""
     try:
-        return find_program(shapes[1], shapes[0], set(), 0.0).cost
+        return find_tree(shapes[1], shapes[0]).cost
     except TooLarge:
         return math.inf
 

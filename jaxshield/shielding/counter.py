@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from jaxshield.engine.graph import Scope
+from jaxshield.engine.types import Scope
 from jaxshield.errors import TooLarge
 from jaxshield.shielding.gadget import Gadget
 from jaxshield.tracing import Array, is_traced

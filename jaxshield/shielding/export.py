@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from jaxshield.engine.graph import Factor
+from jaxshield.engine.types import Factor
 from jaxshield.errors import ModelError
 from jaxshield.model.expansion import fresh_name
 from jaxshield.model.network import Network

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxshield.engine.graph import Factor, Scope
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.engine.types import Factor, Scope
+from jaxshield.tracing import Array, Packed, Part, Table, constant, is_traced, namespace, unstack
 
 LOG_RANGE = 600.0
 """How far apart, in logarithms, the entries of one float64 table may lie."""
@@ -22,7 +21,7 @@ class Helper(NamedTuple):
     role: str
     """A word for the exported node's name, such as "count"."""
     parents: Scope
-    table: Array
+    table: Table
     """Hidden: P(node | parents). Observed: P(its finding | parents), with no axis of its own."""
 
 
@@ -48,21 +47,25 @@ class Gadget:
         self.sizes.append(table.shape[-1])
         return len(self.sizes) - 1
 
-    def observe(self, role: str, parents: Sequence[int], chance: Array) -> None:
+    def observe(self, role: str, parents: Sequence[int], chance: Table) -> None:
         """Multiply by a table over `parents` whose entries are from 0 to 1."""
         self.observed.append(Helper(role, tuple(parents), chance))
 
-    def weigh(self, role: str, parents: Sequence[int], log_weights: Array, parts: int = 1) -> None:
+    def weigh(self, role: str, parents: Sequence[int], log_weights: Array) -> None:
         """Multiply by exp(`log_weights`), a table over `parents` of any scale and range.
 
-        Weights too far apart for one table are shared among several. Traced weights are shared
-        among `parts` tables, and give NaN if that is too few.
+        Traced weights stay logarithms. Concrete ones that lie too far apart for one table are
+        shared equally among several.
         """
         top = largest(log_weights)
-        self.log_scale = self.log_scale + top
-        if parents or is_traced(log_weights) or log_weights == -np.inf:
-            for table in roots(log_weights - top, parts):
-                self.observe(role, parents, table)
+        self.log_scale, logs = self.log_scale + top, log_weights - top
+        if is_traced(logs):
+            self.observe(role, parents, Part(Packed(logs.ravel(), log=True), 0, logs.shape))
+        elif parents or logs == -np.inf:
+            parts = int(-np.min(logs, where=logs > -np.inf, initial=0) // LOG_RANGE) + 1
+            root = np.asarray(np.exp(logs / parts))
+            for _ in range(parts):
+                self.observe(role, parents, root)
 
     def mix(
         self,
@@ -95,12 +98,12 @@ class Gadget:
         state = self.add("state", (), prior / prior.sum())
         children = sum(len(scopes) for scopes, _ in terms)
         share = excess / max(1, children)
-        if xp is np and share.min() < deepest:  # Too few children: it needs findings of its own.
+        if xp is not np or share.min() < deepest:  # Or it gets findings of its own.
             self.weigh("shield", (state,), excess)
             share = 0 * share
         for (scopes, logs), top, gain in zip(terms, tops, gains or [1.0] * len(terms), strict=True):
             shift = (share - top).reshape(top.shape + (1,) * (logs.ndim - 2))
-            for scope, table in zip(scopes, xp.exp(logs + shift) * gain, strict=True):
+            for scope, table in zip(scopes, unstack(xp.exp(logs + shift) * gain), strict=True):
                 self.observe("shield", (state, *scope), table)
         return state
 
@@ -145,26 +148,10 @@ class Form(NamedTuple):
     these, and are not added."""
 
 
-def constant(value: Array) -> Array:
-    """A value that carries no gradient, such as a scale that cancels."""
-    return jax.lax.stop_gradient(value) if is_traced(value) else value
-
-
 def largest(logs: Array, keep: int = 0) -> Array:
     """The maximum over all but the first `keep` axes, as a constant: 0 where all are -inf."""
     top = constant(logs).max(axis=tuple(range(keep, logs.ndim)))
     return namespace(top).where(top == -np.inf, 0.0, top)[()]
-
-
-def roots(logs: Array, parts: int = 1) -> list[Array]:
-    """Equal tables, each within the range of floats, whose product is exp(`logs`)."""
-    xp = namespace(logs)
-    extent = abs(xp.where(logs == -np.inf, 0.0, constant(logs)))
-    if is_traced(logs):
-        fits = extent < -0.95 * parts * math.log(np.finfo(logs.dtype).tiny)
-        return [xp.where(fits, xp.exp(logs / parts), np.nan)] * parts
-    parts = int(extent.max(initial=0) // LOG_RANGE) + 1
-    return [np.asarray(np.exp(logs / parts))] * parts
 
 
 def log_of(values: Array) -> Array:

@@ -11,7 +11,10 @@ A sum of exponentials of x is a mixture of products, with one factor for each bl
 """
 
 import math
+from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.errors import TooLarge
@@ -19,9 +22,9 @@ from jaxshield.shielding import exponentials
 from jaxshield.shielding.anti_factor import log_inverse
 from jaxshield.shielding.blocks import Blocks, by_block, split_count
 from jaxshield.shielding.counter import add_counter, add_table_counter
-from jaxshield.shielding.gadget import LOG_RANGE, Form, Gadget, constant, largest, log_of
+from jaxshield.shielding.gadget import LOG_RANGE, Form, Gadget, largest, log_of
 from jaxshield.shielding.problem import Problem
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.tracing import Array, constant, is_traced, namespace, unstack
 
 METHOD = "hidden-state"
 
@@ -108,8 +111,9 @@ def _at_least_one(
         exponents = xp.maximum(later * xp.where(none > 0, log - top, 0.0), floor)
         ratio = none * xp.exp(-top)
         ratio = ratio if xp is not np else np.minimum(ratio, 1)
-        powers = [xp.ones_like(ratio), ratio, ratio * ratio, xp.exp(exponents) * (none > 0)]
-        for scope, table in zip(scopes, xp.concatenate(powers, axis=1), strict=True):
+        rest = xp.exp(exponents) * (none > 0) + _unknown_beyond(exponentials.POWERS - 1, none)
+        powers = [xp.ones_like(ratio), ratio, ratio * ratio, rest]
+        for scope, table in zip(scopes, unstack(xp.concatenate(powers, axis=1)), strict=True):
             gadget.observe("shield", (state, *scope), table)
     return mixture
 
@@ -173,7 +177,21 @@ def _forced_gains(chances: Array, steps: np.ndarray, offset: float, most: Array)
     differences = np.linalg.solve(np.vander(steps / steps[1], increasing=True).T, second) / steps[1]
     slopes = most * differences * xp.exp(-steps * offset / most)
     ratio = chances[..., 0] / xp.where(chances[..., 1] > 0, chances[..., 1], 1.0)
+    ratio = ratio + _unknown_beyond(1, chances[..., 0])
     return first.reshape(shape) + ratio[:, None] * slopes.reshape(shape)
+
+
+def _unknown_beyond(order: int, chance: Array) -> Array | float:
+    """0, whose derivatives above `order` are NaN where `chance` is 0: the formulas lack those."""
+    return _zero(order, chance) if is_traced(chance) else 0.0
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _zero(order: int, chance: Array) -> Array:
+    return jnp.where((order < 0) & (chance == 0), np.nan, jnp.zeros_like(chance))
+
+
+_zero.defjvp(lambda order, x, dx: (_zero(order, *x), _zero(order - 1, *x) * dx[0]))
 
 
 def _log_none(chances: Array) -> Array:

@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, FactorGraph, Task
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, Task
 from jaxshield.errors import ShieldError
 from jaxshield.shielding.base import Base
-from jaxshield.shielding.gadget import constant
 from jaxshield.shielding.problem import MASS, UNCOMPILED, Problem
 from jaxshield.shielding.zeros import Obstacle, moving_nodes
 from jaxshield.tracing import Array, is_traced, namespace
@@ -70,10 +70,7 @@ def _graph(
     free = [variable for node, variable in place.items() if node not in nodes]
     held = {variable for factor in factors for variable in factor.scope}
     headroom = sum(math.log(sizes[variable]) for variable in held.intersection(free))
-    graph = FactorGraph(sizes, factors, fixed, headroom=headroom)
-    if graph.traced:
-        graph.flat = constant(graph.flat)
-    return graph, place
+    return FactorGraph(sizes, factors, fixed, headroom=headroom), place
 
 
 def _witness(base: Base, problem: Problem, graph: FactorGraph, place: dict[int, int]) -> str:
@@ -82,7 +79,7 @@ def _witness(base: Base, problem: Problem, graph: FactorGraph, place: dict[int, 
     if not nodes:
         return " under any state of the parents"
     task = Task("sample", tuple([(place[node],) for node in nodes]))
-    rows = NO_EVIDENCE._replace(seeds=np.zeros(1, np.int64))
+    rows = NO_EVIDENCE._replace(seeds=np.zeros((1, 2), np.uint32))
     codes = solve(graph, rows, task, UNCOMPILED).values[:_MOST_NAMED, 0].tolist()
     variables = base.net.variables
     states = [

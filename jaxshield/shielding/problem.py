@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Rows, Scope, Task
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import DEFAULTS, Options
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, RowFactors, Rows, Scope, Task
 from jaxshield.errors import TooLarge, listing
 from jaxshield.shielding.gadget import LOG_RANGE, Gadget, log_of
 from jaxshield.shielding.rules import Rule, Tally, enforce
@@ -21,8 +22,6 @@ MOST_STATES = 2**22
 
 UNCOMPILED = Options(backend="numpy", progress=False)
 """For work that is done once for each network."""
-
-MASS = Task("marginals")
 
 _MANY_ROWS = 4096
 _MOST_TOGETHER = 2**9  # Shield states, past which a pass is more arithmetic than overhead.
@@ -131,7 +130,9 @@ def enumerate_together(problems: Iterable[Problem]) -> None:
         stacks = [np.array(column) for column in zip(*tables, strict=True)]
         if sum(np.log(x.min(where=x > 0, initial=1)) for x in stacks) <= -LOG_RANGE:
             continue  # An entry could underflow, which `log_table` takes care of.
-        rows = Rows((), np.zeros((len(batch), 0), np.int8), tuple(map(Factor, scopes, stacks)))
+        rows = Rows(
+            (), np.zeros((len(batch), 0), np.int8), tuple(map(RowFactors.of, scopes, stacks))
+        )
         logs = _in_one_pass(
             FactorGraph.of_any(sizes, []), rows, tuple(range(len(shape))), UNCOMPILED
         )
@@ -156,7 +157,7 @@ def log_table(graph: FactorGraph, seen: Rows, free: Scope, options: Options = DE
     if free:
         xp, states = namespace(codes), all_states(shape)
         codes = xp.hstack([xp.repeat(codes, volume, axis=0), np.tile(states, (seen.length, 1))])
-    rows = Rows(seen.columns + free, codes)
+    rows = Rows(seen.columns + free, codes, complete=frozenset(seen.columns + free))
     return solve(graph, rows, MASS, options).log_mass.reshape(seen.length, *shape)
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.graph import Factor, Scope, scale_factors
+from jaxshield.engine.graph import scale_factors
+from jaxshield.engine.types import Factor, Scope
 from jaxshield.model.constraints import AnyConstraint, Comparison, Count, States
 from jaxshield.shielding.counter import add_counter
 from jaxshield.shielding.gadget import Gadget

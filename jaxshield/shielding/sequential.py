@@ -10,8 +10,8 @@ from functools import reduce
 
 import numpy as np
 
-from jaxshield.engine.arithmetic import Tensor, Wide, broadcastable
-from jaxshield.engine.graph import Factor, Scope
+from jaxshield.engine.kernels.arithmetic import Tensor, Wide, broadcastable
+from jaxshield.engine.types import Factor, Scope
 from jaxshield.errors import ShieldError, TooLarge
 from jaxshield.shielding.gadget import Form, Gadget
 from jaxshield.shielding.problem import Problem

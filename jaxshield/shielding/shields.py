@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.cache import Cache
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Rows
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import DEFAULTS, Options
+from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, RowFactors, Rows
 from jaxshield.errors import TooLarge
 from jaxshield.model.network import Network
 from jaxshield.shielding.anti_factor import anti_factor_by_row, anti_factor_given
@@ -65,11 +66,10 @@ class Shields:
 
     def factors(
         self, rows: Rows, asked: Sequence[int], options: Options = DEFAULTS
-    ) -> tuple[FactorGraph, tuple[Factor, ...]]:
+    ) -> tuple[FactorGraph, tuple[RowFactors, ...]]:
         """The graph for a query, and the factors that go with its rows."""
-        key = rows.columns, tuple(asked), *[factor.scope for factor in rows.soft]
-        active = self._active.fetch(key, self._find_active, key)
-        by_row: list[Factor] = []
+        active = self.active(rows, asked)
+        by_row: list[RowFactors] = []
         given: list[tuple[int, tuple[int, ...]]] = []
         for number in active.wide:
             problem = self.base.problems[number]
@@ -79,11 +79,15 @@ class Shields:
                 given.append((number, seen.columns))
             else:
                 given.append((number, ()))
-                by_row += anti_factor_by_row(problem, seen, options)
+                by_row.append(anti_factor_by_row(problem, seen, options))
         graph = self._graphs.fetch(
             (active.groups, *given), self._graph, active.groups, dict(given), options
         )
         return graph, tuple(by_row)
+
+    def active(self, rows: Rows, asked: Sequence[int]) -> Active:
+        key = rows.columns, tuple(asked), *rows.soft_scopes
+        return self._active.fetch(key, self._find_active, key)
 
     def prior(self) -> "Shields":
         """The same without the findings, but for those on the helpers of an earlier shield."""
@@ -123,7 +127,7 @@ class Shields:
             return seen
         if self._form(number) is not None:
             return None
-        if is_traced(rows.codes):
+        if is_traced(rows.codes) and rows.complete is None:
             seen = self._seen(problem, rows, hopeful=True)
         left = problem.volume
         for variable in seen.columns:
@@ -149,8 +153,9 @@ class Shields:
         column = {node: place for place, node in enumerate(rows.columns) if node not in fixed}
         variables = [variable for variable, node in enumerate(shield) if node in column]
         if is_traced(rows.codes) and not hopeful:
-            variables, codes = [], np.zeros((rows.length, 0), np.int8)
-        else:
+            variables = [v for v in variables if shield[v] in (rows.complete or ())]
+        codes = np.zeros((rows.length, 0), np.int8)
+        if variables:
             codes = rows.codes[:, np.array([column[shield[v]] for v in variables], int)]
         if not is_traced(codes) and not (full := codes.min(axis=0, initial=0) >= 0).all():
             variables, codes = np.compress(full, variables).tolist(), codes[:, full]
@@ -158,7 +163,7 @@ class Shields:
         if found:
             states = np.tile(np.array(list(found.values()), np.int32), (rows.length, 1))
             codes = namespace(codes).hstack([codes, states])
-        return Rows((*variables, *found), codes)
+        return Rows((*variables, *found), codes, complete=frozenset((*variables, *found)))
 
     def _graph(
         self, groups: tuple[int, ...], given: dict[int, tuple[int, ...]], options: Options

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.graph import NO_EVIDENCE, Factor, FactorGraph, Rows, Scope
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, Factor, Rows, Scope
 from jaxshield.errors import TooLarge
 from jaxshield.shielding.blocks import by_block, split_count
 from jaxshield.shielding.counter import add_table_counter
-from jaxshield.shielding.gadget import Gadget, constant
+from jaxshield.shielding.gadget import Gadget
 from jaxshield.shielding.problem import MASS, MOST_STATES, UNCOMPILED, Problem
 from jaxshield.shielding.rules import Tally
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.tracing import Array, constant, is_traced, namespace, unpack
 
 SMALL = 2**12
 """Joint states of the shield nodes, up to which f is simply enumerated."""
@@ -117,6 +118,6 @@ def _always_satisfiable(problem: Problem) -> Array:
     for scope, table, _ in problem.tables:
         axes = tuple([axis for axis, variable in enumerate(scope) if variable < problem.inputs])
         own = tuple([variable for variable in scope if variable >= problem.inputs])
-        factors.append(Factor(own, constant(table).min(axis=axes)))
+        factors.append(Factor(own, constant(unpack(table)).min(axis=axes)))
     graph = FactorGraph(problem.constraint.sizes, factors)
     return solve(graph, NO_EVIDENCE, MASS, UNCOMPILED).log_mass[0] > -np.inf

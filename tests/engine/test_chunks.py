@@ -1,18 +1,18 @@
 import numpy as np
 
 import jaxshield as js
-from jaxshield.engine.runners import NumpyRunner
+from jaxshield.engine.runtime import solver
 from tests import oracle
 
 
 def test_complete_rows_are_not_run_one_by_one(monkeypatch):
-    chunks, run_chunk = [], NumpyRunner.run_chunk
+    chunks, run_chunk = [], solver._on_numpy
 
-    def spy(runner, graph, rows, worker):
+    def spy(setup, graph, number, rows):
         chunks.append(rows.length)
-        return run_chunk(runner, graph, rows, worker)
+        return run_chunk(setup, graph, number, rows)
 
-    monkeypatch.setattr(NumpyRunner, "run_chunk", spy)
+    monkeypatch.setattr(solver, "_on_numpy", spy)
     net = oracle.random_network(0)
     js.log_evidence(net, js.Cases(net.names, np.zeros((2000, len(net)), int)), backend="numpy")
     assert sum(chunks) == 2000 and len(chunks) < 100

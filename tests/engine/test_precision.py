@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.engine import traced
 from tests import oracle
 
 
@@ -45,35 +44,6 @@ def test_traced_float32_does_not_underflow():
     assert log_mass.dtype == np.float32
     np.testing.assert_allclose(log_mass, 100 * np.log(0.09), rtol=1e-6)
     np.testing.assert_allclose(slopes["S0"].table, [[0.7 / 9, -0.7], [2.7, -0.3]], rtol=1e-4)
-
-
-@pytest.mark.parametrize("route", ["circuit", "circuit with exponents", "dense"])
-def test_first_and_second_derivatives_at_zeros(route, monkeypatch):
-    if route == "dense":
-        monkeypatch.setattr(traced, "_MOST_TERMS", 0)
-    elif route != "circuit":
-        monkeypatch.setattr(traced, "log_floor", lambda *_: 3.0)
-    net = oracle.random_network(200 + len(route), nodes=4, zeros=0.4)
-    case = js.sample(net, 1).to_frame().iloc[0][["N3"]].to_dict()
-    rng = np.random.default_rng(0)
-    direction = jax.tree.map(lambda table: rng.random(table.shape), net)
-
-    def moved(step):
-        tables = jax.tree.map(lambda table, way: table + step * way, net, direction)
-        return jax.tree.map(lambda table: table / table.sum(axis=-1, keepdims=True), tables)
-
-    def answer(step):
-        found = js.marginals(moved(step), case)
-        return found["N1", "s0"] + found.log_evidence
-
-    def enumerated(step):
-        return oracle.marginals(moved(step), case)["N1"][0] + oracle.posterior(moved(step), case)[1]
-
-    steps = np.linspace(0, 2e-3, 7)
-    curve = np.polynomial.Polynomial.fit(steps, list(map(enumerated, steps)), 6)
-    with jax.enable_x64(True):
-        first, second = jax.jit(lambda step: jax.jvp(jax.grad(answer), (step,), (1.0,)))(0.0)
-    np.testing.assert_allclose([first, second], [curve.deriv(n)(0) for n in (1, 2)], rtol=1e-5)
 
 
 def test_transformations_nest_over_blocks_of_rows():

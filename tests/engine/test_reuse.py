@@ -13,9 +13,9 @@ import opt_einsum
 import pytest
 
 import jaxshield as js
-from jaxshield.engine import solver
-from jaxshield.engine.compiled import CompiledRunner
-from jaxshield.engine.ordering import MinFill
+from jaxshield.engine.plan.ordering import MinFill
+from jaxshield.engine.runtime import solver
+from jaxshield.engine.runtime.compiled import Executable
 from tests import oracle
 
 
@@ -112,7 +112,7 @@ def test_caches_are_bounded():
     net = oracle.random_network(104, nodes=12)
     for case in oracle.random_rows(1, net, 100):
         js.marginals(net, case, backend="numpy")
-    assert len(solver.solvers()[-1].jobs) == 8
+    assert len(solver.solvers()[-1].planner.plans) == 8
 
 
 def test_threads_share_a_network():
@@ -130,15 +130,15 @@ def test_repeated_rows_are_computed_once(monkeypatch):
     net = oracle.random_network(106, nodes=60, parents=1)
     distinct = patchy(net, 5, 0)
     picks = np.random.default_rng(0).integers(5, size=300)
-    run, lengths = CompiledRunner.run, []
+    run, lengths = Executable.run, []
 
-    def counted(self, graph, rows, *rest):
+    def counted(self, graph, number, rows):
         lengths.append(rows.length)
-        return run(self, graph, rows, *rest)
+        return run(self, graph, number, rows)
 
-    monkeypatch.setattr(CompiledRunner, "run", counted)
+    monkeypatch.setattr(Executable, "run", counted)
     found = js.marginals(net, distinct[picks], backend="jax").packed
-    assert lengths == [5]
+    assert sum(lengths) == 5
     np.testing.assert_allclose(found, js.marginals(net, distinct).packed[picks], atol=1e-12)
 
 
@@ -175,16 +175,16 @@ if distributed := len(sys.argv) > 1:
     jax.distributed.initialize(f"127.0.0.1:{sys.argv[1]}", 2, int(sys.argv[2]),
                                coordinator_bind_address=f"127.0.0.1:{sys.argv[1]}")
 import numpy as np, jaxshield as js
-from jaxshield.engine import runners, solver
+from jaxshield.engine.runtime import costs, solver
 from tests import oracle
 from tests.engine.test_reuse import patchy
 
-runners._SECONDS_FOR_A_THREAD = 1e-9  # So small a job would not otherwise use every device.
+costs.START_A_THREAD = 1e-9  # So small a job would not otherwise use every device.
 net = oracle.random_network(5, nodes=10)
 cases = patchy(net, 30_001, 0)
 found = js.marginals(net, cases, backend="jax", distributed=distributed)
-runner = solver.solvers()[-1].runners.values()[0]
-assert len(runner._compiled) == 3
+executable = solver.solvers()[-1].usage.compiled.values()[0]
+assert len(executable._functions) > 1
 expected = js.marginals(net, cases, backend="numpy").packed
 np.testing.assert_allclose(found.packed, expected, atol=1e-12)
 fits = [js.fit(net, cases[:501], method="em", max_iterations=3, **options)

@@ -5,22 +5,22 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.engine.circuit import Circuit
-from jaxshield.engine.circuit_runners import Blocking, circuit_runner
-from jaxshield.engine.compiled import DenseRunner
-from jaxshield.engine.dispatch import Dispatch
-from jaxshield.engine.footprint import economise
-from jaxshield.engine.graph import Factor, Rows, Task
-from jaxshield.engine.job import Job, Layout
+from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.options import Options
-from jaxshield.engine.runners import NumpyRunner, Precision
+from jaxshield.engine.plan.memory import economise
+from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.runtime.costs import Setup
+from jaxshield.engine.runtime.machine import this_machine
+from jaxshield.engine.runtime.route import Call, Route
+from jaxshield.engine.runtime.slicing import row_seeds
+from jaxshield.engine.runtime.solver import solver_for
 from jaxshield.engine.solve import solve
-from jaxshield.engine.solver import solver_for
-from jaxshield.shielding.lowering import lower
+from jaxshield.engine.types import RowFactors, Rows, Task
+from jaxshield.lowering.graphs import lower
+from jaxshield.modes import default_platform
 from tests import oracle
 
 PLAIN, WIDE = Precision("float64"), Precision("float64", wide=True)
-ROOMY = 2**30
 
 
 class Problem:
@@ -36,8 +36,11 @@ class Problem:
         columns = rng.permutation(9)[:5]
         codes = rng.integers(0, sizes[columns], (rows, 5))
         codes[:, 2:][rng.random((rows, 3)) < 0.6] = -1
-        soft = (Factor((4,), rng.random((rows, sizes[4]))),) if seed % 3 == 0 else ()
-        weights, seeds = rng.random(rows), np.arange(rows)
+        self.likelihood = rng.random((rows, sizes[4])) if seed % 3 == 0 else None
+        soft, log = (), bool(seed % 2)
+        if self.likelihood is not None:
+            soft = (RowFactors.of((4,), np.log(self.likelihood) if log else self.likelihood, log),)
+        weights, seeds = rng.random(rows), row_seeds(rng, rows)
         self.rows = Rows(tuple(columns.tolist()), codes, soft, weights, seeds)
         self.graph = lower(net, self.rows, range(9)).graph
         self.tables = np.stack([self.table(net, row) for row in range(rows)])
@@ -48,13 +51,22 @@ class Problem:
         table = oracle.enter(
             net, oracle.joint(net), {net.names[v]: f"s{c}" for v, c in seen if c >= 0}
         )
-        for (variable,), weights, _ in self.rows.soft:
-            table = table * oracle.spread(net, [net.names[variable]], weights[row])
+        if self.likelihood is not None:
+            table = table * oracle.spread(net, [net.names[4]], self.likelihood[row])
         return table
 
-    def job(self, task, **settings):
-        layout = Layout.of(self.rows, solver_for(self.graph, task, None).unsliceable)
-        return Job(self.graph.skeleton, task, layout, **{"worth": 1e-3, **settings})
+    def call(self, task, precision=PLAIN):
+        solver = solver_for(self.graph, task, None)
+        pattern = solver.planner.pattern(self.rows)
+        return solver, Call(solver.planner, self.rows, pattern, precision, Options())
+
+    def plan(self, task, **settings):
+        pattern = self.call(task)[1].pattern
+        return Plan(self.graph.structure, task, pattern, **{"worth": 1e-3, **settings})
+
+    def follow(self, setup, **route):
+        solver, call = self.call(setup.plan.task, setup.precision)
+        return solver.follow(self.graph, call, Route(setup, 0, "", **route), this_machine())
 
     def check_mass(self, log_mass, mass):
         possible = mass > 0
@@ -73,7 +85,7 @@ class Problem:
         shares = np.divide(self.rows.weights, self.mass, where=self.mass > 0, out=0 * self.mass)
         counts = np.tensordot(shares, self.tables, 1)
         for number, (scope, table, _) in enumerate(self.graph.factors):
-            found = self.graph.skeleton.part(result.values, number) * table
+            found = self.graph.structure.part(result.values, number) * table
             np.testing.assert_allclose(found, np.einsum(counts, range(9), scope), atol=1e-9)
 
     def check_best(self, task, result):
@@ -85,57 +97,40 @@ class Problem:
         np.testing.assert_allclose(reached, best, rtol=1e-9)
 
 
-def circuit(precision, lanes, platform="cpu"):
+def kernel(name, precision, lanes, **settings):
+    platform = default_platform() if name in ("tiled", "dense") else "cpu"
+
     def run(problem, task):
-        graph = problem.graph
-        built = Circuit(problem.job(task), 1e6)
-        blocking = Blocking(built.slots, built.terms, precision, platform, lanes)
-        runner = circuit_runner(built, blocking, precision.floor(graph))
-        return runner.run(graph, problem.rows, ROOMY, False)
-
-    return run
-
-
-def on_numpy(precision, memory=ROOMY, **settings):
-    def run(problem, task):
-        runner = NumpyRunner(problem.job(task, **settings), precision, memory)
-        return runner.run(problem.graph, problem.rows, ROOMY, False)
+        plan = problem.plan(task, **settings)
+        return problem.follow(Setup(name, plan, precision, platform, lanes, terms=1, slots=1))
 
     return run
 
 
 def recomputing(precision):
     def run(problem, task):
-        job = problem.job(task)
-        economise(job, memory=1)
-        assert job.recomputed
-        return NumpyRunner(job, precision, ROOMY).run(problem.graph, problem.rows, ROOMY, False)
+        plan = problem.plan(task)
+        economise(plan, memory=1)
+        assert plan.recomputed
+        return problem.follow(Setup("numpy", plan, precision, lanes=64))
 
     return run
 
 
-def dispatch(problem, task, precision=PLAIN):
-    return Dispatch(problem.graph, solver_for(problem.graph, task, None), precision, Options())
-
-
 def by_pattern(problem, task):
-    return dispatch(problem, task).run_by_pattern(problem.rows, problem.job(task), 0)
+    return problem.follow(Setup("numpy", problem.plan(task), PLAIN), by_pattern=True)
 
 
 def sliced(precision):
     def run(problem, task):
-        free = set(range(9)) - solver_for(problem.graph, task, None).unsliceable - {4}
+        solver, call = problem.call(task, precision)
+        free = set(range(9)) - solver.planner.unsliceable - {4}
         if task.kind == "max":
             free &= {variable for (variable,) in task.outputs}
-        cut = tuple(sorted(free - problem.job(task).layout.sliced)[:3])
-        return dispatch(problem, task, precision).run_cut(problem.job(task), cut, problem.rows)
+        cut = tuple(sorted(free - call.pattern.sliced)[:3])
+        return solver.run_cut(problem.graph, call, problem.plan(task), cut)
 
     return run
-
-
-def compiled_dense(problem, task):
-    runner = DenseRunner(problem.job(task), PLAIN, -600, jax.default_backend(), 8, ROOMY)
-    return runner.run(problem.graph, problem.rows, ROOMY, False)
 
 
 def traced(problem, task):
@@ -145,12 +140,12 @@ def traced(problem, task):
 
 
 UNCOMPILED = {
-    "numpy": on_numpy(PLAIN),
-    "numpy, unpruned": on_numpy(PLAIN, worth=0),
-    "numpy, a row at a time": on_numpy(PLAIN, memory=1),
-    "numpy, wide": on_numpy(WIDE),
-    "numpy, wide, a row at a time": on_numpy(WIDE, memory=1),
-    "opt_einsum's greedy": on_numpy(PLAIN, optimize="greedy"),
+    "numpy": kernel("numpy", PLAIN, 64),
+    "numpy, unpruned": kernel("numpy", PLAIN, 8, worth=0),
+    "numpy, a row at a time": kernel("numpy", PLAIN, 1),
+    "numpy, wide": kernel("numpy", WIDE, 64),
+    "numpy, wide, a row at a time": kernel("numpy", WIDE, 1),
+    "opt_einsum's greedy": kernel("numpy", PLAIN, 64, optimize="greedy"),
     "recomputing": recomputing(PLAIN),
     "recomputing, wide": recomputing(WIDE),
     "by pattern": by_pattern,
@@ -159,14 +154,16 @@ UNCOMPILED = {
     "default": lambda problem, task: solve(problem.graph, problem.rows, task),
 }
 CIRCUITS = {
-    "one lane": circuit(PLAIN, 1),
-    "lanes": circuit(PLAIN, 16, jax.default_backend()),
-    "wide, one lane": circuit(WIDE, 1),
-    "wide": circuit(WIDE, 8, jax.default_backend()),
+    "serial, one lane": kernel("serial", PLAIN, 1),
+    "serial": kernel("serial", PLAIN, 16),
+    "serial, wide, two lanes": kernel("serial", WIDE, 2),
+    "serial, wide": kernel("serial", WIDE, 8),
+    "tiled": kernel("tiled", PLAIN, 16),
+    "tiled, wide": kernel("tiled", WIDE, 32),
 }
 OTHERS = {
     "backend jax": lambda p, task: solve(p.graph, p.rows, task, Options(backend="jax")),
-    "compiled dense": compiled_dense,
+    "compiled dense": kernel("dense", PLAIN, 8),
     "traced": traced,
 }
 ROUTES = UNCOMPILED | CIRCUITS | OTHERS
@@ -191,7 +188,7 @@ def test_derivatives(route):
 
 
 @pytest.mark.parametrize("scope", [range(9), (6, 1, 3)])
-@pytest.mark.parametrize("route", [*UNCOMPILED, "backend jax"])
+@pytest.mark.parametrize("route", [*UNCOMPILED, *CIRCUITS, "backend jax", "traced"])
 def test_best_states(route, scope):
     task = Task("max", tuple((variable,) for variable in scope))
     for problem in problems(route):

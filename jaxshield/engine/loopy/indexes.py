@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.graph import Scope, Skeleton
+from jaxshield.engine.graph import GraphStructure
+from jaxshield.engine.types import Scope
 from jaxshield.tracing import Array
 
 
@@ -53,13 +54,13 @@ class Indexes(NamedTuple):
     constant_places: Array
 
 
-def indexes_of(skeleton: Skeleton) -> Indexes:
+def indexes_of(structure: GraphStructure) -> Indexes:
     """The index arrays of a graph. Factors of one shape are handled together."""
-    sizes, starts = np.array(skeleton.sizes, int), np.array(skeleton.starts)
+    sizes, starts = np.array(structure.sizes, int), np.array(structure.starts)
     variables = Groups.of(sizes)
     alike: dict[Scope, list[int]] = defaultdict(list)
-    for factor, scope in enumerate(skeleton.scopes):
-        alike[tuple([skeleton.sizes[variable] for variable in scope])].append(factor)
+    for factor, scope in enumerate(structure.scopes):
+        alike[tuple([structure.sizes[variable] for variable in scope])].append(factor)
 
     none = np.zeros(0, int)
     parts: dict[str, list[np.ndarray]] = defaultdict(lambda: [none])
@@ -67,7 +68,7 @@ def indexes_of(skeleton: Skeleton) -> Indexes:
     used = 0
     for shape in sorted(alike, key=len):
         factors = alike[shape]
-        scopes = np.array([skeleton.scopes[factor] for factor in factors], int)
+        scopes = np.array([structure.scopes[factor] for factor in factors], int)
         places = starts[factors, None] + np.arange(np.prod(shape, dtype=int))
         if not shape:
             parts["constants"].append(places.ravel())
@@ -75,7 +76,7 @@ def indexes_of(skeleton: Skeleton) -> Indexes:
             parts["single states"].append((variables.starts[scopes] + np.arange(*shape)).ravel())
             parts["single places"].append(places.ravel())
         else:
-            which, position = skeleton.nonzero[places].nonzero()
+            which, position = structure.nonzero[places].nonzero()
             within = np.stack(np.unravel_index(position, shape)) + Groups.of(shape).starts[:, None]
             entry_slots[len(shape)].append(used + which * sum(shape) + within)
             parts["places"].append(places[which, position])

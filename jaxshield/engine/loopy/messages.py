@@ -6,6 +6,7 @@ every message, which leaves the beliefs as they would be and never takes -inf fr
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,16 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshield.engine.cache import Cache
-from jaxshield.engine.graph import FactorGraph, Rows, Skeleton
+from jaxshield.engine.graph import FactorGraph, GraphStructure
 from jaxshield.engine.loopy.core import core
 from jaxshield.engine.loopy.indexes import Groups, Indexes, indexes_of
-from jaxshield.engine.memory import default_limit
 from jaxshield.engine.options import Options
-from jaxshield.engine.runners import CORES, in_threads
+from jaxshield.engine.runtime.cache import Cache
+from jaxshield.engine.runtime.chunks import in_threads
+from jaxshield.engine.runtime.machine import this_machine
+from jaxshield.engine.types import Rows
 from jaxshield.errors import TooLarge
+from jaxshield.modes import default_platform, numpy_rules, own_settings
 from jaxshield.progress import progress_bar
-from jaxshield.tracing import Array, is_traced
+from jaxshield.tracing import Array, is_traced, namespace
 
 DAMPING = 0.3
 MAX_ITERATIONS = 500
@@ -55,16 +58,16 @@ class Beliefs(NamedTuple):
 
 @dataclass
 class Layout:
-    """What graphs with one skeleton share."""
+    """What graphs with one structure share."""
 
     indexes: Indexes
     enough: int
     spent: float = 0.0
 
     @staticmethod
-    def of(skeleton: Skeleton) -> "Layout":
-        looped, rounds = core([set(scope) for scope in skeleton.scopes])
-        return Layout(indexes_of(skeleton), 0 if looped else 2 * rounds + 1)
+    def of(structure: GraphStructure) -> "Layout":
+        looped, rounds = core([set(scope) for scope in structure.scopes])
+        return Layout(indexes_of(structure), 0 if looped else 2 * rounds + 1)
 
     @property
     def nbytes(self) -> int:
@@ -86,26 +89,25 @@ def propagate(graph: FactorGraph, rows: Rows, schedule: Schedule, options: Optio
 
     A row stops when it has converged, so its answer does not depend on the rows beside it.
     """
-    layout = graph.memo.fetch("loopy", _LAYOUTS.fetch, graph.skeleton, Layout.of, graph.skeleton)
+    layout = graph.memo.fetch("loopy", _LAYOUTS.fetch, graph.structure, Layout.of, graph.structure)
     indexes = layout.indexes
-    if graph.traced or any(map(is_traced, [rows.codes, *(soft.table for soft in rows.soft)])):
-        entries, own, constant = _logs(jnp, indexes, graph)
-        start = _enter(jnp, indexes, graph, own, rows)
-        found = _run_traced(indexes, entries, start, layout.settle(schedule, start.dtype))
-        return found._replace(log_mass=found.log_mass + constant)
+    if graph.traced or rows.traced:
+        with numpy_rules():
+            entries, own, constant = _logs(jnp, indexes, graph)
+            start = _enter(jnp, indexes, graph, own, rows)
+            found = _run_traced(indexes, entries, start, layout.settle(schedule, start.dtype))
+            return found._replace(log_mass=found.log_mass + constant)
 
     dtype, terms = options.dtype, len(indexes.terms) + len(indexes.heard)
     schedule = layout.settle(schedule, dtype)
-    with np.errstate(divide="ignore"):
-        entries, own, constant = graph.memo.fetch("loopy logs", _logs, np, indexes, graph)
+    entries, own, constant = graph.memo.fetch("loopy logs", _logs, np, indexes, graph)
     entries = entries.astype(dtype, copy=False)
     layout.spent += (terms + 3000) * min(rows.length, 1) + terms * rows.length
-    compiled = options.backend == "jax" or (
-        options.backend == "auto" and layout.spent > _TERMS_TO_COMPILE
-    )
-    lanes, threads = _lanes(terms, rows.length, options)
+    pays = options.backend == "auto" and layout.spent > _TERMS_TO_COMPILE
+    compiled = (pays or options.backend == "jax") and this_machine().compiles
+    lanes, threads = _lanes(terms, rows.length, options, compiled)
     if compiled:
-        with jax.enable_x64():
+        with own_settings():
             arrays = graph.memo.fetch(("loopy", dtype), jax.device_put, (indexes, entries))
     result = Beliefs(
         np.empty(rows.length, dtype),
@@ -117,14 +119,14 @@ def propagate(graph: FactorGraph, rows: Rows, schedule: Schedule, options: Optio
     def work(first: int) -> int:
         count = min(lanes, rows.length - first)
         chosen = first + np.arange(lanes if compiled else count) % count
-        with np.errstate(all="ignore"), jax.enable_x64():
+        with np.errstate(all="ignore"), own_settings() if compiled else nullcontext():
             start = _enter(np, indexes, graph, own, rows.take(chosen)).astype(dtype, copy=False)
             if compiled:
                 part = _run_compiled(*arrays, start, schedule)
             else:
                 part = _run_numpy(indexes, entries, start, schedule)
-        for whole, piece in zip(result, part, strict=True):
-            whole[..., first : first + count] = np.asarray(piece)[..., :count]
+            for whole, piece in zip(result, part, strict=True):
+                whole[..., first : first + count] = np.asarray(piece)[..., :count]
         return count
 
     with progress_bar(rows.length, options.progress, 2e-7 * terms * rows.length) as advance:
@@ -134,31 +136,32 @@ def propagate(graph: FactorGraph, rows: Rows, schedule: Schedule, options: Optio
     return result
 
 
-def _lanes(terms: int, rows: int, options: Options) -> tuple[int, int]:
+def _lanes(terms: int, rows: int, options: Options, compiled: bool) -> tuple[int, int]:
     """How many rows run together, one of a few sizes, and how many such chunks at a time."""
-    memory = options.memory_limit or default_limit()
+    memory = options.memory_limit or this_machine().memory
     fitting = int(memory // (terms * _BYTES_A_TERM))
     if not fitting:
         raise TooLarge(
             f"Loopy propagation needs {terms * _BYTES_A_TERM:.3g} bytes for one case, and the "
             f"limit is {memory:.3g}. Raise memory_limit."
         )
-    roomy = 128 * terms <= _TERMS_AT_ONCE or jax.default_backend() != "cpu"
+    roomy = 128 * terms <= _TERMS_AT_ONCE or (compiled and default_platform() != "cpu")
     lanes = 128 if rows >= 128 and roomy else 8 if rows >= 4 else 1
     lanes = lanes if lanes <= fitting else 1
-    return lanes, min(CORES, fitting // lanes)
+    return lanes, min(this_machine().cores, fitting // lanes)
 
 
-def _log(xp: Any, values: Array) -> Array:
+def _log(values: Array) -> Array:
     """ln, with a finite derivative at 0. NaN stays NaN."""
-    if xp is np:
-        return np.log(values)
+    xp = namespace(values)
     return xp.where(values == 0, -np.inf, xp.log(xp.where(values == 0, 1, values)))
 
 
 def _logs(xp: Any, indexes: Indexes, graph: FactorGraph) -> tuple[Array, Array, Array]:
     """ln of the entries, of each state's weight before any message, and of the constant factor."""
-    logs, own = _log(xp, xp.asarray(graph.flat)), np.zeros(len(indexes.variables.owners))
+    traced = [x.vector if x.log else _log(x.vector) for x in graph.traced]
+    logs = xp.concatenate([*traced, _log(graph.values[graph.structure.traced :])])
+    own = np.zeros(len(indexes.variables.owners))
     for variable, state in graph.fixed.items():
         first = indexes.variables.starts[variable]
         own[first : first + graph.sizes[variable]] = -np.inf
@@ -179,12 +182,15 @@ def _enter(xp: Any, indexes: Indexes, graph: FactorGraph, own: Array, rows: Rows
     codes = xp.concatenate([rows.codes.T.astype(np.int32), np.full((1, rows.length), -1, np.int32)])
     seen, state = codes[column[owners]], np.arange(len(owners)) - starts[owners]
     start = xp.where((seen < 0) | (seen == state[:, None]), own[:, None], -np.inf)
-    for (variable,), table, _ in rows.soft:
-        span = slice(starts[variable], starts[variable] + graph.sizes[variable])
+    for block in rows.soft:
+        places = np.add.outer(
+            starts[np.ravel(block.scopes)], np.arange(block.table.shape[2])
+        ).ravel()
+        logs = block.entries.T if block.log else _log(block.entries.T)
         if xp is np:
-            start[span] += np.log(table).T
+            start[places] += logs
         else:
-            start = start.at[span].add(_log(xp, table).T)
+            start = start.at[places].add(logs)
     if is_traced(codes):
         sizes = np.array(graph.sizes)[owners, None]
         start = xp.where(((seen < -1) | (seen >= sizes)).any(axis=0), np.nan, start)
@@ -205,7 +211,7 @@ def _take(xp: Any, values: Array, places: Array) -> Array:
 def _log_sum(xp: Any, logs: Array, groups: Groups) -> Array:
     top = _reduce(xp, logs if xp is np else jax.lax.stop_gradient(logs), groups, largest=True)
     top = xp.where(top == -np.inf, 0, top)
-    return top + _log(xp, _reduce(xp, xp.exp(logs - _take(xp, top, groups.owners)), groups))
+    return top + _log(_reduce(xp, xp.exp(logs - _take(xp, top, groups.owners)), groups))
 
 
 def _minus(xp: Any, left: Array, right: Array) -> Array:

@@ -7,21 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.graph import FactorGraph, Rows
 from jaxshield.engine.options import Options
-from jaxshield.engine.solve import solve
+from jaxshield.engine.types import Rows
 from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.marginals import marginals
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.boundary import run_to_end
 from jaxshield.learn.fitting.descent import Landscape, run_lbfgs
 from jaxshield.learn.fitting.fit import concrete_network
-from jaxshield.learn.fitting.graphs import DERIVATIVES
-from jaxshield.learn.fitting.losses import Loss, Slope
+from jaxshield.learn.fitting.losses import BuiltInLoss, Slope
 from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters, axes_of
 from jaxshield.learn.fitting.result import Stopping
 from jaxshield.learn.fitting.settings import check_tolerance
-from jaxshield.learn.fitting.surfaces import surface_of
 from jaxshield.model.alignment import align, is_labelled
 from jaxshield.model.arrays import ROUNDING, check_rows, check_weights
 from jaxshield.model.findings import given_findings, shown_findings
@@ -67,26 +64,28 @@ class Calibration:
         return "\n  ".join([title, *misses, *given_findings(shown_findings(self.network))])
 
 
-class _Misses(Loss):
+class _Misses(BuiltInLoss):
     """The augmented Lagrangian of the targets. Each row states one, and the last is blank.
 
     A miss is measured between square roots, so that small probabilities count too.
     """
 
     def __init__(self, parameters: Parameters, wanted: np.ndarray, options: Options) -> None:
-        super().__init__(parameters, surface_of(parameters, parameters.given, options), (), options)
+        super().__init__(parameters, parameters.given, options)
         self.roots, self.prices, self.penalty = np.sqrt(wanted), np.zeros(len(wanted)), 100.0
         self.reached = wanted
 
-    def of_graph(self, graph: FactorGraph, rows: Rows) -> tuple[float, np.ndarray, np.ndarray]:
-        logs = solve(graph, rows, DERIVATIVES, self.options).log_mass
+    def __call__(self, values: np.ndarray, rows: Rows) -> Slope:
+        logs, _ = self.masses(values, rows._replace(weights=np.zeros(rows.length)))
         self.reached = np.exp(logs[:-1] - logs[-1])
         roots = np.sqrt(self.reached)
         misses = roots - self.roots
         pulls = (self.prices + self.penalty * misses) * roots / 2
         weighted = rows._replace(weights=np.append(pulls, -pulls.sum()))
-        slopes = solve(graph, weighted, DERIVATIVES, self.options).values
-        return float(misses @ (self.prices + self.penalty * misses / 2)), slopes, 0 * slopes
+        gradient = self.masses(values, weighted)[1].gradient
+        return Slope(
+            float(misses @ (self.prices + self.penalty * misses / 2)), gradient, 0 * values
+        )
 
     def tighten(self, stalled: bool) -> None:
         # At a target of 0 the square root has a kink, which a price would make the search meet.

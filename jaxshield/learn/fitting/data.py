@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.dispatch import distinct_rows
-from jaxshield.engine.graph import Factor, Rows
+from jaxshield.engine.runtime.chunks import merge_repeats
+from jaxshield.engine.types import RowFactors, Rows
 from jaxshield.errors import EvidenceError
 from jaxshield.evidence.cases import check_row_weights
 from jaxshield.evidence.columns import column_of_weights, own_weights
@@ -16,8 +16,6 @@ from jaxshield.evidence.reading import Reading
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import is_traced
-
-_SAMPLED_ROWS = 4096
 
 
 class Data:
@@ -47,7 +45,7 @@ class Data:
                 raise EvidenceError("Only a table can hold a column of weights. Pass an array.")
             ignore, weights = [*one_or_many(ignore), weights], column_of_weights(data, weights)
         columns, codes, _, likelihoods, index = observe(variables, data, ignore)
-        soft = tuple([Factor((variable,), table) for variable, table in likelihoods])
+        soft = tuple([RowFactors.of((variable,), table) for variable, table in likelihoods])
         if is_traced(codes) or any(is_traced(factor.table) for factor in soft):
             raise EvidenceError("fit cannot run under jit, vmap or grad. Use from_logits there.")
         if weights is not None:
@@ -83,21 +81,13 @@ class Data:
     def seen(self) -> set[int]:
         """The nodes that some row says anything about."""
         hard = {node for node, codes in self.column.items() if codes.max(initial=-1) >= 0}
-        return hard.union(*(factor.scope for factor in self.rows.soft))
+        return hard.union(*self.rows.soft_scopes)
 
     @cached_property
     def distinct(self) -> Rows:
         """The weighted rows, with repeats merged if there are many."""
-        return merge_repeats(self.weighted)
-
-
-def merge_repeats(rows: Rows) -> Rows:
-    """Weighted rows with each kind of row once, unless a sample shows that few repeat."""
-    sample = rows.codes[:: rows.length // _SAMPLED_ROWS + 1]
-    if rows.soft or len(distinct_rows(sample)[0]) >= 0.95 * len(sample):
-        return rows
-    first, inverse = distinct_rows(rows.codes)
-    return Rows(rows.columns, _by_column(rows.codes[first]), (), np.bincount(inverse, rows.weights))
+        rows, _ = merge_repeats(self.weighted, 0.95)
+        return rows._replace(codes=_by_column(rows.codes))
 
 
 def _by_column(codes: np.ndarray) -> np.ndarray:

@@ -1,16 +1,16 @@
 """Expectation maximisation, with extrapolated steps that are kept only where they gain."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.graph import FactorGraph, Result, Rows
-from jaxshield.engine.options import Options
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
-from jaxshield.learn.fitting.graphs import DERIVATIVES, Copies, Stack, with_values
+from jaxshield.engine.types import Factor, Rows
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.learn.fitting.result import Run, Stopping
+from jaxshield.lowering.gradients import OnEngine
 
 _STACKED_ROWS = 4096  # Beyond this, a call's overhead is too small to be worth sharing.
 
@@ -31,40 +31,63 @@ class Point(NamedTuple):
         return Point(*(np.where(chosen, a.T, b.T).T for a, b in zip(self, other, strict=True)))
 
 
+class Stack:
+    """Several sets of values in one graph: a variable, given in each row, chooses among them."""
+
+    def __init__(self, single: FactorGraph, rows: Rows, layers: int) -> None:
+        switch, self.log_scale = len(single.sizes), single.log_scale
+        factors = [
+            Factor((switch, *scope), np.stack([table] * layers), conditional)
+            for scope, table, conditional in single.factors
+        ]
+        graph = FactorGraph(
+            (*single.sizes, layers), factors, single.fixed, headroom=single.headroom
+        )
+        self.structure = graph.structure
+        places = np.arange(layers * len(single.values)).reshape(layers, -1)
+        parts = [places[:, span].ravel() for span, _ in single.structure.spans]
+        self.sources = np.concatenate([*parts, places[0, -1:]])
+        """For each value of the stacked graph, its place in the layers' own, end to end."""
+        tiled = rows.take(np.tile(np.arange(rows.length), layers))
+        chosen = np.repeat(np.arange(layers, dtype=np.int32), rows.length)
+        codes = np.vstack([tiled.codes.T, chosen]).T
+        self.rows = tiled._replace(columns=(*rows.columns, switch), codes=codes)
+
+    def __call__(self, derive: OnEngine, entries: list[np.ndarray]) -> tuple[np.ndarray, Any]:
+        """For each layer, the rows' log masses and the gradient by its entries."""
+        values = np.array([derive.whole.values(own) for own in entries])
+        graph = FactorGraph.of_values(self.structure, values.take(self.sources), self.log_scale)
+        log_mass, slopes = solve(graph, self.rows, derive.task, derive.options)
+        values.put(self.sources, slopes)
+        return log_mass.reshape(len(values), -1), map(derive.whole.gradient, values)
+
+
 class Stepper:
     """Steps of EM for several starts at once. `log_total` is ln of the mass without evidence."""
 
     def __init__(
-        self,
-        parameters: Parameters,
-        copies: Copies,
-        rows: Rows,
-        starts: int,
-        log_total: float,
-        options: Options,
+        self, parameters: Parameters, derive: OnEngine, rows: Rows, starts: int, log_total: float
     ) -> None:
-        self.parameters, self.copies, self.rows, self.options = parameters, copies, rows, options
+        self.parameters, self.derive, self.rows, self.log_total = (
+            parameters,
+            derive,
+            rows,
+            log_total,
+        )
         stacked = starts > 1 and starts * rows.length <= _STACKED_ROWS
-        self.stack = Stack(copies.template, rows, starts) if stacked else None
-        self.log_total = log_total
-
-    def _solve(self, template: FactorGraph, flat: np.ndarray, rows: Rows) -> Result:
-        graph = with_values(template, flat, self.copies.template.log_scale)
-        return solve(graph, rows, DERIVATIVES, self.options)
+        self.stack = Stack(derive.whole.like, rows, starts) if stacked else None
 
     def expect(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each start, the log-likelihood and the expected counts."""
-        copies, stack = self.copies, self.stack
-        flats = np.array([copies.flat(own) for own in values])
-        if stack is None:
-            done = [self._solve(copies.template, flat, self.rows) for flat in flats]
-            log_mass, slopes = (np.array(part) for part in zip(*done, strict=True))
+        entries = [self.parameters.entries(own) for own in values]
+        if self.stack is None:
+            log_mass, gradients, _ = zip(
+                *[self.derive(own, self.rows) for own in entries], strict=True
+            )
         else:
-            result = self._solve(stack.template, flats.take(stack.sources), stack.rows)
-            log_mass, slopes = result.log_mass.reshape(len(values), -1), np.zeros_like(flats)
-            slopes.put(stack.sources, result.values)
-        counts = values * np.array([copies.gradient(own) for own in slopes])
-        return ((log_mass - self.log_total) * self.rows.weights).sum(axis=1), counts
+            log_mass, gradients = self.stack(self.derive, entries)
+        counts = values * np.array([self.parameters.gathered(own) for own in gradients])
+        return ((np.asarray(log_mass) - self.log_total) * self.rows.weights).sum(axis=1), counts
 
     def __call__(self, values: np.ndarray) -> Point:
         parameters = self.parameters

@@ -1,5 +1,6 @@
 """A network as unconstrained numbers, for a training loop of the caller's own."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,15 +10,17 @@ import numpy as np
 from jaxshield.errors import ModelError
 from jaxshield.inference.query import check_network
 from jaxshield.learn.fitting.parameters import axes_of, is_soft, with_tables
-from jaxshield.model.alignment import align
+from jaxshield.model.alignment import align, is_labelled
 from jaxshield.model.arrays import as_array
 from jaxshield.model.constraints import Constraint
+from jaxshield.model.entries import Block, Distributions, blocks_of, entries_of
 from jaxshield.model.expansion import fresh_name
 from jaxshield.model.findings import refuse_unconfirmed
 from jaxshield.model.fitted_zeros import fitted_zeros, lifted, marked
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.modes import numpy_rules
+from jaxshield.tracing import Array, Packed, Part, is_traced, join, namespace
 
 _FITTED_ZERO = 1e-15
 """Stands for a zero that a fit produced: too small to matter, yet within an optimiser's reach."""
@@ -31,71 +34,148 @@ def _constraint_keys(net: Network) -> dict[str, int]:
     }
 
 
-def to_logits(net: Network) -> dict[str, Any]:
+def to_logits(net: Network, packed: bool = False) -> Any:
     """The logarithms of a network's numbers: a pytree for optax, which `from_logits` turns back.
 
     Each node's name holds an array in the shape of its table, or for a noisy table a list of one
     array for each link and one for the leak. A node without a table gets zeros. A soft `Constraint`
     at position i of `net.constraints` is under "constraint i". All are finite: a zero that you
     wrote has the logit 0, which `from_logits` ignores, and one that a fit produced has ln(1e-15).
+
+    Args:
+        packed: give one vector, with those arrays end to end in that order. Under `jit` and `grad`
+            a large network then compiles faster, as JAX works on one array and not on hundreds.
     """
     net = check_network(net, "to_logits")
     refuse_unconfirmed(net, "a fit of its logits")
-    net = with_tables(lifted(net, _FITTED_ZERO))
-
-    def logs(array: Array) -> Array:
-        xp = namespace(array)
-        return xp.log(xp.where(array > 0, array, 1.0))
-
-    logits = {
-        name: list(map(logs, jax.tree.leaves(table)))
-        if isinstance(table, NoisyMax)
-        else logs(table)
-        for name, table in zip(net.names, net.tables, strict=True)
-    }
-    for key, position in _constraint_keys(net).items():
-        (table,) = jax.tree.leaves(rule := net.constraints[position])
-        if is_traced(table) or is_soft(rule):
-            logits[key] = logs(table)
-    return logits
+    layout = _Layout.of(net)
+    xp = namespace(layout.entries)
+    logits = xp.log(xp.where(layout.entries > 0, layout.entries, 1.0))
+    if packed:
+        return logits[layout.places(layout.learned)]
+    found = {}
+    for key in layout.learned:
+        arrays = [logits[span].reshape(shape) for _, span, shape in layout.blocks[key]]
+        noisy = key in layout.net and isinstance(layout.net[key].table, NoisyMax)
+        found[key] = arrays if noisy else arrays[0]
+    return found
 
 
-def from_logits(net: Network, logits: Mapping[str, Any]) -> Network:
+def from_logits(net: Network, logits: Any) -> Network:
     """The network whose rows are the softmax of `logits`. Works under `jit`, `vmap` and `grad`.
+
+    Traced logits reach a query as logarithms, so no probability is too small for float32.
 
     Args:
         net: gives the structure, the zeros that you wrote, which stay 0, and the tables that
             `logits` leaves out.
-        logits: some or all of what `to_logits` returns. Weights of constraints are `exp(logits)`.
-            A Series, frame or dictionary in place of an array is read by its labels.
+        logits: what `to_logits` returns: the packed vector, or some or all of the dictionary.
+            Weights of constraints are `exp(logits)`. A Series, frame or dictionary in place of an
+            array is read by its labels.
     """
     net = check_network(net, "from_logits")
-    if not isinstance(logits, Mapping):
-        raise ModelError("from_logits takes {name: array}, as to_logits returns it.")
-    filled, keys = with_tables(lifted(net, _FITTED_ZERO)), _constraint_keys(net)
-    tables, rules = list(net.tables), list(net.constraints)
-    zeros = fitted_zeros(net)
-    for key, given in logits.items():
-        what = f"The logits of {key!r}"
-        if key in keys:
-            rule = rules[keys[key]]
-            arrays = _arrays([given], [rule.nodes], net, what)
-            rules[keys[key]] = _rebuild(rule, arrays, key, normalise=False)
+    layout = _Layout.of(net)
+    keys, vector = layout.read(logits)
+    old = layout.entries[layout.places(keys)]
+    with numpy_rules(), np.errstate(invalid="ignore", over="ignore"):
+        xp, nodes = namespace(vector, old), [key for key in keys if key in net]
+        logs = xp.where(old > 0, vector, -np.inf)
+        shapes = [block.shape for key in nodes for block in layout.blocks[key]]
+        size = sum(map(math.prod, shapes))
+        if size:
+            logs = xp.concatenate([Distributions.of(shapes).log_softmax(logs[:size]), logs[size:]])
+        source = np.exp(logs) if xp is np else Packed(logs, True, None if net.traced else old > 0)
+
+    tables, rules, zeros, start = (
+        list(net.packed_tables),
+        list(net.constraints),
+        fitted_zeros(net),
+        0,
+    )
+    for key in keys:
+        first, arrays = start, []
+        for _, _, shape in layout.blocks[key]:
+            span = slice(start, start := start + math.prod(shape))
+            arrays.append(
+                source[span].reshape(shape) if xp is np else Part(source, span.start, shape)
+            )
+        if key not in net:
+            rules[layout.rules[key]] = jax.tree.structure(rules[layout.rules[key]]).unflatten(
+                arrays
+            )
             continue
-        table = filled.tables[number := net.variables.number(key)]
-        name, parents = net.names[number], net.nodes[number].parents
-        if isinstance(table, NoisyMax) and isinstance(given, Iterable):
-            arrays = _arrays(given, [*[(parent, name) for parent in parents], (name,)], net, what)
-        else:
-            arrays = _arrays([given], [(*parents, name)], net, what)
-        tables[number] = _rebuild(table, arrays, key, normalise=True)
-        if not any(map(is_traced, made := jax.tree.leaves(tables[number]))):
-            # A finite logit that underflows is the work of an optimiser, not a written zero.
-            parts = zip(made, arrays, jax.tree.leaves(table), strict=True)
-            lost = [(new == 0) & np.isfinite(own) & (old > 0) for new, own, old in parts]
-            zeros[number] = np.concatenate(lost, axis=None)
-    rebuilt = Network.tree_unflatten(net.structure, (tuple(tables), tuple(rules)))
-    return marked(rebuilt, zeros).checked()
+        number = net.variables.numbers[key]
+        tables[number] = jax.tree.structure(layout.net.tables[number]).unflatten(arrays)
+        if xp is np:  # A finite logit that underflows is an optimiser's work, not a written zero.
+            zeros[number] = (source[first:start] == 0) & np.isfinite(logs[first:start])
+    if xp is not np:
+        return Network.of_parts(net.structure, tuple(tables), tuple(rules))
+    return marked(
+        Network.tree_unflatten(net.structure, (tuple(tables), tuple(rules))), zeros
+    ).checked()
+
+
+class _Layout:
+    """Where the logits of each node and constraint lie among a network's entries.
+
+    Attributes:
+        net: the network with all its tables, and with fitted zeros lifted.
+        learned: the keys that `to_logits` gives.
+    """
+
+    def __init__(self, net: Network) -> None:
+        self.net = net = with_tables(lifted(net, _FITTED_ZERO))
+        self.rules, self.entries = _constraint_keys(net), entries_of(net)
+        self.blocks: dict[str, list[Block]] = {}
+        rules = iter(self.rules)
+        for block in blocks_of(net):
+            key = next(rules) if block.node is None else net.names[block.node]
+            self.blocks.setdefault(key, []).append(block)
+        soft = [
+            key
+            for key, position in self.rules.items()
+            if is_traced(*jax.tree.leaves(net.constraints[position]))
+            or is_soft(net.constraints[position])
+        ]
+        self.learned = [*net.names, *soft]
+
+    @staticmethod
+    def of(net: Network) -> "_Layout":
+        layout = net.memo.get("logits") or _Layout(net)
+        return layout if net.traced else net.memo.setdefault("logits", layout)
+
+    def places(self, keys: list[str]) -> np.ndarray:
+        return np.r_[
+            (slice(0), *[block.span for key in keys for block in self.blocks[key]])
+        ].astype(int)
+
+    def read(self, logits: Any) -> tuple[list[str], Array]:
+        """The keys that some logits have, nodes first, and their arrays end to end."""
+        if not isinstance(logits, Mapping):
+            size = len(self.places(self.learned))
+            if is_labelled(logits) or (vector := as_array(logits, "The logits")).shape != (size,):
+                raise ModelError(
+                    "from_logits takes what to_logits returns: {name: array}, or with packed=True "
+                    f"one array of shape ({size},)."
+                )
+            return self.learned, vector
+        net, found = self.net, {}
+        for key, given in logits.items():
+            if key in self.rules:
+                given, scopes = [given], [net.constraints[self.rules[key]].nodes]
+            elif isinstance((node := net[key]).table, NoisyMax) and isinstance(given, Iterable):
+                key, scopes = node.name, [*[(p, node.name) for p in node.parents], (node.name,)]
+            else:
+                key, given, scopes = node.name, [given], [(*node.parents, node.name)]
+            found[key] = arrays = _arrays(given, scopes, net, f"The logits of {key!r}")
+            shapes, wanted = ([x.shape for x in some] for some in (arrays, self.blocks[key]))
+            if shapes != wanted:
+                raise ModelError(
+                    f"The logits of {key!r} have the shapes {shapes}. They need those of its "
+                    f"numbers, {wanted}, as to_logits returns them."
+                )
+        keys = [key for key in self.blocks if key in found]
+        return keys, join([array for key in keys for array in found[key]])
 
 
 def _arrays(
@@ -106,24 +186,3 @@ def _arrays(
     if len(arrays) == len(scopes):
         arrays = [align(a, axes_of(net, s), what) for a, s in zip(arrays, scopes, strict=True)]
     return [as_array(array, what) for array in arrays]
-
-
-def _rebuild(tree: Any, arrays: list[Array], key: str, normalise: bool) -> Any:
-    leaves, treedef = jax.tree.flatten(tree)
-    shapes, wanted = ([array.shape for array in some] for some in (arrays, leaves))
-    if shapes != wanted:
-        raise ModelError(
-            f"The logits of {key!r} have the shapes {shapes}. They need those of its numbers, "
-            f"{wanted}, as to_logits returns them."
-        )
-    made = []
-    for logits, leaf in zip(arrays, leaves, strict=True):
-        xp = namespace(logits, leaf)
-        logits = xp.where(leaf > 0, logits, -np.inf)
-        if normalise:
-            with np.errstate(invalid="ignore"):
-                weights = xp.exp(logits - logits.max(axis=-1, keepdims=True))
-            made.append(weights / weights.sum(axis=-1, keepdims=True))
-        else:
-            made.append(xp.exp(logits))
-    return jax.tree.unflatten(treedef, made)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import jax
 
-from jaxshield.engine.memory import default_limit
 from jaxshield.engine.options import Options
+from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.errors import TooLarge
 from jaxshield.model.network import Network
 

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshield.engine.graph import Rows
+from jaxshield.engine.types import Rows
 from jaxshield.learn.fitting.descent import Advance, Landscape
-from jaxshield.learn.fitting.losses import Loss, Slope, arrays_of, with_arrays
+from jaxshield.learn.fitting.losses import Loss, Slope
 from jaxshield.learn.fitting.result import Run, Stopping
+from jaxshield.lowering.gradients import arrays_of, with_arrays
+from jaxshield.modes import own_settings
 from jaxshield.tracing import Array
 
 
@@ -41,7 +43,7 @@ class OptaxDescent:
         weights = xp.exp(xp.clip(logits, -200, 200)) * parameters.free
         if xp is np:
             return parameters.lifted(parameters.normalised(weights, parameters.given))
-        sums = jax.ops.segment_sum(weights, parameters.row_of, len(weights))[parameters.row_of]
+        sums = parameters.sums(weights)
         return jnp.where(sums > 0, weights / jnp.where(sums > 0, sums, 1), parameters.given)
 
     def _traced_update(
@@ -77,13 +79,13 @@ class OptaxDescent:
         slope = whole.start(values)
         best, history, gains = (values, slope), [-slope.value], [np.inf, whole.gain(values, slope)]
         logits, pace = np.log(np.where(self.parameters.free, values, 1)), 1.0
-        with jax.enable_x64(True):
+        with own_settings():
             state = self.optimizer.init(jnp.asarray(logits))
         while len(history) <= stopping.iterations and not stopping.done(gains[-1], gains[-2]):
             for batch in self._batches():
                 local = self._landscape(batch, self.share)(values) if self.batch_size else slope
                 mean = local.value / self.total, values * local.gradient / self.total
-                with jax.enable_x64(True):
+                with own_settings():
                     step, state = self._update(logits, state, *mean, arrays_of(batch))
                 logits = logits + pace * np.asarray(step)
                 if not np.isfinite(logits).all():

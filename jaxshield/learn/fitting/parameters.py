@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxshield.errors import ModelError, OptionError, TooLarge, listing
+from jaxshield.lowering.gradients import traced_network
 from jaxshield.model.alignment import align, is_labelled, is_pandas
 from jaxshield.model.arrays import check_weights
 from jaxshield.model.constraints import AnyConstraint, Constraint
+from jaxshield.model.entries import Block, Distributions, blocks_of
 from jaxshield.model.fitted_zeros import fitted_zeros, marked
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.tracing import Array
+from jaxshield.tracing import Array, Packed
 
 TINY = 1e-100
 """Stands for 0 in a free entry during a fit: compiled code is only reused for the same zeros."""
@@ -24,16 +26,6 @@ NEGLIGIBLE = 1e-50
 """A count or an entry below this is a trace of the `TINY` that stood for 0."""
 
 MOST_ENTRIES = 10**8
-
-
-class Block(NamedTuple):
-    """One array of the network: a table, a link or leak of a noisy table, or weights."""
-
-    node: int | None
-    """None for the weights of a constraint."""
-    span: slice
-    """Its place in the vector. Tied tables share one."""
-    shape: tuple[int, ...]
 
 
 def is_soft(rule: AnyConstraint) -> bool:
@@ -68,7 +60,7 @@ class Parameters:
     The arguments are those of `fit`.
 
     Attributes:
-        blocks: one for each leaf of the network as a pytree.
+        blocks: one for each leaf of the network as a pytree. Tied tables share a span.
         of_node: each node's blocks.
         given: the values in the network, uniform where it has no table.
         free: the entries that may move: not frozen, and not zeros that the user wrote.
@@ -93,7 +85,7 @@ class Parameters:
             rule.nodes not in held and (is_soft(rule) if learn_weights is None else learn_weights)
             for rule in rules
         )
-        size = len(self.row_of)
+        size = int(self.rows.lengths.sum())
         self.given, self.free = np.full(size, np.nan), np.ones(size, bool)
         earlier = {node: self._split(node, zeros) for node, zeros in fitted_zeros(net).items()}
         for block, leaf in zip(self.blocks, self.leaves, strict=True):
@@ -120,28 +112,33 @@ class Parameters:
         return iter(np.split(entries, stops[:-1]))
 
     def _lay_out(self, leaders: dict[int, int]) -> None:
-        tables, self.blocks = self.filled.tables, []
-        self.of_node: list[list[Block]] = [[] for _ in tables]
-        owners = [
-            (node, place)
-            for node, table in enumerate(tables)
-            for place in range(len(table.links) + 1 if isinstance(table, NoisyMax) else 1)
-        ]
+        self.blocks: list[Block] = []
+        self.of_node: list[list[Block]] = [[] for _ in self.net.names]
         spans: dict[Any, slice] = {}
-        widths, counts, size = [], [], 0
-        for number, leaf in enumerate(self.leaves):
-            node, place = owners[number] if number < len(owners) else (None, number)
-            key = None if node is None else leaders.get(node, node), place
+        shapes, size = [], 0
+        for number, (node, _, shape) in enumerate(blocks_of(self.filled)):
+            key = number if node is None else (leaders.get(node, node), len(self.of_node[node]))
             if key not in spans:
-                spans[key] = slice(size, size := size + leaf.size)
-                widths.append(leaf.size if node is None else leaf.shape[-1])
-                counts.append(leaf.size // widths[-1])
-            self.blocks.append(Block(node, spans[key], leaf.shape))
+                spans[key] = slice(size, size := size + math.prod(shape))
+                shapes.append((math.prod(shape),) if node is None else shape)
+            self.blocks.append(Block(node, spans[key], shape))
             if node is not None:
                 self.of_node[node].append(self.blocks[-1])
-        lengths = np.repeat(np.array(widths, int), counts)
-        self._row_starts = lengths.cumsum() - lengths
-        self.row_of = np.repeat(np.arange(len(lengths)), lengths)
+        self.rows = Distributions.of(shapes)
+        self._sources = np.r_[tuple([block.span for block in self.blocks])] if leaders else None
+
+    def entries(self, values: Array) -> Array:
+        """The network's entries, in which a tied table stands once for each of its nodes."""
+        return values if self._sources is None else values[self._sources]
+
+    def gathered(self, gradient: np.ndarray) -> np.ndarray:
+        """Derivatives by the network's entries, as derivatives by the values."""
+        return gradient if self._sources is None else np.bincount(self._sources, gradient)
+
+    @property
+    def moving(self) -> set[int | None]:
+        """The nodes that have a free entry, and None if a constraint has."""
+        return {block.node for block in self.blocks if self.free[block.span].any()}
 
     def _share_zeros(self) -> None:
         """A zero in one of several tied tables holds for them all."""
@@ -208,7 +205,7 @@ class Parameters:
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """For each entry, the sum of its row. Leading axes are kept."""
-        return np.add.reduceat(values, self._row_starts, axis=-1).take(self.row_of, axis=-1)
+        return self.rows.sums(values)
 
     def normalised(self, weights: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
         """The free entries of `weights` as distributions, and `otherwise` in rows with none."""
@@ -226,13 +223,10 @@ class Parameters:
         used = self.prior > 0
         return np.log(values[..., used]) @ self.prior[used]
 
-    def unchecked(self, values: Array, moving: np.ndarray) -> Network:
-        """The network of a traced vector. Blocks with no entry in `moving` stay concrete."""
-        leaves = [
-            self.view(values if moving[block.span].any() else self.given, block)
-            for block in self.blocks
-        ]
-        return jax.tree.unflatten(self._treedef, leaves)
+    def traced(self, values: Array) -> Network:
+        """The network of a traced vector. Tables with no free entry stay concrete."""
+        packed = Packed(self.entries(values), nonzero=self.entries(self.free | (self.given > 0)))
+        return traced_network(self.network(self.given), packed, self.moving)
 
     def network(self, values: np.ndarray) -> Network:
         """The network with these values. Learned weights keep the size of their largest."""

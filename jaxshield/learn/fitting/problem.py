@@ -10,7 +10,7 @@ from jaxshield.learn.fitting.counts import count, countable
 from jaxshield.learn.fitting.data import Data
 from jaxshield.learn.fitting.losses import log_mass_of, run_query
 from jaxshield.learn.fitting.parameters import Parameters
-from jaxshield.learn.fitting.surfaces import grouped
+from jaxshield.lowering.gradients import grouped
 from jaxshield.model.findings import blame_findings
 from jaxshield.model.network import reach
 from jaxshield.model.noisy import NoisyMax
@@ -69,8 +69,7 @@ class Problem:
 
     def moving(self, nodes: set[int | None]) -> list[str]:
         """The names of those among some nodes that have entries to fit."""
-        parameters = self.parameters
-        found = {b.node for b in parameters.blocks if parameters.free[b.span].any()} & nodes
+        found = self.parameters.moving & nodes
         names = [self.net.names[node] for node in sorted(n for n in found if n is not None)]
         return names + ["the weights of a constraint"] * (None in found)
 

@@ -11,7 +11,6 @@ from jaxshield.engine.options import Options
 from jaxshield.learn.fitting.boundary import raise_small, run_to_end
 from jaxshield.learn.fitting.descent import Advance, Landscape, run_lbfgs
 from jaxshield.learn.fitting.em import Stepper, run_em
-from jaxshield.learn.fitting.graphs import Copies, table_blocks
 from jaxshield.learn.fitting.losses import (
     Likelihood,
     Loss,
@@ -24,9 +23,9 @@ from jaxshield.learn.fitting.optimisers import OptaxDescent
 from jaxshield.learn.fitting.problem import Problem
 from jaxshield.learn.fitting.result import Run, Stopping
 from jaxshield.learn.fitting.settings import Settings
-from jaxshield.learn.fitting.surfaces import surface_of
+from jaxshield.lowering.gradients import with_fixed_shields
+from jaxshield.lowering.graphs import lower
 from jaxshield.progress import progress_bar
-from jaxshield.shielding.lowering import lower
 
 Optimiser = Callable[[np.ndarray, Stopping, Advance], Run]
 """Takes (starts, entries), and returns the best run."""
@@ -76,16 +75,16 @@ def _em(problem: Problem, starts: np.ndarray, options: Options) -> tuple[Optimis
     parameters, rows = problem.parameters, problem.data.distinct
     net = parameters.network(starts[0])
     lowered = lower(net, rows, range(len(net)), options)
-    copies = Copies(lowered.graph, table_blocks(parameters), starts.shape[1])
+    derive = with_fixed_shields(net, lowered.graph, options)
     rows = rows._replace(soft=rows.soft + lowered.row_factors)
     # EM only moves tables that shields, and the mass without evidence, do not depend on.
     log_total = 0.0 if lowered.normalised else log_mass_of(net, options)
 
     def optimise(starts: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
-        step = Stepper(parameters, copies, rows, len(starts), log_total, options)
+        step = Stepper(parameters, derive, rows, len(starts), log_total)
         return run_em(step, starts, stopping, advance)
 
-    single = Stepper(parameters, copies, rows, 1, log_total, options)
+    single = Stepper(parameters, derive, rows, 1, log_total)
 
     def loss(values: np.ndarray) -> Slope:
         (log_likelihood,), (counts,) = single.expect(values[None])
@@ -100,8 +99,7 @@ def _loss(problem: Problem, values: np.ndarray, settings: Settings, options: Opt
         return OwnLoss(parameters, settings.loss, options)
     kind = SquaredError if settings.loss == "squared" else Likelihood
     known = problem.data.complete.difference(settings.targets)
-    surface = surface_of(parameters, values, options, problem.data.distinct, known)
-    return kind(parameters, surface, settings.targets, options)
+    return kind(parameters, values, options, settings.targets, known, problem.rough_counts)
 
 
 def _gradient(problem: Problem, loss: Loss, settings: Settings) -> tuple[Optimiser, Landscape]:
@@ -110,8 +108,6 @@ def _gradient(problem: Problem, loss: Loss, settings: Settings) -> tuple[Optimis
     rows = data.weighted if as_given else data.distinct
     if isinstance(loss, OwnLoss):
         settings.check_own_loss(loss.arity, data.rows)
-    elif loss.surface is None:
-        loss.prepare(rows, problem.rough_counts())
     landscape = Landscape(loss.parameters, partial(loss, rows=rows), data.unit, loss.options.dtype)
     descend: Any
     if settings.uses_optax:

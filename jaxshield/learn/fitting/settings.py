@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from jaxshield.engine.graph import Rows
+from jaxshield.engine.types import Rows
 from jaxshield.errors import OptionError, check_choice, check_whole
 from jaxshield.learn.fitting.result import Stopping
 

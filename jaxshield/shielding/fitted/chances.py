@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshield.engine.graph import Factor
+from jaxshield.engine.types import Factor
 from jaxshield.errors import TooLarge
 from jaxshield.shielding.blocks import by_block, split_count
 from jaxshield.shielding.problem import Problem

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxshield.engine.graph import Scope
+from jaxshield.engine.types import Scope
 from jaxshield.errors import ShieldError, TooLarge
 from jaxshield.shielding.anti_factor import log_inverse
 from jaxshield.shielding.fitted.clones import Clones, Layout, copying, least_sizes, widenings

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxshield.engine.cache import Cache
+from jaxshield.engine.runtime.cache import Cache
+from jaxshield.modes import default_platform, own_settings
 
 COMPILED: Cache[Any] = Cache(48)
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return default_platform() == "cpu"
 
 
 def run(function: Callable[..., Any], *arguments: Any, brief: bool = False) -> Any:
@@ -26,7 +27,7 @@ def run(function: Callable[..., Any], *arguments: Any, brief: bool = False) -> A
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple(np.shape(leaf) for leaf in leaves)
     key = function, structure, shapes, brief, jax.config.jax_default_device
-    with jax.enable_x64(True):
+    with own_settings():
         return jax.device_get(COMPILED.fetch(key, _compile, function, arguments, brief)(*arguments))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from jaxshield.modes import own_settings
 from jaxshield.shielding.fitted.kernels import run
 from jaxshield.shielding.gadget import largest, log_of
 from jaxshield.tracing import Array
@@ -83,7 +84,7 @@ def _direction(gradient: Array, state: Any, parameters: Array) -> tuple[Array, A
 def refine(family: Family, fit: Fit, log_f: np.ndarray, steps: int) -> Fit:
     """Improve a fit by at most `steps` steps of L-BFGS, ending early when they stop paying."""
     length = len(fit.parameters)
-    with jax.enable_x64(True):
+    with own_settings():
         blank = jax.eval_shape(_optimiser().init, np.zeros(MOST_PARAMETERS))
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), blank)
     losses = [fit.loss]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.graph import Factor, Scope
+from jaxshield.engine.types import Factor, Scope
 from jaxshield.errors import ShieldError
 from jaxshield.shielding.base import Base
 from jaxshield.shielding.fitted.chances import chances_on, log_counts

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxshield as js
 from jaxshield.learn.fitting import em
+from jaxshield.lowering import gradients
 from tests import oracle
 from tests.learn.fitting.models import (
     YN,
@@ -100,16 +101,16 @@ def test_restarts_are_seeded_and_alike_in_one_batch_or_in_turn(monkeypatch):
 
 
 def test_entries_that_reach_zero_do_not_change_the_plan(monkeypatch):
-    skeletons, solve = set(), em.solve
+    structures, solve = set(), gradients.solve
 
     def spy(graph, *rest):
-        skeletons.add(graph.skeleton)
+        structures.add(graph.structure)
         return solve(graph, *rest)
 
-    monkeypatch.setattr(em, "solve", spy)
+    monkeypatch.setattr(gradients, "solve", spy)
     net = js.Network([js.Node("A", range(3)), js.Node("B", range(3), ["A"])])
     result = js.fit(net, js.Cases(["A", "B"], [[0, 0], [1, 1], [-1, 1], [0, -1], [0, 1]]))
-    assert len(skeletons) == 1
+    assert len(structures) == 1
     assert result.network["B"].table[1, 2] < 1e-12 and result.unseen == {"B": [(2,)]}
 
 

@@ -8,10 +8,11 @@ from scipy.optimize import minimize
 
 import jaxshield as js
 from jaxshield.engine.options import DEFAULTS
-from jaxshield.learn.fitting import descent, surfaces
+from jaxshield.learn.fitting import descent
 from jaxshield.learn.fitting.data import Data
 from jaxshield.learn.fitting.losses import Likelihood, SquaredError
 from jaxshield.learn.fitting.parameters import Parameters
+from jaxshield.lowering import gradients
 from tests import oracle
 from tests.learn.fitting.models import (
     YN,
@@ -51,17 +52,13 @@ def brute_loss(net, cases, loss, targets):
 )
 def test_losses_and_gradients_match_enumeration(loss, targets, findings, traced, monkeypatch):
     if traced:
-        monkeypatch.setattr(surfaces, "_ENUMERATED_STATES", 0)
+        monkeypatch.setattr(gradients, "SMALL", 0)
     net = mixed_model().replace(findings=findings)
     cases, parameters = draw(net, 25, blanks=0.3), Parameters(net)
     rows, values = Data.read(net.variables, cases, None, ()).weighted, parameters.given
     kind = SquaredError if loss == "squared" else Likelihood
-    eager = kind(
-        parameters,
-        surfaces.surface_of(parameters, values, DEFAULTS),
-        net.variables.select(targets),
-        DEFAULTS,
-    )
+    eager = kind(parameters, values, DEFAULTS, net.variables.select(targets))
+    assert isinstance(eager.derive, gradients.ByTracing) == traced
     slope = eager(values, rows)
     assert slope.value == pytest.approx(brute_loss(net, cases, loss, targets), rel=1e-10)
     assert eager.of_network(net, rows) == pytest.approx(slope.value)

@@ -1,0 +1,1 @@
+"""From a plan to a list of multiply-adds, and from that to its derivatives."""

@@ -1,0 +1,194 @@
+"""Writing out a plan's contractions as the multiply-adds of a circuit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxshield.engine.circuit.adjoint import adjoint
+from jaxshield.engine.circuit.choices import Choices, choices_of
+from jaxshield.engine.circuit.circuit import (
+    FIRST_INPUT,
+    ONE,
+    VALUES,
+    ZERO,
+    Batch,
+    Circuit,
+    Output,
+    Readout,
+    Stage,
+    paired,
+)
+from jaxshield.engine.circuit.inputs import load
+from jaxshield.engine.circuit.sparse import (
+    OverBudget,
+    find_terms,
+    firsts,
+    project,
+    stable_order,
+)
+from jaxshield.engine.plan.plan import Plan, Source
+from jaxshield.engine.plan.tree import NOTHING
+
+
+class Cells(NamedTuple):
+    """The slot of each entry of a tensor. Entries that are equal for certain share one."""
+
+    slots: np.ndarray
+    stage: Stage = Stage.SHARED
+
+
+_UNIT = Cells(np.full(1, ONE, np.int32))
+
+
+def build_circuit(plan: Plan, budget: float) -> tuple[Circuit, Choices | None]:
+    """The circuit of a plan and, if its task gives states, the choices of their traceback.
+
+    Args:
+        budget: the most multiply-adds that the forward pass may have, or `OverBudget` is raised.
+    """
+    builder, kind, results, choices = _Builder(plan, budget), plan.task.kind, [], None
+    if kind == "marginals":
+        places = np.arange(plan.entries, dtype=np.int32)
+        outputs = [Output("ratio", builder.marginals(), places, places)]
+        results.append(Readout(plan.entries, True, outputs))
+    elif kind != "derivatives":
+        slots = [cells.slots for cells in builder.values]
+        choices = choices_of(plan, builder.supports, builder.terms, slots)
+    roots = np.array([ONE, *(_scalar(builder.values[root]) for root in plan.tree.roots)], np.int32)
+    parts = builder.inputs, builder.strides, builder.batches, roots, results
+    circuit = Circuit(builder.slots, (False, True, True), *parts)
+    return adjoint(
+        circuit, {VALUES: plan.entries}, [0]
+    ) if kind == "derivatives" else circuit, choices
+
+
+class _Builder:
+    """A plan's circuit while it grows. The forward pass is written at once."""
+
+    def __init__(self, plan: Plan, budget: float) -> None:
+        self.plan, count = plan, len(plan.leaves)
+        self.batches: list[Batch] = []
+        self.supports, self.terms, self._useful = find_terms(plan, budget)
+
+        # The useful entries of the leaves get slots, and so does evidence that is an output.
+        observed = {n: x.observed for n, x in enumerate(plan.outputs) if x.observed is not None}
+        entries = [self.supports[t].positions[self._useful[t]] for t in range(count)]
+        entries += [np.arange(plan.sizes[leaf.number]) for leaf in observed.values()]
+        self.inputs, self.strides, loaded = load(plan, [*plan.leaves, *observed.values()], entries)
+        self.slots = FIRST_INPUT + sum(len(each.slots) for each in self.inputs)
+        self._observed = dict(zip(observed, loaded[count:], strict=True))
+        self.values = values = [_UNIT] * (len(plan.tree.scopes) + 1)  # NOTHING picks the last.
+        for tensor, leaf in enumerate(plan.leaves):
+            slots = np.zeros(len(self._useful[tensor]), np.int32)
+            slots[self._useful[tensor]] = loaded[tensor]
+            varies = bool(leaf.sliced) or leaf.source in (Source.MASK, Source.SOFT)
+            values[tensor] = Cells(slots, Stage.SUM if varies else Stage.SHARED)
+
+        for step, (result, left, right) in zip(plan.tree.steps, self.terms, strict=True):
+            x, y = values[step.left], values[step.right]
+            if step.dropped and step.maximise:
+                x = x._replace(stage=Stage.MAX)
+            elif step.dropped and Stage.MAX in (x.stage, y.stage):
+                raise OverBudget  # A kernel runs all sums before the maxima.
+            values[step.result] = self._add(
+                len(self._useful[step.result]), result, x, left, y, right
+            )
+
+    def marginals(self) -> np.ndarray:
+        """Add the backward pass. Returns the slots of each entry's numerator and denominator.
+
+        A marginal is read where a tensor meets its adjoint. The pass goes tensor by tensor, so that
+        it stops at the smallest tensor that holds each variable.
+        """
+        plan = self.plan
+        adjoints = {root: _UNIT for root in plan.tree.roots if root in plan.adjoints}
+        for step in reversed(plan.tree.steps):
+            result, left, right = self.terms.pop()
+            for own, own_entries, other, other_entries in (
+                (step.left, left, step.right, right),
+                (step.right, right, step.left, left),
+            ):
+                if own in plan.adjoints:
+                    order, size = stable_order(own_entries), len(self._useful[own])
+                    above = adjoints[step.result], result[order]
+                    beside = self.values[other], other_entries[order]
+                    adjoints[own] = self._add(size, own_entries[order], *above, *beside)
+        parts = [
+            paired(self._observed.get(number, _UNIT.slots), ONE)
+            if tensor == NOTHING
+            else self._read(tensor, adjoints[tensor], scope)
+            for number, (tensor, scope, _) in enumerate(plan.outputs)
+        ]
+        pairs = np.hstack([*parts, paired(np.array([ZERO]), ONE)])
+        return pairs[:, :-1] if plan.index_map is None else pairs[:, plan.index_map]
+
+    def _read(self, tensor: int, adjoint: Cells, scope: tuple[int, ...]) -> np.ndarray:
+        entries = np.flatnonzero(self._useful[tensor])
+        targets = project(self.supports[tensor], scope, self.plan.sizes)[entries]
+        order = stable_order(targets)
+        operands = self.values[tensor], entries[order], adjoint, entries[order]
+        top = self._add(self.plan.tree.volume(scope), targets[order], *operands)
+        # Dividing by its own sum rather than by the root makes a certain state exactly 1.
+        used = np.flatnonzero(top.slots)
+        return paired(top.slots, _scalar(self._add(1, 0 * used, top, used, _UNIT, 0 * used)))
+
+    def _add(
+        self,
+        size: int,
+        entries: np.ndarray,
+        x: Cells,
+        xs: np.ndarray,
+        y: Cells,
+        ys: np.ndarray,
+    ) -> Cells:
+        """A tensor of `size` entries, of which `entries[i]` (sorted) gains x[xs[i]] * y[ys[i]]."""
+        slots, stage = np.zeros(size, np.int32), max(x.stage, y.stage)
+        if not len(entries):
+            return Cells(slots)
+        a, b = x.slots[xs], y.slots[ys]
+        a, b = np.minimum(a, b), np.maximum(a, b)
+        new = firsts(entries)
+        starts, sums = new.nonzero()[0], new.cumsum() - 1
+        counts = np.bincount(sums)
+        # A lone product with 1 is its other operand, and sums with the same terms are one sum.
+        found = b[starts]
+        computed = (counts > 1) | (a[starts] != ONE)
+        original = _originals(a, b, starts, counts, sums)
+        if original is not None:
+            computed &= original == np.arange(len(starts))
+        fresh = int(np.count_nonzero(computed))
+        found[computed] = np.arange(self.slots, self.slots + fresh)
+        self.slots += fresh
+        slots[entries[starts]] = found if original is None else found[original]
+        if fresh:
+            terms = np.array([found[sums], a, b])
+            terms = terms if fresh == len(starts) else terms.compress(computed[sums], axis=1)
+            self.batches.append(Batch(stage, terms))
+        return Cells(slots, stage)
+
+
+def _scalar(cells: Cells) -> int:
+    return int(cells.slots[0]) if len(cells.slots) else ZERO
+
+
+def _originals(
+    a: np.ndarray, b: np.ndarray, starts: np.ndarray, counts: np.ndarray, sums: np.ndarray
+) -> np.ndarray | None:
+    """For each sum, the first with the same terms, or None if all differ. Hashed, then compared."""
+    if len(starts) < 8:
+        return None
+    pairs = a.astype(np.uint64) << np.uint64(32) | b.astype(np.uint64)
+    mixed = pairs * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    hashes = (np.add.reduceat(mixed, starts) >> np.uint64(28)).view(np.int64)
+    order = stable_order(hashes)
+    new = firsts(hashes[order])
+    if new.all():
+        return None
+    own = np.arange(len(starts))
+    original = np.empty_like(own)
+    original[order] = order[new][new.cumsum() - 1]
+    original = np.where(counts[original] == counts, original, own)
+    differs = pairs != pairs[np.arange(len(pairs)) + (starts[original] - starts)[sums]]
+    return np.where(np.logical_or.reduceat(differs, starts), own, original)

@@ -1,0 +1,124 @@
+"""An arithmetic circuit: a list of multiply-adds on numbered slots, with zeros left out.
+
+A circuit is data. One small compiled loop runs any circuit, so compiling takes the same short time
+for every network, and the rows of a table fill the lanes of the processor's vectors.
+"""
+
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+ZERO, ONE, MINUS_ONE, SPARE = range(4)
+"""The first slots: three constants, and one that takes what padding writes."""
+
+FIRST_INPUT = 4
+
+VALUES, CODES, SOFT = range(3)
+"""A circuit's first operands. A derivative's circuit takes cotangents after them."""
+
+
+class Stage(IntEnum):
+    """When a multiply-add runs."""
+
+    SHARED = 0
+    """Once for all rows, as no evidence touches it."""
+    SUM = 1
+    MAX = 2
+    """Products are maximised over, not added."""
+    DERIVATIVE = 3
+    """After the inverses of the masses are in place."""
+
+
+class Batch(NamedTuple):
+    """Multiply-adds that read only lower slots than any they write, sorted by the slot written."""
+
+    stage: Stage
+    terms: np.ndarray
+    """(3, terms): the slot added to, and the two that are multiplied."""
+
+
+class Input(NamedTuple):
+    """Consecutive slots, and where each gets its value.
+
+    - "shared": `operand[place]`, the same in every row.
+    - "sliced": `operand[place + offset]`, where the row's codes give the offset of leaf `key`.
+    - "row": the row's own `operand[place]`.
+    - "mask": 1 if the row's code in column `key` is `place` or is blank, else 0.
+    - "inverse": 1 over the slot `place`.
+    """
+
+    kind: Literal["shared", "sliced", "row", "mask", "inverse"]
+    operand: int
+    slots: np.ndarray
+    places: np.ndarray
+    keys: np.ndarray
+    logs: np.ndarray
+    """Where the operand holds the value's logarithm."""
+
+    def only(self, chosen: np.ndarray) -> "Input":
+        return Input(self.kind, self.operand, *(array[chosen] for array in self[2:]))
+
+
+class Output(NamedTuple):
+    """Entries of a result, each made of two slots.
+
+    - "ratio", "row": the next entries of the row's own result: a quotient, or a product.
+    - "shared", "sliced": a product, summed over the rows at a place that is found as for an input.
+    """
+
+    kind: Literal["ratio", "shared", "sliced", "row"]
+    slots: np.ndarray
+    """(2, entries)."""
+    places: np.ndarray
+    keys: np.ndarray
+
+
+class Readout(NamedTuple):
+    """One result: (length,) for each row, or summed over the rows."""
+
+    length: int
+    by_row: bool
+    outputs: list[Output]
+
+
+class Circuit(NamedTuple):
+    """A function from operands to each row's log mass and further results.
+
+    Attributes:
+        slots: their number. A slot is computed from lower ones alone.
+        by_row: for each operand, whether it has an axis of rows.
+        strides: (2, axes, sliced leaves): a column of the codes, and what a step in it adds to the
+            leaf's offset.
+        roots: the slots whose product is the mass.
+    """
+
+    slots: int
+    by_row: tuple[bool, ...]
+    inputs: list[Input]
+    strides: np.ndarray
+    batches: list[Batch]
+    roots: np.ndarray
+    results: list[Readout]
+
+    @property
+    def terms(self) -> int:
+        return sum(batch.terms.shape[1] for batch in self.batches)
+
+    @property
+    def nbytes(self) -> int:
+        return 12 * self.terms
+
+    def accumulators(self) -> np.ndarray:
+        """The slots that go on adding from one block of rows to the next, as a mask."""
+        mask = np.zeros(self.slots, bool)
+        for output in (output for result in self.results for output in result.outputs):
+            mask[output.slots[0]] |= output.kind == "shared"
+        return mask
+
+
+def paired(values: np.ndarray, number: np.ndarray | int) -> np.ndarray:
+    """(2, values): the values, and `number` below each."""
+    pairs = np.empty((2, len(values)), np.int32)
+    pairs[0], pairs[1] = values, number
+    return pairs

@@ -1,0 +1,272 @@
+"""The kernels: a plan as a pure JAX function, which works through its rows block by block.
+
+A kernel takes operands (the graph's values, codes, soft entries, and then cotangents or seeds) and
+returns each row's log mass and its results. Plain calls compile it, and traced calls embed it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshield.engine.circuit.choices import Choices
+from jaxshield.engine.circuit.circuit import CODES, FIRST_INPUT, Circuit, Input, Output, Stage
+from jaxshield.engine.kernels import serial, tiled
+from jaxshield.engine.kernels.arithmetic import UNCHECKED, Precision, pick, widen
+from jaxshield.engine.kernels.dense import Pass
+from jaxshield.engine.kernels.walk import states_of, walk
+from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.types import Rows
+from jaxshield.tracing import Array
+
+Block = Callable[[Any, list[Any], Array], tuple[Any, list[Array]]]
+"""Takes a state, the operands of some rows with the rows last, and which of those rows count.
+Returns the next state, and the rows' results with the rows last."""
+
+
+@dataclass
+class RowBlocks:
+    """The rows that a kernel runs on.
+
+    Attributes:
+        total: their number. Only the first `count` need answers.
+        take: gives all operands, for `lanes` rows from a given one on.
+        axis: that of the rows in the results.
+        dtype: the results' type of float.
+    """
+
+    total: int
+    count: Array | int
+    lanes: int
+    take: Callable[[Array | int], list[Any]]
+    axis: int
+    dtype: Any
+
+    def run(self, block: Block, state: Any, shapes: Sequence[tuple[int, bool]]) -> tuple[Any, Any]:
+        """The last state, and the results. `shapes` has their lengths, and which are floats."""
+        blocks, kinds = -(-self.count // self.lanes), (np.int32, self.dtype)
+
+        def step(turn: Any, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+            # The last block is moved back to fit, and goes first so that its neighbour overwrites
+            # the rows that they share.
+            first = (blocks - 1 - turn) * self.lanes
+            start = jnp.minimum(first, self.total - self.lanes) if carried[1] else 0
+            numbers = start + lax.iota(np.int32, self.lanes)
+            live = (numbers >= first) & (numbers < self.count)
+            state, parts = block(carried[0], self.take(start), live)
+            parts = [x.astype(kinds[real]) for x, (_, real) in zip(parts, shapes, strict=True)]
+            parts = [part if self.axis else part.T for part in parts]
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=self.axis)
+            return state, list(map(put, carried[1], parts)) or parts
+
+        if self.total == self.lanes:
+            return step(blocks - 1, (state, []))
+        order = 1 if self.axis else -1
+        results = [jnp.zeros((n, self.total)[::order], kinds[real]) for n, real in shapes]
+        return lax.fori_loop(0, blocks, step, (state, results))
+
+
+class DenseKernel:
+    """The dense pass as one XLA program, which takes longer to compile the more steps it has."""
+
+    code: Any = ()
+
+    def __init__(self, plan: Plan, precision: Precision) -> None:
+        self.plan, self.precision = plan, precision
+
+    def __call__(self, code: Any, shared: list[Any], rows: RowBlocks) -> list[Array]:
+        plan, floor = self.plan, self.precision.floor(self.plan.structure.headroom)
+
+        # Under autodiff each block is computed again, so that memory does not grow with the rows.
+        @jax.checkpoint
+        def block(state: None, operands: list[Any], live: Array) -> tuple[None, list[Array]]:
+            (values, codes, soft), arithmetic = operands[:3], self.precision.arithmetic(jnp)
+            done = Pass(
+                plan,
+                arithmetic,
+                values,
+                Rows(plan.columns, codes[: len(plan.columns)].T),
+                soft,
+                floor,
+            )
+            return None, [done.log_mass[None], done.marginals().values]
+
+        return rows.run(block, None, [(1, True), (plan.entries, True)])[1]
+
+
+class CircuitKernel:
+    """A circuit on a CPU or, `in_tiles`, on a GPU.
+
+    Args:
+        redo: run a block again with exponents if one of its rows may have underflowed. Otherwise
+            such a row gets a log mass of NaN, and adds nothing to sums over the rows.
+
+    Attributes:
+        code: the large arrays that a call takes first.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        built: tuple[Circuit, Choices | None],
+        precision: Precision,
+        lanes: int,
+        in_tiles: bool,
+        redo: bool = False,
+    ) -> None:
+        (circuit, choices), self.plan, self.precision, self.redo = built, plan, precision, redo
+        self.machine = tiled if in_tiles else serial
+        instructions, self.stages = self.machine.encode(circuit, lanes)
+        self.code = instructions, choices
+        self.cleared = np.zeros(circuit.slots if in_tiles else 0, bool)
+        """The slots that tiles add to, and that must hold 0 again for each block."""
+        for stage, terms in circuit.batches if in_tiles else ():
+            self.cleared[terms[0]] = stage != Stage.SHARED
+        self.cleared &= ~circuit.accumulators()[: len(self.cleared)]
+        self.circuit = circuit._replace(batches=[])
+
+    def __call__(self, code: Any, shared: list[Any], rows: RowBlocks) -> list[Array]:
+        """`shared` has the operands without an axis of rows, and None for the others."""
+        results, lanes = self.circuit.results, rows.lanes
+        first = _Evaluation(self, code, self.precision)
+        again = _Evaluation(self, code, self.precision._replace(wide=True))
+        zeros = [jnp.zeros(x.length, self.precision.dtype) for x in results if not x.by_row]
+
+        def block(state: Any, operands: list[Any], live: Array) -> tuple[Any, list[Array]]:
+            state, parts = first.block(state, operands, live)
+            if not self.redo:
+                return state, parts
+            unsure = jnp.isnan(parts[0][0])
+
+            def redo(sums: list[Array]) -> Any:
+                own, more = again.block((again.start(shared, lanes), sums), operands, unsure & live)
+                pairs = zip(more, parts, strict=True)
+                return again.finish(*own), [jnp.where(unsure, *pair) for pair in pairs]
+
+            sums, parts = lax.cond(unsure.any(), redo, lambda sums: (sums, parts), state[1])
+            return (state[0], sums), parts
+
+        shapes = [(1, True), *[(result.length, True) for result in results if result.by_row]]
+        shapes += [(self.plan.entries, False)] * (code[1] is not None)
+        state, (log_mass, *by_row) = rows.run(block, (first.start(shared, lanes), zeros), shapes)
+        sums = [total.astype(rows.dtype) for total in first.finish(*state)]
+        return [log_mass, *[(by_row if x.by_row else sums).pop(0) for x in results], *by_row]
+
+
+class _Evaluation:
+    """A circuit's steps in one precision. The state is the slots and the sums over the rows."""
+
+    def __init__(self, kernel: CircuitKernel, code: Any, precision: Precision) -> None:
+        self.kernel, self.circuit, self.precision = kernel, kernel.circuit, precision
+        (self.instructions, self.choices), self.arithmetic = code, precision.arithmetic(jnp)
+        self.summed = [result for result in self.circuit.results if not result.by_row]
+        shared, own = kernel.stages[:2]
+        # Each loop takes time to compile. A short first stage is better run with the second.
+        if kernel.machine is serial and (precision.wide or 16 * len(shared) < len(own)):
+            shared, own = range(0), range(own.stop)
+        self.stages = [shared, own, *kernel.stages[2:]]
+
+    def _run(self, slots: Any, stage: Stage) -> Any:
+        stretch = self.stages[stage]
+        return self.kernel.machine.run(slots, self.instructions, stretch, stage == Stage.MAX)
+
+    def _held(self, value: Any) -> Any:
+        return widen(*value) if self.precision.wide else value
+
+    def _zero_unless(self, kept: Array, value: Any) -> Any:
+        zero = self._held(self.arithmetic.lift(np.zeros(())))
+        return jax.tree.map(partial(jnp.where, kept), value, zero)
+
+    def _store(self, slots: Any, where: Input, value: Any) -> Any:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=int(where.slots[0]), axis=0)
+        return jax.tree.map(put, slots, value)
+
+    def start(self, shared: list[Any], lanes: int) -> Any:
+        """The slots, with all that is the same in every row in place and zeros elsewhere."""
+        lift, size = self.arithmetic.lift, self.circuit.slots
+        column = self._held(lift(jnp.pad(jnp.array([0.0, 1, -1, 0]), (0, size - FIRST_INPUT))))
+        for own in self.circuit.inputs:
+            if own.kind == "shared":
+                value = self._held(lift(pick(shared[own.operand], own.places), own.logs))
+                column = self._store(column, own, value)
+        slots = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], (size, lanes)), column)
+        return self._run(slots, Stage.SHARED)
+
+    def _places(self, own: Input | Output, codes: Array) -> Array:
+        """Where each row finds some sliced entries among the values."""
+        columns, strides = self.circuit.strides
+        offsets = (pick(codes, columns) * strides[..., None]).sum(axis=0, dtype=np.int32)
+        return own.places[:, None] + pick(offsets, own.keys)
+
+    def _load(self, own: Input, operands: list[Any]) -> Any:
+        operand, codes = operands[own.operand], operands[CODES]
+        if own.kind == "mask":
+            seen = pick(codes, own.keys)
+            given = (seen == own.places[:, None]) | (seen < 0)
+        else:
+            given = pick(operand, self._places(own, codes) if own.kind == "sliced" else own.places)
+        return self._held(self.arithmetic.lift(given, own.logs[:, None]))
+
+    def _read(self, slots: Any, own: Output) -> Array:
+        arithmetic, (a, b) = self.arithmetic, (pick(slots, places) for places in own.slots)
+        if own.kind == "ratio":
+            return arithmetic.ratio(a, b)
+        return arithmetic.lower(arithmetic.multiply(a, b))
+
+    def block(self, state: Any, operands: list[Any], live: Array) -> tuple[Any, list[Array]]:
+        (slots, sums), circuit, plan = state, self.circuit, self.kernel.plan
+        if len(self.kernel.cleared):
+            slots = self._zero_unless(~self.kernel.cleared[:, None], slots)
+        for own in circuit.inputs:
+            if own.kind not in ("shared", "inverse"):
+                slots = self._store(slots, own, self._load(own, operands))
+        slots = self._run(self._run(slots, Stage.SUM), Stage.MAX)
+        logs = self.arithmetic.log(pick(slots, circuit.roots))
+        unsure = logs.min(axis=0) < self.precision.floor(plan.structure.headroom)
+        log_mass = jnp.where(unsure, np.nan, logs.sum(axis=0))
+        # Every derivative has an inverse as a factor, so a 0 there takes a row out of all sums.
+        for own in circuit.inputs:
+            if own.kind == "inverse":
+                inverse = self._held(self.arithmetic.inverse(pick(slots, own.places)))
+                slots = self._store(
+                    slots, own, self._zero_unless(live & (log_mass > -np.inf), inverse)
+                )
+        slots = self._run(slots, Stage.DERIVATIVE)
+
+        parts = [self._read(slots, x.outputs[0]) for x in circuit.results if x.by_row]
+        sums = list(sums)
+        for number, result in enumerate(self.summed):
+            for own in (output for output in result.outputs if output.kind == "sliced"):
+                places = self._places(own, operands[CODES])
+                sums[number] = sums[number].at[places].add(self._read(slots, own), **UNCHECKED)
+        if self.choices is not None:
+            parts.append(self._states(slots, operands))
+        return (slots, sums), [log_mass[None], *parts]
+
+    def _states(self, slots: Any, operands: list[Any]) -> Array:
+        uniforms = None
+        if self.kernel.plan.task.kind == "sample":
+            keys = jax.random.wrap_key_data(operands[-1].T, impl="threefry2x32")
+            draw = partial(jax.random.uniform, shape=(len(self.choices.steps),), dtype=float)
+            uniforms = jax.vmap(draw, out_axes=1)(keys)
+        call, tree = (
+            partial(walk, self.arithmetic),
+            self.choices._replace(outputs=None, states=None),
+        )
+        if self.kernel.machine is serial and len(tree.steps):
+            call = partial(serial.as_one_function, call)
+        return states_of(self.choices, call(tree, slots, uniforms), operands[CODES])
+
+    def finish(self, slots: Any, sums: list[Any]) -> list[Array]:
+        """The sums over the rows, with what the lanes have gathered added in."""
+        sums = list(sums)
+        for number, result in enumerate(self.summed):
+            for own in (output for output in result.outputs if output.kind == "shared"):
+                gathered = self._read(slots, own).sum(axis=1)
+                sums[number] = sums[number].at[own.places].add(gathered, **UNCHECKED)
+        return sums

@@ -1,0 +1,162 @@
+"""Running a plan on whole arrays: a forward pass for the mass, a backward pass for the rest."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from jaxshield.engine.kernels.arithmetic import ROW, Plain, Tensor, Wide, broadcastable
+from jaxshield.engine.plan.plan import Leaf, Plan, Source
+from jaxshield.engine.plan.tree import NOTHING
+from jaxshield.engine.types import Result, Rows, Scope
+from jaxshield.tracing import Array
+
+
+class Pass:
+    """One run of a plan over some rows, in an arithmetic and on its array library.
+
+    Args:
+        values: the graph's.
+        rows: their soft factors are not read here, but from `soft`, (entries, rows).
+        floor: masses whose logarithm is below this may have underflowed, and are given as NaN.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        arithmetic: Plain | Wide,
+        values: Array,
+        rows: Rows,
+        soft: Array,
+        floor: float,
+    ) -> None:
+        self.plan, self.arithmetic, self.rows = plan, arithmetic, rows
+        self._tables, self._soft = values, soft
+        self.xp = xp = arithmetic.xp
+        # One case needs no axis of rows, and its tables are sliced without a copy.
+        self.row_axis: Scope = () if rows.length == 1 and xp is np else (ROW,)
+        codes = rows.codes.T if self.row_axis else rows.codes[0].tolist()
+        self.codes = dict(zip(rows.columns, codes, strict=True))
+        self.one = arithmetic.lift(np.ones(())), ()
+        self.values: list[Any] = [self._load(leaf) for leaf in plan.leaves]
+        self._forward()
+        logs = [arithmetic.log(self.values[root][0]) for root in plan.tree.roots]
+        least = reduce(xp.minimum, logs, 0.0)
+        self.log_mass = xp.where(least < floor, np.nan, sum(logs)) + xp.zeros(rows.length)
+
+    def select(self, leaf: Leaf, view: Array) -> Tensor:
+        """The view of a table, at the rows' states of its sliced variables."""
+        if not leaf.sliced:
+            return view, leaf.scope
+        index = (..., *[self.codes[variable] for variable in leaf.sliced])
+        return (view if self.xp is np else self.xp.asarray(view))[index], leaf.scope + self.row_axis
+
+    def _load(self, leaf: Leaf) -> Tensor:
+        plan, structure, scope, log = (
+            self.plan,
+            self.plan.structure,
+            leaf.scope + self.row_axis,
+            False,
+        )
+        if leaf.source is Source.TABLE:
+            table = structure.part(self._tables, leaf.number)
+            array, scope = self.select(leaf, plan.view(leaf, table))
+            log = structure.starts[leaf.number] < structure.logs
+        elif leaf.source is Source.MASK:
+            states = plan.view(leaf, np.arange(plan.structure.sizes[leaf.number]))
+            code = self.codes[leaf.number]
+            array = ((states[..., None] if self.row_axis else states) == code) | (code < 0)
+        elif leaf.source is Source.SOFT:
+            start, stop = plan.soft_starts[leaf.number : leaf.number + 2]
+            shape = [structure.sizes[v] for v in leaf.axes] + [-1] * len(self.row_axis)
+            array = plan.view(leaf, self._soft[start:stop].reshape(shape))
+            log = plan.pattern.logs[leaf.number]
+        else:
+            array, scope = np.ones([plan.sizes[variable] for variable in leaf.scope]), leaf.scope
+        return self.arithmetic.lift(array, log), scope
+
+    def _forward(self) -> None:
+        plan, values = self.plan, self.values
+        values += [None] * len(plan.tree.steps) + [self.one]  # NOTHING picks the last.
+        forgetful = plan.task.kind == "marginals" and not plan.task.outputs
+        for left, right, result, _, _ in plan.tree.steps:
+            if result not in plan.recomputed:
+                values[result] = self.value(result)
+                if forgetful:
+                    values[left], values[right], values[NOTHING] = None, None, self.one
+
+    def value(self, tensor: int) -> Tensor:
+        """A tensor of the forward pass, made from its operands if it is not stored."""
+        if (stored := self.values[tensor]) is not None:
+            return stored
+        tree = self.plan.tree
+        left, right, _, _, maximise = tree.steps[tensor - len(self.plan.leaves)]
+        operands = self.value(left), self.value(right)
+        return self.arithmetic.contract(*operands, tree.scopes[tensor], maximise)
+
+    def _backward(self) -> Iterator[tuple[int, Tensor]]:
+        """Each needed tensor with the derivative of the log mass by it, roots first.
+
+        An adjoint lacks the axes along which it is constant.
+        """
+        tree, needed, values = self.plan.tree, self.plan.adjoints, self.values
+        contract, adjoints, leaves = self.arithmetic.contract, {}, len(self.plan.leaves)
+        for root in needed.intersection(tree.roots):
+            adjoints[root] = self.arithmetic.inverse(values[root][0]), values[root][1]
+            yield root, adjoints[root]
+        for left, right, result, _, _ in reversed(tree.steps):
+            if result in needed:
+                above = adjoints.pop(result)
+                values[result] = None
+                for own, other in (left, right), (right, left):
+                    if own in needed:
+                        adjoints[own] = contract(above, self.value(other), tree.scopes[own])
+                        yield own, adjoints[own] if own >= leaves else adjoints.pop(own)
+
+    def marginals(self) -> Result:
+        plan, arithmetic, xp, rows = self.plan, self.arithmetic, self.xp, self.rows.length
+        parts: list[Any] = [None] * len(plan.outputs)
+
+        def read(number: int, tensor: Tensor) -> None:
+            array, scope = arithmetic.lower(tensor[0]), plan.outputs[number].scope
+            if self.row_axis:
+                array = broadcastable(array, tensor[1], (*scope, ROW))
+                array = xp.broadcast_to(array, (*array.shape[:-1], rows))
+            elif len(scope) > 1:
+                array = broadcastable(array, tensor[1], scope)
+            parts[number] = array.reshape(-1, rows)
+
+        for number in plan.readers.get(NOTHING, ()):
+            observed = plan.outputs[number].observed
+            read(number, self.one if observed is None else self._load(observed))
+        for tensor, adjoint in self._backward():
+            for number in plan.readers.get(tensor, ()):
+                keep = frozenset(plan.outputs[number].scope)
+                read(number, arithmetic.contract(self.value(tensor), adjoint, keep))
+        packed = xp.concatenate([*parts, xp.zeros((1, rows), arithmetic.dtype)])
+        if xp is np and parts:
+            # The sums are 1 up to rounding. Dividing by them makes a certain state exactly 1.
+            lengths = np.array([len(part) for part in parts])
+            packed[:-1] /= np.add.reduceat(packed, lengths.cumsum() - lengths).repeat(lengths, 0)
+        return Result(
+            self.log_mass, packed[:-1] if plan.index_map is None else packed[plan.index_map]
+        )
+
+    def derivatives(self) -> Result:
+        """On NumPy only."""
+        plan, usable = self.plan, np.isfinite(self.log_mass)
+        weights = np.where(usable, self.rows.weights, 0)
+        total = np.zeros(plan.entries)
+        for tensor, (value, own) in self._backward():
+            if tensor < len(plan.factors):
+                leaf = plan.leaves[tensor]
+                slopes = broadcastable(self.arithmetic.lower(value), own, (*leaf.scope, ROW))
+                slopes = slopes if usable.all() else np.where(usable, slopes, 0)
+                positions, scope = self.select(leaf, plan.positions(leaf))
+                if ROW in scope:
+                    terms = np.broadcast_to(slopes * weights, positions.shape)
+                    np.add.at(total, positions.ravel(), terms.ravel())
+                else:
+                    total[positions] += (slopes * weights).sum(axis=-1)
+        return Result(self.log_mass, total)

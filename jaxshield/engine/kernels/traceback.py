@@ -1,0 +1,83 @@
+"""From a finished dense pass on NumPy back to states: the best ones, or random ones."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxshield.engine.kernels.arithmetic import ROW, Tensor, WideValue, broadcastable, rank
+from jaxshield.engine.kernels.dense import Pass
+from jaxshield.engine.types import Result, Scope
+
+_ENTRIES_AT_ONCE = 1 << 21
+
+
+def trace_back(done: Pass) -> Result:
+    """The states of the task's outputs.
+
+    Each step, last first, settles the variables that it dropped, given those settled already. So
+    the states belong together even under ties.
+    """
+    plan, rows = done.plan, done.rows
+    draws = rows.draws
+    random = np.random.default_rng(np.ravel(rows.seeds)) if plan.task.kind == "sample" else None
+    widest = max((plan.tree.volume(step.dropped) for step in plan.tree.steps), default=1)
+    origins = np.arange(rows.length).repeat(draws)
+    batches = np.array_split(origins, -(-len(origins) * widest // _ENTRIES_AT_ONCE) or 1)
+    states = np.hstack([_settle(done, origin, random) for origin in batches])
+    by_row = states.reshape(len(states), rows.length, draws).transpose(0, 2, 1)
+    return Result(done.log_mass, by_row.reshape(len(states) * draws, rows.length))
+
+
+def _settle(done: Pass, origin: np.ndarray, random: np.random.Generator | None) -> np.ndarray:
+    plan = done.plan
+    settled: dict[int, np.ndarray] = {ROW: origin}
+    for step in reversed(plan.tree.steps):
+        if not step.dropped or (random is None and not step.maximise):
+            continue
+        scope = tuple(step.dropped)
+        left, right = (_given(done.value(t), settled, scope) for t in (step.left, step.right))
+        weights = done.arithmetic.contract(left, right, step.dropped)
+        weights = _relative(weights, scope)
+        if random is None:
+            choice = np.broadcast_to(weights.argmax(axis=0), origin.shape)
+        else:
+            cumulative = weights.cumsum(axis=0)
+            choice = (cumulative[:-1] < cumulative[-1] * (1 - random.random(len(origin)))).sum(
+                axis=0
+            )
+        shape = [plan.sizes[variable] for variable in scope]
+        picked = np.unravel_index(choice, shape) if len(shape) > 1 else [choice]
+        settled.update(zip(scope, picked, strict=True))
+    states = np.empty((len(plan.task.outputs), len(origin)), np.int32)
+    for found, (variable,) in zip(states, plan.task.outputs, strict=True):
+        if variable in plan.pattern.sliced:
+            found[:] = np.atleast_1d(done.codes[variable])[origin]
+        else:
+            code = settled.get(variable, 0)
+            found[:] = plan.states[variable][code] if variable in plan.states else code
+    return states
+
+
+def _given(tensor: Tensor, settled: dict[int, np.ndarray], open_: Scope) -> Tensor:
+    """A tensor at each row's settled states, over the variables that are still open."""
+    value, scope = tensor
+    free = tuple(variable for variable in scope if variable in open_)
+    known = [variable for variable in scope if variable not in open_]
+    if not known:
+        return tensor
+    order = [scope.index(variable) for variable in (*free, *known)]
+    index = (..., *[settled[variable] for variable in known])
+    if isinstance(value, WideValue):
+        return WideValue(*(array.transpose(order)[index] for array in value)), (*free, ROW)
+    return value.transpose(order)[index], (*free, ROW)
+
+
+def _relative(tensor: Tensor, scope: Scope) -> Any:
+    """The weights of the joint states of `scope`, (states, rows), each row on its own scale."""
+    value, own = tensor
+    if isinstance(value, WideValue):
+        ranks = rank(*value)
+        axes = tuple(own.index(variable) for variable in scope)
+        value = np.ldexp(value.mantissa, ranks - ranks.max(axis=axes, keepdims=True))
+    value = broadcastable(value, own, (*scope, ROW))
+    return value.reshape(-1, value.shape[-1])

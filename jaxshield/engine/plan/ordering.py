@@ -1,0 +1,254 @@
+"""Choosing the order in which variables are eliminated, as optimisers for opt_einsum."""
+
+import math
+import random
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from heapq import heapify, heappop, heappush
+from typing import Any
+
+from opt_einsum.paths import PathOptimizer
+
+from jaxshield.errors import TooLarge
+
+Neighbours = dict[int, set[int]]
+Path = list[tuple[int, ...]]
+
+_HUB = 48  # With more neighbours than this, a variable is never a good next choice.
+_HOPELESS = 1e30
+_SECONDS_PER_VISIT = 1.2e-6
+_LONGEST_SEARCH = 4.0
+_SWEEP_SECONDS = 0.5  # Mostly the time to import SciPy.
+
+
+class Elimination(PathOptimizer):
+    """Eliminates variables in a given order. Any that the order lacks go first."""
+
+    def __init__(self, given: Sequence[int] = ()) -> None:
+        self.given = given
+
+    def order(self, scopes: Iterable[Collection[int]], sizes: Mapping[int, int]) -> list[int]:
+        present = set[int]().union(*scopes)
+        return [*present.difference(self.given), *filter(present.__contains__, self.given)]
+
+    def __call__(self, inputs: Any, output: Any, size_dict: Any, memory_limit: Any = None) -> Path:
+        """The path to a scalar. Each step lists positions among the tensors that are left."""
+        left, path = list(range(len(inputs))), []
+        steps = _bucket_steps(inputs, self.order(inputs, size_dict), size_dict)
+        for result, operands in enumerate(steps, len(inputs)):
+            path.append(places := tuple([bisect_left(left, tensor) for tensor in operands]))
+            for place in sorted(places, reverse=True):
+                del left[place]
+            left.append(result)
+        return [*path, tuple(range(len(left)))] if len(left) > 1 else path
+
+
+class MinFill(Elimination):
+    """Greedy elimination by fill-in, with as many restarts as the work ahead justifies.
+
+    The search counts its own steps instead of reading a clock, so that plans are reproducible.
+
+    Args:
+        worth: the seconds of search that saving one multiply-add is worth.
+        last: variables to eliminate after all others.
+    """
+
+    def __init__(self, worth: float = 0.0, last: Set[int] = frozenset()) -> None:
+        self.worth, self.last = worth, last
+        self._visits = 0
+
+    def order(self, scopes: Iterable[Collection[int]], sizes: Mapping[int, int]) -> list[int]:
+        """The cheapest elimination order found."""
+        graph: Neighbours = {}
+        for scope in scopes:
+            for variable in scope:
+                if variable in graph:
+                    graph[variable].update(scope)
+                else:
+                    graph[variable] = set(scope)
+        for variable, others in graph.items():
+            others.discard(variable)
+        start = self._peel(graph)
+        if not graph:
+            return start
+        best, cost = self._greedy(graph, sizes, 0, _HOPELESS)
+        trial = 0
+        while self._visits * _SECONDS_PER_VISIT < min(cost * self.worth, _LONGEST_SEARCH):
+            trial += 1
+            if trial == 2 and cost * self.worth > _SWEEP_SECONDS:
+                order, found = self._sweep(graph, sizes, cost)
+            else:
+                order, found = self._greedy(graph, sizes, trial, cost)
+            if found < cost:
+                best, cost = order, found
+            if trial > 3 * len(graph):
+                break
+        if cost >= _HOPELESS:
+            raise TooLarge(too_large(f"more than {_HOPELESS:.0e}"))
+        return start + best
+
+    def _peel(self, graph: Neighbours) -> list[int]:
+        """Remove the variables whose neighbours are all linked: no order does better."""
+        order, last = [], self.last
+        pending = sorted(graph, key=lambda variable: len(graph[variable]))
+        for variable in pending:
+            others = graph.get(variable)
+            if others is None or len(others) > _HUB or (variable in last and not others <= last):
+                continue
+            for other in others:
+                if len(others - graph[other]) > 1:
+                    break
+            else:
+                order.append(variable)
+                del graph[variable]
+                for other in others:
+                    graph[other].remove(variable)
+                pending += others
+        return order
+
+    def _greedy(
+        self, core: Neighbours, sizes: Mapping[int, int], trial: int, bound: float
+    ) -> tuple[list[int], float]:
+        """One pass by fill-in: counted, or weighted by size in odd trials; jittered after three."""
+        graph = {variable: set(others) for variable, others in core.items()}
+        size_of, last, weighted = sizes.__getitem__, self.last, trial % 2 == 1
+        jitter = random.Random(trial).random if trial > 2 else None
+        spread = (0.2, 0.6, 1.5)[trial % 3]
+
+        def score(variable: int) -> tuple[bool, float, float, int]:
+            others = graph[variable]
+            if len(others) > _HUB:
+                return variable in last, math.inf, len(others), variable
+            self._visits += len(others) + 2
+            fill: float = 0
+            if weighted:
+                for other in others:
+                    fill += sizes[other] * (sum(map(size_of, others - graph[other])) - sizes[other])
+            else:
+                for other in others:
+                    fill += len(others - graph[other]) - 1
+            if jitter:
+                fill *= 1 + spread * jitter()
+            return variable in last, fill, math.prod(map(size_of, others)), variable
+
+        scores = {variable: score(variable) for variable in graph}
+        heap = list(scores.values())
+        heapify(heap)
+        order, cost = [], 0.0
+        while graph:
+            entry = heappop(heap)
+            variable = entry[-1]
+            if scores.get(variable) is not entry:
+                continue
+            del scores[variable]
+            order.append(variable)
+            cost += min(sizes[variable] * math.prod(map(size_of, graph[variable])), _HOPELESS)
+            if cost >= bound:
+                return order, max(cost, _HOPELESS)
+            for other in _eliminate(graph, variable):
+                scores[other] = entry = score(other)
+                heappush(heap, entry)
+        return order, cost
+
+    def _sweep(
+        self, core: Neighbours, sizes: Mapping[int, int], bound: float
+    ) -> tuple[list[int], float]:
+        """A front that moves across the graph, which suits grids and time slices."""
+        from scipy.sparse import csr_array
+        from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+        variables = list(core)
+        place = {variable: i for i, variable in enumerate(variables)}
+        pairs = [(place[a], place[b]) for a in variables for b in core[a]]
+        links = csr_array(([1] * len(pairs), tuple(zip(*pairs, strict=True))), [len(core)] * 2)
+        order = [variables[i] for i in reverse_cuthill_mckee(links, symmetric_mode=True)]
+        order.sort(key=self.last.__contains__)
+        graph, cost = {variable: set(others) for variable, others in core.items()}, 0.0
+        for variable in order:
+            cost += min(math.prod(sizes[v] for v in (variable, *graph[variable])), _HOPELESS)
+            if cost >= bound:
+                return order, _HOPELESS
+            self._visits += len(_eliminate(graph, variable))
+        return order, cost
+
+
+def too_large(cost: str, limit: str = "") -> str:
+    """The message for a model that is beyond exact inference."""
+    return (
+        f"Exact inference needs {cost} multiply-adds a case{limit}. Observe more nodes, ask for "
+        'fewer with nodes=, or use an approximate method: marginals(method="sampling") or '
+        'marginals(method="loopy").'
+    )
+
+
+def _eliminate(graph: Neighbours, variable: int) -> set[int]:
+    """Remove a variable and link its neighbours. Returns those whose fill-in may have changed."""
+    others = graph.pop(variable)
+    changed = set(others)
+    for other in others:
+        known = graph[other]
+        known.remove(variable)
+        new = others - known
+        if len(new) > 1:
+            new.remove(other)
+            for linked in new:
+                if linked > other:
+                    changed |= known & graph[linked]
+            known |= new
+    changed.discard(variable)
+    return changed
+
+
+def _bucket_steps(
+    scopes: Sequence[Collection[int]], order: Sequence[int], sizes: Mapping[int, int]
+) -> Path:
+    """Pairwise contractions that eliminate the variables in `order`, one scalar a component.
+
+    Tensors are numbered: each result takes the next free number.
+    """
+    rank = {variable: place for place, variable in enumerate(order)}.__getitem__
+    buckets: list[list[tuple[frozenset[int], int]]] = [[] for _ in order]
+    for tensor, scope in enumerate(scopes):
+        if scope:
+            buckets[min(map(rank, scope))].append((frozenset(scope), tensor))
+    path: Path = []
+    for variable, bucket in zip(order, buckets, strict=True):
+        if len(bucket) > 2:
+            bucket = _merge_down(bucket, path, len(scopes), sizes)
+        path.append((bucket[0][1], bucket[1][1]) if len(bucket) == 2 else (bucket[0][1],))
+        if scope := (bucket[0][0] | bucket[-1][0]) - {variable}:
+            buckets[min(map(rank, scope))].append((scope, len(scopes) + len(path) - 1))
+    return path
+
+
+def _merge_down(
+    bucket: list[tuple[frozenset[int], int]], path: Path, leaves: int, sizes: Mapping[int, int]
+) -> list[tuple[frozenset[int], int]]:
+    """Multiply a bucket's tensors, smallest product first, until two are left."""
+    size_of = sizes.__getitem__
+
+    def multiply(a: tuple[frozenset[int], int], b: tuple[frozenset[int], int]) -> Any:
+        path.append((a[1], b[1]))
+        return a[0] | b[0], leaves + len(path) - 1
+
+    if len(bucket) > 6:
+        # A hub: pair neighbours in rounds, which keeps the tree shallow, equal scopes first.
+        alike: dict[frozenset[int], list[Any]] = {}
+        for tensor in bucket:
+            alike.setdefault(tensor[0], []).append(tensor)
+        for group in alike.values() if len(alike) > 1 else [bucket]:
+            while len(group) > (1 if len(alike) > 1 else 2):
+                pairs = map(multiply, group[::2], group[1::2])
+                group[:] = [*pairs, *group[len(group) // 2 * 2 :]]
+        if len(alike) > 1:
+            bucket = [group[0] for group in alike.values()]
+        bucket.sort(key=lambda tensor: -math.prod(map(size_of, tensor[0])))
+    while len(bucket) > 2:
+        first = max(len(bucket) - 12, 0)
+        _, i, j = min(
+            (math.prod(map(size_of, bucket[i][0] | bucket[j][0])), i, j)
+            for j in range(first, len(bucket))
+            for i in range(first, j)
+        )
+        bucket.append(multiply(bucket.pop(j), bucket.pop(i)))
+    return bucket

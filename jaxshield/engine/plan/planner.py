@@ -1,0 +1,61 @@
+"""The plans of one task on one structure: a plan for each pattern of evidence, kept for reuse."""
+
+from typing import Any
+
+from jaxshield.engine.graph import GraphStructure
+from jaxshield.engine.plan.plan import Pattern, Plan
+from jaxshield.engine.runtime.cache import Cache
+from jaxshield.engine.types import Rows, Task
+
+_SEARCH_SECONDS_A_TERM = 1e-9
+"""What one multiply-add a row may add to the search: about a third of the time that it takes."""
+
+
+class Planner:
+    """Makes plans, and searches again for one when far more rows come to use it.
+
+    Args:
+        optimize: the caller's opt_einsum optimiser, if any.
+    """
+
+    def __init__(self, structure: GraphStructure, task: Task, optimize: Any) -> None:
+        self.structure, self.task, self.optimize = structure, task, optimize
+        joints = [scope for scope in task.outputs if len(scope) > 1]
+        self.unsliceable = frozenset(dict(structure.fixed)).union(*joints)
+        self.plans: Cache[Plan] = Cache(8)
+
+    def pattern(self, rows: Rows) -> Pattern:
+        """The cheapest pattern that takes these rows."""
+        return Pattern.of(rows, self.unsliceable)
+
+    def general(self, pattern: Pattern) -> Pattern:
+        """The pattern that takes any evidence with the same soft factors."""
+        masked = pattern.masked.union(pattern.sliced, range(self.structure.observable))
+        return pattern._replace(sliced=frozenset(), masked=masked)
+
+    def plan(self, pattern: Pattern, rows: float) -> Plan:
+        """The plan for a pattern, searched for as long as that many rows justify."""
+        # Many rows will be compiled, and then each takes a tenth of the time.
+        worth = _SEARCH_SECONDS_A_TERM * min(rows, 8 + rows / 10)
+        arguments = self.structure, self.task, pattern, worth, self.optimize
+        if self.task.kind == "sample":  # Draws follow the plan, so it must not depend on the past.
+            return self.plans.fetch((pattern, worth), Plan, *arguments)
+        plan = self.plans.get(pattern)
+        if plan is None or (worth > 16 * plan.worth and plan.tree.cost * worth > 0.01):
+            fresh = Plan(*arguments)
+            if plan is not None and plan.tree.cost <= fresh.tree.cost:
+                plan.worth, fresh = worth, plan
+            plan = self.plans.put(pattern, fresh)
+        return plan
+
+    def plan_for(self, rows: Rows, pattern: Pattern) -> Plan:
+        """As `plan`, but one heavy case gets its own, without the states that it rules out."""
+        plan = self.plan(pattern, rows.length)
+        heavy = rows.length == 1 and plan.tree.cost > 2e4 * len(plan.leaves) and pattern.sliced
+        if not heavy or self.task.at_zeros or self.structure.nonzero.all():
+            return plan
+        seen = zip(rows.columns, rows.codes[0].tolist(), strict=True)
+        case = {variable: code for variable, code in seen if variable in pattern.sliced}
+        rest = pattern._replace(sliced=frozenset())
+        own = Plan(self.structure, self.task, rest, plan.worth, self.optimize, case)
+        return min(plan, own, key=lambda candidate: candidate.tree.cost)

@@ -1,0 +1,128 @@
+"""A tree of pairwise contractions, with what it costs."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence, Set
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+from opt_einsum.path_random import RandomOptimizer
+from opt_einsum.paths import BranchBound, get_path_fn
+
+from jaxshield.engine.plan.ordering import MinFill, Path
+
+NOTHING = -1
+"""The second operand of a step that has only one."""
+
+
+class Contraction(NamedTuple):
+    """`result` = `left` * `right`, with the `dropped` variables summed out or maximised."""
+
+    left: int
+    right: int
+    result: int
+    dropped: frozenset[int]
+    maximise: bool
+
+
+class Tree:
+    """Tensors are numbered: first the leaves, then the result of each step.
+
+    Every connected part ends in a scalar of its own, a root. Their product is the total mass.
+
+    Args:
+        path: as opt_einsum's optimisers give it.
+        maximised: the variables to maximise over, once all others in their tensor are summed.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[Collection[int]],
+        sizes: Sequence[int],
+        path: Path,
+        maximised: Set[int] = frozenset(),
+    ) -> None:
+        self.sizes = sizes
+        self.scopes = scopes = [frozenset(scope) for scope in leaves]
+        self.steps: list[Contraction] = []
+        holders = Counter(chain.from_iterable(leaves))
+
+        def contract(left: int, right: int) -> int:
+            scope = scopes[left]
+            if right != NOTHING:
+                for variable in scope & scopes[right]:
+                    holders[variable] -= 1
+                scope = scope | scopes[right]
+            dropped = frozenset([variable for variable in scope if holders[variable] == 1])
+            maximise = bool(maximised) and scope <= maximised
+            if maximised and not maximise:
+                dropped -= maximised
+            if right == NOTHING and not dropped:
+                return left
+            self.steps.append(Contraction(left, right, len(scopes), dropped, maximise))
+            scopes.append(scope - dropped)
+            return len(scopes) - 1
+
+        unused, self.roots = list(range(len(leaves))), []
+        for places in path:
+            tensor, *others = [unused[place] for place in places]
+            for place in sorted(places, reverse=True):
+                del unused[place]
+            for other in others:
+                if scopes[tensor] and scopes[other]:
+                    tensor = contract(tensor, other)
+                else:  # Scalars stay apart, as their product may underflow.
+                    root, tensor = (other, tensor) if scopes[tensor] else (tensor, other)
+                    self.roots.append(root)
+            unused.append(tensor if others else contract(tensor, NOTHING))
+        self.roots += [contract(contract(tensor, NOTHING), NOTHING) for tensor in unused]
+
+    def volume(self, scope: Collection[int]) -> int:
+        return math.prod(map(self.sizes.__getitem__, scope))
+
+    @cached_property
+    def volumes(self) -> list[int]:
+        """The number of entries of each tensor."""
+        size_of = self.sizes.__getitem__
+        return [math.prod(map(size_of, scope)) for scope in self.scopes]
+
+    @cached_property
+    def step_costs(self) -> list[int]:
+        volumes, size_of = self.volumes, self.sizes.__getitem__
+        return [volumes[s.result] * math.prod(map(size_of, s.dropped)) for s in self.steps]
+
+    @cached_property
+    def cost(self) -> int:
+        """Multiply-adds of the forward pass."""
+        return sum(self.step_costs)
+
+    @property
+    def order(self) -> list[int]:
+        """The variables, as they are eliminated."""
+        return [variable for step in self.steps for variable in step.dropped]
+
+    def above(self, tensors: Collection[int]) -> set[int]:
+        """The given tensors and all that are made from them."""
+        found = set(tensors)
+        for step in self.steps:
+            if step.left in found or step.right in found:
+                found.add(step.result)
+        return found
+
+
+def find_tree(
+    leaves: Sequence[Collection[int]],
+    sizes: Sequence[int],
+    optimizer: Any = None,
+    maximised: Set[int] = frozenset(),
+) -> Tree:
+    """The tree that an opt_einsum optimiser, or its name, finds. By default one quick search."""
+    if optimizer is None or len(leaves) <= 2:
+        optimizer = MinFill(0.0, maximised)
+    elif isinstance(optimizer, RandomOptimizer | BranchBound):
+        optimizer = copy.deepcopy(optimizer)  # These remember one problem, and refuse another.
+    search: Any = optimizer if callable(optimizer) else get_path_fn(optimizer)
+    inputs = [frozenset(scope) for scope in leaves]
+    return Tree(inputs, sizes, search(inputs, frozenset(), dict(enumerate(sizes)), None), maximised)

@@ -1,0 +1,1 @@
+"""Running kernels: the route and its costs, chunks, slices, caches, devices and tracing."""

@@ -1,0 +1,93 @@
+"""Rows in parts: chunks on several threads, groups with the same blanks, and repeats."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.types import Result, Rows
+from jaxshield.progress import progress_bar
+
+T = TypeVar("T")
+
+
+def in_threads(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> Iterator[T]:
+    """`map`, in order. An error or Ctrl-C drops the work that has not begun."""
+    if threads == 1 or len(items) == 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(work, items)
+
+
+def even_chunks(rows: int, most: int, grain: int, threads: int) -> list[slice]:
+    """Runs of at most `most` rows, multiples of `grain`, that give all threads equal work."""
+    rounds = math.ceil(rows / (most * threads))
+    length = min(most, math.ceil(rows / (rounds * threads * grain)) * grain)
+    return [slice(start, start + length) for start in range(0, rows, length)]
+
+
+def run_in_parts(
+    run: Callable[[int, Rows], Result],
+    plan: Plan,
+    rows: Rows,
+    parts: Sequence[Any],
+    dtype: str,
+    threads: int = 1,
+    progress: tuple[bool | None, float] = (False, 0.0),
+) -> Result:
+    """The result of all rows, from `run(number, rows)` on each part.
+
+    Args:
+        progress: the option of that name, and an estimate of the seconds.
+    """
+    summed, kind = plan.task.kind == "derivatives", plan.task.kind == "marginals"
+    shape = plan.entries * rows.draws, rows.length
+    values = np.zeros(plan.entries) if summed else np.empty(shape, dtype if kind else np.int32)
+    log_mass = np.empty(rows.length, dtype)
+
+    def work(number: int) -> Result:
+        part = run(number, rows.take(parts[number]))
+        log_mass[parts[number]] = part.log_mass
+        if not summed:
+            values[:, parts[number]] = part.values
+        return part if summed else Result(part.log_mass, values)
+
+    with progress_bar(rows.length, *progress) as advance:
+        for done, sums in in_threads(work, range(len(parts)), threads):
+            if summed:
+                values += sums
+            advance(len(done))
+    return Result(log_mass, values)
+
+
+def rows_by_pattern(rows: Rows) -> list[np.ndarray]:
+    """The rows' numbers, grouped by which of their cells are blank."""
+    _, inverse = distinct_rows(np.packbits(rows.codes < 0, axis=1))
+    order = inverse.argsort(kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(inverse[order])) + 1)
+
+
+def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The position of one row of each kind, and the kind of each row."""
+    if not matrix.shape[1]:
+        return np.zeros(1, int), np.zeros(len(matrix), int)
+    whole = np.ascontiguousarray(matrix).view(f"V{matrix.shape[1] * matrix.itemsize}").ravel()
+    _, first, inverse = np.unique(whole, return_index=True, return_inverse=True)
+    return first, inverse
+
+
+def merge_repeats(rows: Rows, share: float) -> tuple[Rows, np.ndarray | None]:
+    """Each kind of row once, with the weights summed, and the kind of each row.
+
+    Nothing is merged, and the kinds are None, unless a sample has under `share` of distinct rows.
+    """
+    sample = rows.codes[:: rows.length // 2048 + 1]
+    if rows.soft or len(distinct_rows(sample)[0]) >= share * len(sample):
+        return rows, None
+    first, kinds = distinct_rows(rows.codes)
+    weights = None if rows.weights is None else np.bincount(kinds, rows.weights)
+    return Rows(rows.columns, rows.codes[first], weights=weights), kinds

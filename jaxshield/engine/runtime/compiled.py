@@ -1,0 +1,92 @@
+"""A kernel compiled for chunks of one shape, and called from and to NumPy."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.kernels import serial
+from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel, RowBlocks
+from jaxshield.engine.runtime.costs import Setup
+from jaxshield.engine.types import Result, Rows
+from jaxshield.modes import local_devices, own_settings
+
+
+def _place(arrays: Any, device: jax.Device) -> Any:
+    """Copy arrays to a device, even inside a caller's transformation."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(arrays, device)
+
+
+class Executable:
+    """It compiles once for each device. The tables are an argument, so other values reuse it."""
+
+    def __init__(self, setup: Setup, kernel: CircuitKernel | DenseKernel) -> None:
+        self.setup, self.kernel, self.chunk, plan = setup, kernel, setup.chunk, setup.plan
+        self.devices = local_devices(setup.platform)
+        self.nbytes = 2**21 + 2 * sum(array.nbytes for array in jax.tree.leaves(kernel.code))
+        self._functions: dict[jax.Device, tuple[Callable[..., Any], Any]] = {}
+        self._lock = threading.Lock()
+        # A column that the plan does not read is all blank, and lands in a spare last line.
+        self._lines = np.full(len(plan.sizes), -1)
+        self._lines[list(plan.columns)] = np.arange(len(plan.columns))
+        blank = [-(variable in plan.pattern.masked) for variable in plan.columns]
+        largest = max((plan.structure.sizes[variable] for variable in plan.columns), default=1)
+        self.blank = np.array([*blank, 0], np.min_scalar_type(-largest - 1))[:, None]
+
+    def _program(
+        self, code: Any, values: Any, codes: Any, floats: Any = None, count: Any = 1
+    ) -> Any:
+        """`floats` has a line for each soft entry, and then one of weights."""
+        lanes, dtype = self.setup.lanes, self.setup.precision.dtype
+
+        def take(start: Any) -> list[Any]:
+            own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, lanes, 1), floats)
+            seen = jax.lax.dynamic_slice_in_dim(codes, start, lanes, 1)
+            return [values, seen, own, None if own is None else own[-1:]]
+
+        results = self.kernel(code, [values], RowBlocks(self.chunk, count, lanes, take, 1, dtype))
+        # Each array that comes back adds to the time of a single case.
+        packs = self.chunk == 1 and self.setup.plan.task.kind == "marginals"
+        return jnp.concatenate(results) if packs else results
+
+    def _bound(
+        self, graph: FactorGraph, device: jax.Device, arguments: list[Any]
+    ) -> tuple[Any, ...]:
+        """The compiled function for a device, with its code and the graph's values there."""
+        dtype, is_serial = self.setup.precision.dtype, self.setup.kernel == "serial"
+        values = graph.memo.fetch(
+            (device, dtype), lambda: _place(graph.values.astype(dtype), device)
+        )
+        with self._lock:
+            if device not in self._functions:
+                code = _place(self.kernel.code, device)
+                lowered = jax.jit(self._program).lower(code, values, *arguments)
+                options = serial.COMPILER_OPTIONS if is_serial else None
+                self._functions[device] = lowered.compile(options), code
+        return *self._functions[device], values
+
+    def run(self, graph: FactorGraph, number: int, rows: Rows) -> Result:
+        """The result of chunk `number`, which picks the device. Its arrays may be read-only."""
+        count, kind = rows.length, self.setup.plan.task.kind
+        codes = self.blank.repeat(self.chunk, 1)
+        codes[self._lines.take(rows.columns), :count] = rows.codes.T
+        arguments: list[Any] = [codes]
+        if rows.soft or kind == "derivatives":
+            floats = np.zeros(
+                (self.setup.plan.soft_starts[-1] + 1, self.chunk), self.setup.precision.dtype
+            )
+            floats[:-1, :count], floats[-1, :count] = rows.soft_entries().T, rows.weights
+            arguments.append(floats)
+        if self.chunk > 1:
+            arguments = [codes, (*arguments, None)[1], np.int32(count)]
+        with own_settings():
+            device = self.devices[number % len(self.devices)]
+            function, code, values = self._bound(graph, device, arguments)
+            found = jax.tree.map(np.asarray, function(code, values, *arguments))
+        log_mass, values = found if isinstance(found, list) else (found[:1], found[1:])
+        return Result(log_mass[0, :count], values if kind == "derivatives" else values[:, :count])

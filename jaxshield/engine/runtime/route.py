@@ -1,0 +1,240 @@
+"""Choosing how a call runs: on NumPy, on code that is compiled already, or on new code.
+
+Code is compiled once the time that a pattern of evidence has taken, and is expected to take,
+reaches the time of compiling. Patterns that keep changing count towards the general pattern, whose
+code takes any evidence.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxshield.engine.kernels.arithmetic import Precision
+from jaxshield.engine.options import Options
+from jaxshield.engine.plan.memory import peak_bytes
+from jaxshield.engine.plan.ordering import too_large
+from jaxshield.engine.plan.plan import Pattern, Plan
+from jaxshield.engine.plan.planner import Planner
+from jaxshield.engine.runtime import costs
+from jaxshield.engine.runtime.cache import Cache
+from jaxshield.engine.runtime.chunks import rows_by_pattern
+from jaxshield.engine.runtime.costs import Setup
+from jaxshield.engine.runtime.machine import Machine
+from jaxshield.engine.types import Rows
+from jaxshield.errors import TooLarge
+
+_FORESIGHT = 4  # Time spent so far predicts this many times as much to come.
+_CLEAR_GAIN = 0.7  # New code must take less than this share of the time of the best so far.
+_SMALL_CIRCUIT = 1e6
+
+
+class Call(NamedTuple):
+    """What is to be run. For a traced call, `derivatives` says which derivative, and () is none."""
+
+    planner: Planner
+    rows: Rows
+    pattern: Pattern
+    precision: Precision
+    options: Options
+    derivatives: tuple[Any, ...] | None = None
+
+
+class Route(NamedTuple):
+    """How a call runs, and why.
+
+    Attributes:
+        by_pattern: each pattern of blanks gets a plan of its own.
+        sliced: one case does not fit in memory, so it runs in slices.
+        budget: if not 0, the route is not final: it needs the size of the plan's circuit, which is
+            worth building up to this many terms.
+    """
+
+    setup: Setup
+    seconds: float
+    reason: str
+    by_pattern: bool = False
+    sliced: bool = False
+    budget: float = 0
+
+    def __str__(self) -> str:
+        setup = self.setup
+        kernel = {"numpy": "dense arrays on NumPy", "dense": "compiled dense arrays"}.get(
+            setup.kernel, f"a compiled circuit ({setup.kernel})"
+        )
+        return f"{kernel}, {setup.platform}, {setup.precision.dtype}: {self.reason}"
+
+
+@dataclass
+class Usage:
+    """What earlier calls of one task on one structure have left.
+
+    Attributes:
+        compiled: code, by its `Setup`.
+        circuits: (terms, slots) by (plan, derivatives). No slots means over that many terms.
+        spent: (seconds, rows) for each pattern, since it was last compiled.
+    """
+
+    compiled: Cache[Any] = field(default_factory=lambda: Cache(12, room=2**30))
+    circuits: Cache[tuple[float, int]] = field(default_factory=lambda: Cache(32))
+    spent: Cache[tuple[float, int]] = field(default_factory=lambda: Cache(64))
+
+    def accounts(self, call: Call, platform: str) -> dict[Pattern, Hashable]:
+        """The patterns that a call counts towards, each with its key in `spent`."""
+        kind = call.precision, platform, call.rows.length < costs.FEW_ROWS
+        patterns = [call.pattern]
+        if self.spent.get((call.pattern, kind)) is None:
+            patterns.append(call.planner.general(call.pattern))
+        return {pattern: (pattern, kind) for pattern in patterns}
+
+
+def check_work(cost: float, options: Options) -> None:
+    if cost > options.work_limit:
+        limit = f", and the limit is {options.work_limit:.3g} (raise it with work_limit=)"
+        raise TooLarge(too_large(f"{cost:.3g}", limit))
+
+
+def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
+    """The fastest route that keeps the call's limits. It plans, but runs and compiles nothing."""
+    planner, options, count = call.planner, call.options, call.rows.length
+    if call.derivatives is not None:
+        plan = planner.plan(call.pattern, 100 * count)
+        route = _to_compile(call, plan, math.inf, machine, usage, "the call is traced")
+        return route or _on_numpy(call, machine, math.inf)
+    may_compile = options.backend != "numpy" and machine.compiles
+    best = _compiled(call, machine, usage) if may_compile else None
+    planning = costs.PLAN_A_FACTOR * len(planner.structure.scopes)
+    if best is not None and best.setup.plan.work[1] > options.work_limit:
+        # The code may be for any evidence. The limit is on what these rows need.
+        check_work(planner.plan_for(call.rows, call.pattern).work[1], options)
+    forced = best is None and options.backend == "jax"
+    if best is None or (options.backend == "auto" and best.seconds > 8 * planning):
+        plain = _on_numpy(call, machine, math.inf if best is None else best.seconds)
+        best = plain if best is None or plain.seconds < best.seconds else best
+    if not may_compile or best.sliced or planner.task.kind == "sample":
+        return best
+
+    price = costs.COMPILE + costs.BUILD_A_FACTOR * len(planner.structure.scopes)
+    wishes: list[tuple[Pattern, float, float]] = []  # A pattern, its rows, and seconds to spend.
+    if forced and len(usage.compiled) > 1:  # The observed nodes keep changing.
+        wishes.append((planner.general(call.pattern), 100, _SMALL_CIRCUIT * costs.BUILD_A_TERM))
+    wishes += [(call.pattern, max(count, 100), math.inf)] * forced
+    for pattern, key in usage.accounts(call, machine.platform).items():
+        seconds, rows = usage.spent.get(key) or (0.0, 0)
+        if (expected := _FORESIGHT * seconds + best.seconds * (pattern is call.pattern)) > price:
+            wishes.append((pattern, _FORESIGHT * rows + count, expected - price))
+    reason = (
+        'backend="jax" asks for it' if forced else "the work done and expected repays compiling"
+    )
+    for pattern, rows, seconds in wishes:
+        try:
+            plan = planner.plan(pattern, rows)
+        except TooLarge:  # The general pattern may be, though the caller's own is not.
+            continue
+        route = _to_compile(call, plan, seconds, machine, usage, reason)
+        if route is not None and (forced or route.seconds < _CLEAR_GAIN * best.seconds):
+            return route
+    return best
+
+
+def _compiled(call: Call, machine: Machine, usage: Usage) -> Route | None:
+    """The fastest code that is compiled already and takes such rows."""
+    memory, count = call.options.memory_limit or machine.memory, call.rows.length
+    routes = [
+        Route(setup, setup.seconds(count, machine.cores), "it is compiled already")
+        for setup in usage.compiled.keys()  # noqa: SIM118
+        if setup.precision == call.precision
+        and setup.plan.pattern.covers(call.pattern)
+        and (setup.bytes <= memory or setup.platform != "cpu")
+    ]
+    return min(routes, key=lambda route: route.seconds, default=None)
+
+
+def _on_numpy(call: Call, machine: Machine, rival: float) -> Route:
+    """Dense arrays on NumPy. `rival` is the time of the best other route."""
+    planner, rows, options = call.planner, call.rows, call.options
+    memory, plan = options.memory_limit or machine.memory, planner.plan_for(rows, call.pattern)
+    setup = Setup("numpy", plan, call.precision).sized(rows.length, memory, machine.cores)
+    planning = costs.PLAN_A_FACTOR * len(planner.structure.scopes)
+    seconds = setup.seconds(rows.length) if plan.work[1] <= options.work_limit else math.inf
+    apart, roomy = _by_pattern(call, min(seconds, rival), planning), setup.bytes <= memory
+    if apart < (seconds if roomy else math.inf):
+        return Route(setup, apart, "a plan for each pattern of blanks is faster", by_pattern=True)
+    if rival == math.inf:
+        check_work(plan.work[1], options)
+    if not roomy:
+        return Route(setup, math.inf, "one case is sliced to fit memory_limit", sliced=True)
+    reason = "compiling would not pay" if machine.compiles else "JAX cannot run in this process"
+    reason = 'backend="numpy" asks for it' if options.backend == "numpy" else reason
+    return Route(setup, seconds + planning, reason)
+
+
+def _by_pattern(call: Call, rival: float, planning: float) -> float:
+    """The time with a plan for each pattern of blanks, or inf if that is clearly no gain."""
+    planner, rows, (start, term, _) = call.planner, call.rows, costs.RATES["numpy"]
+    alike = rows.length == 1 or call.pattern.masked <= planner.unsliceable
+    if alike or rival < 0.05 or call.derivatives is not None:
+        return math.inf
+    most = rival / (4 * planning)
+    if len(rows_by_pattern(rows.take(slice(2 * int(min(most, rows.length)) + 1)))) > most:
+        return math.inf  # The first rows alone have too many patterns.
+    groups = rows_by_pattern(rows)
+    if not 1 < len(groups) <= most:
+        return math.inf
+    trials, seconds = [rows.take(group) for group in groups[:: math.ceil(len(groups) / 3)]], 0.0
+    for trial in trials:
+        contractions, cost = planner.plan_for(trial, planner.pattern(trial)).work
+        seconds += 2 * planning + contractions * start + cost * term * rows.length / len(groups)
+    return seconds * len(groups) / len(trials)
+
+
+def _to_compile(
+    call: Call, plan: Plan, seconds: float, machine: Machine, usage: Usage, reason: str
+) -> Route | None:
+    """New code for a plan, if there is any that can be made in `seconds` and fits in memory."""
+    on_cpu, count, traced = (
+        machine.platform == "cpu",
+        call.rows.length,
+        call.derivatives is not None,
+    )
+    memory = call.options.memory_limit or (machine.memory if on_cpu else machine.device_memory)
+    most = min(machine.memory if traced else memory, 2**32) / costs.BUILD_BYTES_A_TERM
+    budget = min(seconds / costs.BUILD_A_TERM + 2e4, most)
+    setup = Setup("serial" if on_cpu else "tiled", plan, call.precision, machine.platform)
+    if plan.work[1] > call.options.work_limit and plan.pattern == call.pattern:
+        return None
+    terms, slots = usage.circuits.get((plan, call.derivatives or ())) or (0, 0)
+    # Each try has twice the budget of the last, so that failed tries stay a share of the time.
+    if not slots and (budget > 2 * terms or budget == most > 1.2 * terms):
+        return Route(
+            setup, 0.0, f"{reason}, if the circuit has under {budget:.2g} terms", budget=budget
+        )
+    if slots:
+        setup = setup._replace(terms=int(terms), slots=slots)
+    elif plan.task.kind == "marginals" and _dense_pays(call, plan, seconds, on_cpu, memory):
+        setup, reason = setup._replace(kernel="dense"), f"{reason}, and a circuit is too large"
+    else:
+        return None
+    setup = setup.sized(count, memory, machine.cores, traced)
+    return (
+        Route(setup, setup.seconds(count, machine.cores), reason) if setup.bytes <= memory else None
+    )
+
+
+def _dense_pays(call: Call, plan: Plan, seconds: float, on_cpu: bool, memory: float) -> bool:
+    """XLA takes long over dense steps, and on a CPU runs them no faster than NumPy does."""
+    if not on_cpu or call.derivatives is None:
+        return seconds > (1e9 if on_cpu else costs.COMPILE_A_CONTRACTION * plan.work[0])
+    if numpy_gives(call.derivatives):
+        return False
+    if (needed := 4 * peak_bytes(plan, wide=True)) > memory:
+        raise TooLarge(
+            f"This derivative needs {needed:.3g} bytes for one case, and cannot be sliced. Raise "
+            "memory_limit, or differentiate log_evidence once, by the tables."
+        )
+    return True
+
+
+def numpy_gives(derivatives: tuple[Any, ...]) -> bool:
+    """Whether NumPy has this derivative: none, or that of the log mass by the graph's values."""
+    return [(dict(wanted).keys(), seeded) for wanted, seeded in derivatives] in ([], [({0}, (0,))])

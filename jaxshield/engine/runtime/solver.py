@@ -1,0 +1,199 @@
+"""Following a route: what one task on one structure keeps between calls, and running its rows."""
+
+import math
+import threading
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxshield.engine.circuit.adjoint import adjoint
+from jaxshield.engine.circuit.building import build_circuit
+from jaxshield.engine.circuit.sparse import OverBudget
+from jaxshield.engine.graph import FactorGraph, GraphStructure
+from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel
+from jaxshield.engine.kernels.dense import Pass
+from jaxshield.engine.kernels.traceback import trace_back
+from jaxshield.engine.plan.memory import repeated_work
+from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.plan.planner import Planner
+from jaxshield.engine.runtime import costs
+from jaxshield.engine.runtime.cache import Cache
+from jaxshield.engine.runtime.chunks import even_chunks, rows_by_pattern, run_in_parts
+from jaxshield.engine.runtime.compiled import Executable
+from jaxshield.engine.runtime.costs import Setup
+from jaxshield.engine.runtime.machine import Machine, this_machine
+from jaxshield.engine.runtime.route import Call, Route, Usage, check_work, choose_route
+from jaxshield.engine.runtime.slicing import fit_memory, run_sliced, without
+from jaxshield.engine.types import Result, Rows, Scope, Task
+from jaxshield.modes import default_platform, local_devices
+from jaxshield.progress import progress_bar
+from jaxshield.text import logger
+
+
+def machine_for(call: Call, platform: str | None = None) -> Machine:
+    """The machine, with its GPU if the call would gain from one. Asking starts JAX's backends."""
+    machine, backend = this_machine(), call.options.backend
+    large = backend == "jax" or (backend == "auto" and call.rows.length >= costs.GPU_ROWS)
+    platform = platform or (default_platform() if large and machine.compiles else "cpu")
+    if platform == "cpu":
+        return machine
+    devices = local_devices(platform)
+    free = (devices[0].memory_stats() or {}).get("bytes_limit", 2**33)
+    return machine._replace(platform=platform, cores=3 * len(devices), device_memory=free / 2)
+
+
+class Solver:
+    """The plans and compiled code of one task on one structure."""
+
+    def __init__(self, structure: GraphStructure, task: Task, optimize: Any) -> None:
+        self.planner, self.usage = Planner(structure, task, optimize), Usage()
+        self.traced: Cache[Any] = Cache(16)
+        """Compiled functions for transformations outside `jit`."""
+        self._circuits: Cache[Any] = Cache(2)
+        self._lock = threading.RLock()
+
+    @property
+    def nbytes(self) -> int:
+        planned = 2000 * len(self.planner.structure.scopes) * (len(self.planner.plans) + 1)
+        circuits = sum(circuit.nbytes for circuit, _ in self._circuits.values())
+        return planned + circuits + sum(each.nbytes for each in self.usage.compiled.values())
+
+    def route(self, call: Call, machine: Machine) -> Route:
+        """The final route of a call, after building any circuit whose size it depends on."""
+        while (route := choose_route(call, machine, self.usage)).budget:
+            key = route.setup.plan, call.derivatives or ()
+            try:
+                circuit, _ = self._circuit(*key, route.budget)
+                self.usage.circuits.put(key, (circuit.terms, circuit.slots))
+            except OverBudget:
+                self.usage.circuits.put(key, (route.budget, 0))
+        logger.debug("%s of %d rows: %s", call.planner.task.kind, call.rows.length, route)
+        return route
+
+    def _circuit(self, plan: Plan, derivatives: tuple[Any, ...], budget: float) -> Any:
+        def build() -> Any:
+            if not derivatives:
+                return build_circuit(plan, budget)
+            wanted, seeded = derivatives[-1]
+            return adjoint(
+                self._circuit(plan, derivatives[:-1], budget)[0], dict(wanted), seeded
+            ), None
+
+        with self._lock:
+            return self._circuits.fetch((plan, derivatives), build)
+
+    def kernel(self, setup: Setup, derivatives: tuple[Any, ...] | None = None) -> Any:
+        """The pure function of a setup. One for a traced call redoes rows that may underflow."""
+        if setup.kernel == "dense":
+            return DenseKernel(setup.plan, setup.precision)
+        built, in_tiles = (
+            self._circuit(setup.plan, derivatives or (), math.inf),
+            setup.kernel == "tiled",
+        )
+        redo = derivatives is not None and not setup.precision.wide
+        return CircuitKernel(setup.plan, built, setup.precision, setup.lanes, in_tiles, redo)
+
+    def run(self, graph: FactorGraph, call: Call) -> Result:
+        """Concrete rows at one precision, by the best route. NaN marks a possible underflow."""
+        machine = machine_for(call)
+        route, usage = self.route(call, machine), self.usage
+        new = route.setup.kernel != "numpy" and usage.compiled.get(route.setup) is None
+        for pattern, key in usage.accounts(call, machine.platform).items():
+            seconds, rows = usage.spent.get(key) or (0.0, 0)
+            fresh = new and pattern == route.setup.plan.pattern
+            if route.seconds < math.inf:
+                usage.spent.put(
+                    key, (0.0, 0) if fresh else (seconds + route.seconds, rows + call.rows.length)
+                )
+        return self.follow(graph, call, route, machine)
+
+    def follow(self, graph: FactorGraph, call: Call, route: Route, machine: Machine) -> Result:
+        setup, rows, options = route.setup, call.rows, call.options
+        memory, plan, threads = options.memory_limit or machine.memory, setup.plan, 1
+        if route.sliced:
+            barred = set(self.planner.unsliceable).union(*plan.pattern.soft)
+            cut = fit_memory(plan, call.precision.wide, memory, options.work_limit, barred)
+            return self.run_cut(graph, call, plan, cut)
+        if route.by_pattern:
+            quiet = call._replace(options=replace(options, backend="numpy", progress=False))
+
+            def run(_: int, own: Rows) -> Result:
+                return self.run(graph, quiet._replace(rows=own, pattern=self.planner.pattern(own)))
+
+            parts: Any = rows_by_pattern(rows)
+        else:
+            run = (
+                partial(_on_numpy, setup, graph)
+                if setup.kernel == "numpy"
+                else partial(self.executable(setup).run, graph)
+            )
+            grain = 1 if setup.kernel == "numpy" else setup.lanes
+            if rows.length <= grain and not options.progress:
+                return Result(*(x if x.flags.writeable else x.copy() for x in run(0, rows)))
+            threads = setup.threads(rows.length, memory, machine.cores)
+            parts = even_chunks(rows.length, setup.chunk, grain, threads)
+        progress = options.progress, route.seconds
+        return run_in_parts(run, plan, rows, parts, call.precision.dtype, threads, progress)
+
+    def executable(self, setup: Setup) -> Executable:
+        with self._lock:
+            if (executable := self.usage.compiled.get(setup)) is None:
+                executable = self.usage.compiled.put(setup, Executable(setup, self.kernel(setup)))
+                self._circuits.clear()
+            return executable
+
+    def run_cut(self, graph: FactorGraph, call: Call, plan: Plan, cut: Scope) -> Result:
+        """Run a plan with the variables in `cut` fixed to each of their joint states in turn."""
+        machine, (_, rows, _, precision, options, _) = this_machine(), call
+        memory = options.memory_limit or machine.memory
+        smaller = without(plan, cut, precision.wide, memory)
+        pieces = math.prod([plan.sizes[variable] for variable in cut])
+        each = smaller.work[1] + repeated_work(smaller) + 20 * len(smaller.leaves)
+        check_work(pieces * each, options)
+        setup = Setup("numpy", smaller, precision).sized(rows.length, memory, machine.cores)
+        route = Route(setup, setup.seconds(total := pieces * rows.length), "sliced")
+        if not cut:
+            return self.follow(graph, call, route, machine)
+        quiet = call._replace(options=replace(options, progress=False))
+        with progress_bar(total, options.progress, route.seconds, "slice") as advance:
+
+            def run(piece: Rows) -> Result:
+                part = self.follow(graph, quiet._replace(rows=piece), route, machine)
+                advance(piece.length)
+                return part
+
+            margin = graph.headroom + math.log(pieces / np.finfo(precision.dtype).eps)
+            floor = precision.floor(graph.headroom) + margin
+            log_mass, values = run_sliced(plan, cut, rows, run, floor, memory / 8)
+        kind = precision.dtype if plan.task.kind == "marginals" else values.dtype
+        return Result(log_mass.astype(precision.dtype, copy=False), values.astype(kind, copy=False))
+
+
+def _on_numpy(setup: Setup, graph: FactorGraph, number: int, rows: Rows) -> Result:
+    arithmetic, floor = setup.precision.arithmetic(np), setup.precision.floor(graph.headroom)
+    with np.errstate(all="ignore"):
+        done = Pass(setup.plan, arithmetic, graph.values, rows, rows.soft_entries().T, floor)
+        if (kind := setup.plan.task.kind) == "marginals":
+            return done.marginals()
+        return done.derivatives() if kind == "derivatives" else trace_back(done)
+
+
+_SOLVERS: Cache[Solver] = Cache(64, room=2**31)
+
+
+def solvers() -> list[Solver]:
+    """The shared solvers, the one used last at the end."""
+    return _SOLVERS.values()
+
+
+def forget() -> None:
+    """Drop the shared plans and compiled code. A graph keeps those that it has used."""
+    _SOLVERS.clear()
+
+
+def solver_for(graph: FactorGraph, task: Task, optimize: Any) -> Solver:
+    """The solver that all graphs with this structure share."""
+    key = graph.structure, task, optimize
+    return graph.memo.fetch(key[1:], _SOLVERS.fetch, key, Solver, *key)

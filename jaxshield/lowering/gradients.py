@@ -1,0 +1,303 @@
+"""Derivatives of ln P(rows) by a network's entries, through its shields and noisy tables.
+
+`sensitivity`, `fit` and `calibrate` state what they need as weighted sums of such logarithms. Where
+each shield is a small table, the engine's plain calls give all the derivatives and nothing is
+traced. Otherwise JAX differentiates the whole query.
+"""
+
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.options import Options
+from jaxshield.engine.solve import solve
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, Rows, Task
+from jaxshield.errors import TooLarge
+from jaxshield.lowering.graphs import lower, solve_model
+from jaxshield.model.constraints import Constraint
+from jaxshield.model.entries import Block, blocks_of, entries_of
+from jaxshield.model.network import Network
+from jaxshield.modes import own_settings
+from jaxshield.shielding.base import Base
+from jaxshield.shielding.gadget import LOG_RANGE
+from jaxshield.shielding.groups import groups_of
+from jaxshield.shielding.problem import all_states
+from jaxshield.shielding.shields import Shields
+from jaxshield.shielding.zeros import SMALL
+from jaxshield.tracing import Array, Packed, Part
+
+DERIVATIVES = Task("derivatives")
+
+
+class Derivatives(NamedTuple):
+    """Each row's log mass, and the gradient of their weighted sum.
+
+    The gradient holds up to a constant in each row of a table, which a distribution cannot follow.
+
+    Attributes:
+        direct: the gradient with all shields held still, if that is known. Times the entries, it
+            is the expected number of rows that pass through each.
+    """
+
+    log_mass: np.ndarray
+    gradient: np.ndarray
+    direct: np.ndarray | None
+
+
+def grouped(net: Network) -> set[int | None]:
+    """The nodes whose tables enter a shield, and None for the constraints' weights."""
+    return {None, *(node for group in groups_of(net) for node in group.members)}
+
+
+def differentiable(
+    net: Network,
+    moving: Set[int | None],
+    groups: Sequence[int],
+    known: Set[int],
+    options: Options,
+    task: Task = DERIVATIVES,
+) -> "OnEngine | ByTracing":
+    """The faster way that is open, as a function of entries and rows that gives `Derivatives`.
+
+    Args:
+        net: gives the shapes and the zeros. Weights that move must be at most 1.
+        moving: the nodes whose entries change, and None if constraints' weights do.
+        groups: the positions of the groups that the rows can depend on.
+        known: the nodes that all rows observe.
+    """
+    base = Base.of(net)
+    # The mass without evidence needs all of a shield, not just what the rows show of it.
+    shown = known if lower(net, NO_EVIDENCE, ()).normalised else set()
+    wide = [number for number in groups if base.problems[number].volume > SMALL]
+    if all(shown >= set(base.groups[number].shield) for number in wide):
+        found = _enumerated(base, groups, None in moving, options, task)
+        if found.graph(entries_of(net)) is not None:
+            return found
+    if not moving & grouped(net):
+        try:
+            return with_fixed_shields(net, lower(net, NO_EVIDENCE, range(len(net))).graph, options)
+        except TooLarge:
+            pass
+    return ByTracing(net, moving, known, options, task.at_zeros)
+
+
+class Copies:
+    """A graph in which some factors are copies of blocks of `size` entries."""
+
+    def __init__(self, like: FactorGraph, blocks: Mapping[int, Block], size: int) -> None:
+        self.like, self._size = like.unshared(), size
+        sources = np.full(len(self.like.values), -1)
+        for factor, (_, span, _) in blocks.items():
+            sources[self.like.structure.spans[factor][0]] = np.arange(span.start, span.stop)
+        self._places = np.flatnonzero(sources >= 0)
+        self._sources: Any = sources[self._places]
+        if np.array_equal(sources[:size], np.arange(size)) and len(self._places) == size:
+            self._places = self._sources = slice(size)  # As without noisy tables and weights.
+
+    def values(self, entries: np.ndarray) -> np.ndarray:
+        values = self.like.values.copy()
+        values[self._places] = entries[self._sources]
+        return values
+
+    def graph(self, values: np.ndarray, log_scale: float = 0.0) -> FactorGraph:
+        return FactorGraph.of_values(self.like.structure, values, self.like.log_scale + log_scale)
+
+    def gradient(self, slopes: Array) -> np.ndarray:
+        """Derivatives by the graph's values, as derivatives by the entries."""
+        gradient = np.zeros(self._size)
+        gradient[self._sources] = slopes[self._places]
+        return gradient
+
+
+class _Shield(NamedTuple):
+    """A group whose f is computed.
+
+    Attributes:
+        local: its tables and constraints. With the shield nodes observed, their mass is f.
+        factor: the place of 1/f in the whole graph. None where the rows observe all shield nodes:
+            1/f is then one number a row, which no posterior depends on.
+    """
+
+    local: Copies
+    nodes: tuple[int, ...]
+    factor: int | None
+
+
+class OnEngine:
+    """The derivatives from plain calls: by the whole graph's values, less those through each f."""
+
+    def __init__(self, whole: Copies, shields: list[_Shield], options: Options, task: Task) -> None:
+        self.whole, self._shields, self.options, self.task = whole, shields, options, task
+        self._for_f = replace(options, dtype="float64", distributed=False, progress=False)
+        self._last: tuple[Any, FactorGraph | None, list[FactorGraph]] = None, None, []
+
+    def _states(self, shield: _Shield) -> Rows:
+        inputs = len(shield.nodes)
+        return Rows(tuple(range(inputs)), all_states(shield.local.like.sizes[:inputs]))
+
+    def graph(self, entries: np.ndarray) -> FactorGraph | None:
+        """The graph at `entries`, or None if some 1/f has too wide a range for a table."""
+        return self._graphs(entries)[1]
+
+    def _graphs(self, entries: np.ndarray) -> tuple[Any, FactorGraph | None, list[FactorGraph]]:
+        if np.array_equal((last := self._last)[0], entries):
+            return last
+        values, log_scale = self.whole.values(entries), 0.0
+        local = [shield.local.graph(shield.local.values(entries)) for shield in self._shields]
+        for shield, own in zip(self._shields, local, strict=True):
+            if shield.factor is not None:
+                log_f = solve(own, self._states(shield), MASS, self._for_f).log_mass
+                logs = np.where(log_f > -np.inf, log_f, np.inf)
+                if log_f.max() - logs.min() > LOG_RANGE:
+                    return entries, None, local
+                values[self.whole.like.structure.spans[shield.factor][0]] = np.exp(
+                    logs.min() - logs
+                )
+                log_scale -= logs.min()
+        self._last = last = entries.copy(), self.whole.graph(values, float(log_scale)), local
+        return last
+
+    def __call__(self, entries: np.ndarray, rows: Rows) -> Derivatives:
+        _, graph, local = self._graphs(entries)
+        if graph is None:
+            return Derivatives(np.full(rows.length, np.nan), entries * np.nan, None)
+        log_mass, slopes = solve(graph, rows, self.task, self.options)
+        gradient = direct = self.whole.gradient(slopes)
+        for shield, own in zip(self._shields, local, strict=True):
+            if shield.factor is None:
+                codes = rows.codes[:, [rows.columns.index(node) for node in shield.nodes]]
+                weights = np.where(log_mass > -np.inf, rows.weights, 0)
+                states = Rows(tuple(range(len(shield.nodes))), codes, weights=weights)
+            else:
+                span = graph.structure.spans[shield.factor][0]
+                states = self._states(shield)._replace(weights=slopes[span] * graph.values[span])
+            log_f, by_f = solve(own, states, self.task, self._for_f)
+            gradient = gradient - shield.local.gradient(by_f)
+            if shield.factor is None:
+                log_mass = log_mass - np.where(log_f > -np.inf, log_f, 0)
+        return Derivatives(np.asarray(log_mass), gradient, direct)
+
+
+def _table_blocks(base: Base, blocks: list[Block]) -> dict[int, Block]:
+    """The factors of a lowered network that are a table, link or leak, with the block of each."""
+    of_node: dict[int, list[Block]] = {}
+    for block in blocks:
+        if block.node is not None:
+            of_node.setdefault(block.node, []).append(block)
+    found = {node: own[0] for node, own in of_node.items() if len(own) == 1}
+    # Among the helpers of noisy nodes, leaks and links are those that do not combine two others.
+    parents = base.plain.structure.parents
+    helpers = [node for node in range(len(base.net), len(parents)) if len(parents[node]) < 2]
+    leaks_first = [x for own in of_node.values() if len(own) > 1 for x in (own[-1], *own[:-1])]
+    return found | dict(zip(helpers, leaks_first, strict=True))
+
+
+def with_fixed_shields(net: Network, graph: FactorGraph, options: Options) -> OnEngine:
+    """The derivatives on a lowered graph of `net`, for entries that no shield depends on."""
+    blocks = blocks_of(net)
+    whole = Copies(graph, _table_blocks(Base.of(net), blocks), blocks[-1].span.stop)
+    return OnEngine(whole, [], options, DERIVATIVES)
+
+
+def _enumerated(
+    base: Base, groups: Collection[int], weights_move: bool, options: Options, task: Task
+) -> OnEngine:
+    """The network with 1/f as a table of its own, and with the weights that move unscaled."""
+    net, blocks = base.net, blocks_of(base.net)
+    tables, size = _table_blocks(base, blocks), blocks[-1].span.stop
+    weighted = [i for i, rule in enumerate(net.constraints) if isinstance(rule, Constraint)]
+    weights = dict(zip(weighted, [block for block in blocks if block.node is None], strict=True))
+    added: list[tuple[Factor, Block | None]] = []
+    gadgets, shields = [], []
+    for number in groups:
+        group, problem = base.groups[number], base.problems[number]
+        numbers, factors = problem.numbers, list(problem.tables)
+        own = {i: tables[n] for i, n in enumerate(numbers[problem.inputs :]) if n in tables}
+        moving = [rule for rule in problem.rules if weights_move and isinstance(rule, Factor)]
+        for rule, position in zip(moving, filter(weights.get, group.rules), strict=weights_move):
+            own[len(factors)] = weights[position]
+            factors.append(rule)
+            added.append(
+                (rule._replace(scope=tuple([numbers[v] for v in rule.scope])), weights[position])
+            )
+        still = [rule for rule in problem.rules if not (weights_move and isinstance(rule, Factor))]
+        gadget = replace(problem, rules=tuple(still)).constraint
+        gadgets.append((problem, gadget))
+        factors += gadget.factors()
+        local = FactorGraph(
+            gadget.sizes, factors, observable=problem.inputs, log_scale=gadget.log_scale
+        )
+        shields.append(_Shield(Copies(local, own, size), group.shield, None))
+        if problem.volume <= SMALL:
+            shields[-1] = shields[-1]._replace(factor=len(added))
+            added.append((Factor(group.shield, np.ones(problem.shape)), None))
+    rest = base.graph(gadgets)
+    first, factors = len(rest.factors), [*rest.factors, *(factor for factor, _ in added)]
+    tables |= {first + place: block for place, (_, block) in enumerate(added) if block}
+    whole = FactorGraph(
+        rest.sizes, factors, rest.fixed, observable=len(net), log_scale=rest.log_scale
+    )
+    shields = [x if x.factor is None else x._replace(factor=first + x.factor) for x in shields]
+    return OnEngine(Copies(whole, tables, size), shields, options, task)
+
+
+class ByTracing:
+    """The derivatives from JAX, for shields of any form. It compiles for each shape of rows."""
+
+    def __init__(
+        self,
+        net: Network,
+        moving: Set[int | None],
+        known: Set[int],
+        options: Options,
+        at_zeros: bool,
+    ) -> None:
+        self.net, self.moving, self.known, self.options = net, moving, frozenset(known), options
+        self._nonzero = None if at_zeros else entries_of(net) != 0
+        self._compiled = jax.jit(jax.grad(self._weighted, has_aux=True), static_argnums=(2, 3))
+
+    def _weighted(
+        self, entries: Array, arrays: Any, columns: Any, soft: Any
+    ) -> tuple[Array, Array]:
+        net = traced_network(self.net, Packed(entries, nonzero=self._nonzero), self.moving)
+        rows = with_arrays(Rows(columns, arrays[0], soft, complete=self.known), arrays)
+        log_mass = solve_model(net, rows, MASS, self.options).log_mass
+        return (log_mass * rows.weights).sum(), log_mass
+
+    def __call__(self, entries: np.ndarray, rows: Rows) -> Derivatives:
+        soft = tuple([block._replace(table=None) for block in rows.soft])
+        with own_settings():
+            gradient, log_mass = self._compiled(entries, arrays_of(rows), rows.columns, soft)
+            return Derivatives(np.asarray(log_mass), np.array(gradient), None)
+
+
+def traced_network(net: Network, entries: Packed, moving: Set[int | None]) -> Network:
+    """The network with the `moving` nodes' numbers taken from traced entries, as they are."""
+    leaves, treedef = jax.tree.flatten(net)
+    for number, (node, span, shape) in enumerate(blocks_of(net)):
+        if node in moving:
+            leaves[number] = Part(entries, span.start, shape)
+    return Network.of_parts(net.structure, *treedef.unflatten(leaves).tree_flatten()[0])
+
+
+def arrays_of(rows: Rows) -> Any:
+    """The part of some rows that a compiled function takes as an argument."""
+    return rows.codes, rows.weights, [block.table for block in rows.soft]
+
+
+def with_arrays(rows: Rows, arrays: Any) -> Rows:
+    codes, weights, tables = arrays
+    soft = [block._replace(table=table) for block, table in zip(rows.soft, tables, strict=True)]
+    return rows._replace(codes=codes, weights=weights, soft=tuple(soft))
+
+
+def groups_for(net: Network, rows: Rows, asked: Sequence[int]) -> tuple[int, ...]:
+    """The positions of the groups that a query depends on, if only by what they exclude."""
+    if not net.constraints:
+        return ()
+    shields = Shields.of(net)
+    return tuple(sorted({*shields.active(rows, asked).groups, *shields.excluding}))

@@ -1,0 +1,92 @@
+"""All the numbers of a network as one vector, so that work on them is done in a few array steps."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshield.model.network import Network
+from jaxshield.tracing import Array, Packed, Part, Table, constant, is_subnormal, is_traced, join
+
+
+class Distributions:
+    """A vector that is cut into runs of the given lengths, each a row of some table."""
+
+    def __init__(self, lengths: np.ndarray) -> None:
+        self.lengths, self.starts = lengths, lengths.cumsum() - lengths
+
+    @staticmethod
+    def of(shapes: Sequence[tuple[int, ...]]) -> "Distributions":
+        """The rows of tables of these shapes, laid end to end."""
+        widths, rows = [shape[-1] for shape in shapes], [math.prod(shape[:-1]) for shape in shapes]
+        return Distributions(np.repeat(np.array(widths, int), rows))
+
+    @cached_property
+    def row_of(self) -> np.ndarray:
+        return np.arange(len(self.lengths), dtype=np.int32).repeat(self.lengths)
+
+    def sums(self, values: Array) -> Array:
+        """For each entry, the sum of its row. A NumPy array may have leading axes."""
+        return self._spread(np.add, jax.ops.segment_sum, values)
+
+    def log_softmax(self, logits: Array) -> Array:
+        shifted = logits - self._spread(np.maximum, jax.ops.segment_max, constant(logits))
+        xp = jnp if is_traced(logits) else np
+        return shifted - xp.log(self.sums(xp.exp(shifted)))
+
+    def _spread(self, ufunc: np.ufunc, segmented: Any, values: Array) -> Array:
+        if is_traced(values):
+            rows = segmented(values, self.row_of, len(self.lengths), indices_are_sorted=True)
+            return rows.at[self.row_of].get(mode="promise_in_bounds", indices_are_sorted=True)
+        return ufunc.reduceat(values, self.starts, axis=-1).repeat(self.lengths, axis=-1)
+
+
+class Block(NamedTuple):
+    """One array of a network: a table, a link or leak of a noisy table, or weights."""
+
+    node: int | None
+    """None for the weights of a constraint."""
+    span: slice
+    """Its place in the vector."""
+    shape: tuple[int, ...]
+
+
+def blocks_of(net: Network) -> list[Block]:
+    """The leaves of a network as a pytree, laid end to end. Their vector is its *entries*."""
+    owners = [*enumerate(net.packed_tables), (None, net.constraints)]
+    shapes = [(node, leaf.shape) for node, tree in owners for leaf in jax.tree.leaves(tree)]
+    stops = accumulate(math.prod(shape) for _, shape in shapes)
+    return [
+        Block(node, slice(stop - math.prod(shape), stop), shape)
+        for (node, shape), stop in zip(shapes, stops, strict=True)
+    ]
+
+
+def entries_of(net: Network) -> Array:
+    """The vector that `blocks_of` lays out."""
+    return join(jax.tree.leaves(net))
+
+
+def with_parts(net: Network) -> Network:
+    """A network for lowering, whose traced tables are normalised parts of packed vectors."""
+    leaves, treedef = jax.tree.flatten(net.packed_tables)
+    loose = {id(x): x for x in leaves if is_traced(x) and not isinstance(x, Part)}
+    if loose:
+        vector = join(list(loose.values()))
+        sums = Distributions.of([table.shape for table in loose.values()]).sums(vector)
+        scaled = vector / sums * jnp.where(vector < 0, np.nan, 1)
+        # Dividing would turn a subnormal entry into 0. In a row that sums to 1 it needs none.
+        packed = Packed(jnp.where(is_subnormal(vector) & (abs(sums - 1) < 1e-3), vector, scaled))
+        starts = accumulate([table.size for table in loose.values()], initial=0)
+        parts: dict[int, Table] = {
+            key: Part(packed, start, table.shape)
+            for (key, table), start in zip(loose.items(), starts, strict=False)
+        }
+        leaves = [parts.get(id(leaf), leaf) for leaf in leaves]
+    fields = {"structure": net.structure, "constraints": net.constraints, "_checked": True}
+    return Network._unchecked(tables=treedef.unflatten(leaves), **fields)

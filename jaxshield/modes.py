@@ -1,0 +1,84 @@
+"""Shutting out the caller's JAX settings while jaxshield's own JAX code runs."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+
+from jaxshield.errors import OptionError
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    _forked = getattr(bridge, "backends_are_initialized", lambda: True)()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def forked() -> bool:
+    """Whether this process was forked after JAX had started its threads. JAX would hang in it."""
+    return _forked
+
+
+def default_platform() -> str:
+    """Where JAX computes by default, or "cpu" if that device has no float64."""
+    chosen = jax.config.jax_default_device
+    platform = getattr(chosen, "platform", chosen) or jax.default_backend()
+    return platform if platform in ("gpu", "cuda", "rocm") else "cpu"
+
+
+def local_devices(platform: str) -> list[jax.Device]:
+    """This process's devices, or just the one that `jax.default_device` names."""
+    chosen = jax.config.jax_default_device
+    if getattr(chosen, "platform", None) == platform:
+        return [chosen]
+    return jax.local_devices(backend=platform)
+
+
+@contextmanager
+def numpy_rules() -> Iterator[None]:
+    """Promote types and ranks as NumPy does, for code that adds to the caller's trace."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """Float64, compiling, free transfers, no mesh and no traps: for work from and to NumPy."""
+    if _forked:
+        raise OptionError(
+            "This call needs JAX, which hangs in a process that was forked after it had started. "
+            'Make the workers with multiprocessing.get_context("spawn").'
+        )
+    with (
+        jax.enable_x64(True),
+        numpy_rules(),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.default_device(jax.config.jax_default_device or _float64_device()),
+        _no_mesh(),
+    ):
+        yield
+
+
+def _float64_device() -> jax.Device | None:
+    platform = default_platform()
+    return None if platform == jax.default_backend() else local_devices(platform)[0]
+
+
+@contextmanager
+def _no_mesh() -> Iterator[None]:
+    if jax.sharding.get_abstract_mesh().empty:
+        yield
+    else:
+        with jax.set_mesh(None):
+            yield
