@@ -6,9 +6,9 @@ the network, and the kernel can work in float64 whatever the caller's precision.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,8 @@ Derivative = tuple[tuple[tuple[int, int], ...], tuple[int, ...]]
 """The arguments of `adjoint`: pairs of an operand and its length, and the results with a seed."""
 
 
-class Function(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class Function:
     """What the primitive computes.
 
     Its arguments are the concrete values and soft entries as raw bits, which no cast can round,
@@ -60,7 +61,7 @@ class Function(NamedTuple):
 
     def adjoint(self, arguments: Any, wanted: list[int], seeded: list[int]) -> "Function":
         lengths = tuple([(operand, _aval(arguments[2 + operand]).shape[-1]) for operand in wanted])
-        return self._replace(derivatives=(*self.derivatives, (lengths, tuple(seeded))))
+        return replace(self, derivatives=(*self.derivatives, (lengths, tuple(seeded))))
 
 
 def solve_traced(
@@ -155,7 +156,7 @@ def _transpose(cotangents: Any, *arguments: Any, function: Function) -> list[Any
                 [inner_seeded[i - 1] for i in seeded if i],
             )
             function, given = (
-                function._replace(derivatives=function.derivatives[:-2]),
+                replace(function, derivatives=function.derivatives[:-2]),
                 given[:start],
             )
     found = function.adjoint(given, wanted, seeded)(*given, *seeds)[1:] if seeded else []
