@@ -11,8 +11,9 @@ from jaxshield.errors import (
     ShieldError,
     TooLarge,
 )
-from jaxshield.evidence.cases import Cases, Likelihood
+from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.encoding import encode
+from jaxshield.evidence.likelihood import Likelihood, one_of
 from jaxshield.formats.files import load, load_evidence, save
 from jaxshield.inference.explanation import most_probable
 from jaxshield.inference.information import mutual_information
@@ -91,6 +92,7 @@ __all__ = [
     "mutual_information",
     "noisy_max",
     "noisy_or",
+    "one_of",
     "plan",
     "plot",
     "sample",

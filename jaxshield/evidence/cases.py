@@ -1,26 +1,26 @@
-"""The two forms of evidence that jaxshield defines: coded rows, and likelihoods."""
+"""Rows of evidence as arrays: state positions, and likelihoods beside them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jaxshield.errors import EvidenceError, ModelError, listing
-from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.errors import EvidenceError
+from jaxshield.evidence.likelihood import Key, Likelihood, OneOf, as_evidence, check_uncertain
+from jaxshield.evidence.shared_rows import Extent, SharedRows
 from jaxshield.model.alignment import (
-    Labels,
     align_rows,
     is_labelled,
     is_pandas,
     label_order,
     last_axis_labels,
 )
-from jaxshield.model.arrays import check_weights, permute
+from jaxshield.model.arrays import check_weights
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, as_tuple, check_states
 from jaxshield.model.variables import Variables
-from jaxshield.tracing import Array, is_traced
+from jaxshield.tracing import Array, is_traced, namespace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +30,7 @@ BLANK = -1
 
 @jax.tree_util.register_pytree_node_class
 class Cases(Frozen):
-    """Rows of evidence as integers: the fast form, and the one that JAX can trace.
+    """Rows of evidence as integers: the fast form, and a pytree that JAX can trace.
 
     Args:
         names: the node of each column.
@@ -38,6 +38,8 @@ class Cases(Frozen):
             one case, as `vmap` makes it. Masked cells are blank. The columns of a frame or a
             dictionary are found by name.
         states: `{name: states}` that the codes refer to. Queries check it against the network.
+        likelihoods: `{name: Likelihood}`, or `{(name, name, ...): Likelihood}` for several nodes
+            at once. One without an axis of rows holds for all. A node may have a code too.
         weights: how many cases each row stands for in fitting and learning. By default 1.
         index: a pandas index of the rows, which results carry on. By default that of `codes`.
             It does not pass into `jit`, which would compile anew for each index.
@@ -48,6 +50,8 @@ class Cases(Frozen):
     states: Variables | None
     weights: Array | None = None
     index: "pd.Index | None" = None
+    _keys: tuple[Key, ...] = ()
+    _likelihoods: tuple[Likelihood | OneOf, ...] = ()
 
     def __init__(
         self,
@@ -55,16 +59,22 @@ class Cases(Frozen):
         codes: Any,
         states: Mapping[str, Sequence[Label]] | None = None,
         *,
+        likelihoods: Mapping[Any, Likelihood | OneOf] | None = None,
         weights: Any = None,
         index: "pd.Index | None" = None,
     ) -> None:
+        if not isinstance(likelihoods, Mapping | None):
+            raise EvidenceError("likelihoods must be a dictionary, {name: Likelihood}.")
+        uncertain = {key: check_uncertain(key, x) for key, x in (likelihoods or {}).items()}
         try:
             names = as_tuple(names, "The names of Cases")
             if index is None and is_pandas(codes) and codes.ndim == 2:
                 index = codes.index
             codes = codes if is_traced(codes) else _as_codes(codes, names)
             if states is not None:
-                states = Variables({name: check_states(states[name], name) for name in names})
+                others = [n for k in uncertain for n in (k if isinstance(k, tuple) else [k])]
+                named = [*names, *[name for name in others if name in states]]
+                states = Variables({name: check_states(states[name], name) for name in named})
         except jax.errors.TracerArrayConversionError:
             raise EvidenceError("Traced codes must be one array. Use jnp.array(codes).") from None
         except KeyError as error:
@@ -82,15 +92,21 @@ class Cases(Frozen):
                 f"The codes of Cases must be integers of shape (rows, {len(names)}), with -1 for a "
                 f"blank, but are {codes.dtype} of shape {codes.shape}. For labels, use encode()."
             )
-        self.__dict__.update(names=names, codes=codes, states=states)
         if index is not None:
             import pandas as pd
 
-            if len(index) != len(self):
-                raise EvidenceError(
-                    f"The index of these Cases needs {len(self)} labels, one a row."
-                )
-            self.__dict__["index"] = index if isinstance(index, pd.Index) else pd.Index(index)
+            index = index if isinstance(index, pd.Index) else pd.Index(index)
+        if uncertain:
+            own = [Extent("The table of codes", len(codes), index)] if codes.ndim == 2 else []
+            rows = SharedRows(own, uncertain)
+            if codes.ndim == 1 and rows.count is not None:
+                codes = namespace(codes).broadcast_to(codes, (rows.count, len(names)))
+            leaves = [_with_all_rows(*item, rows.count) for item in rows.likelihoods.items()]
+            self.__dict__.update(_keys=tuple(uncertain), _likelihoods=tuple(leaves))
+            index = rows.index if index is None else index
+        self.__dict__.update(names=names, codes=codes, states=states, index=index)
+        if index is not None and len(index) != len(self):
+            raise EvidenceError(f"The index of these Cases needs {len(self)} labels, one a row.")
         if weights is not None:
             self.__dict__["weights"] = check_row_weights(weights, len(self), self.index)
 
@@ -99,11 +115,17 @@ class Cases(Frozen):
         self.__dict__.update(fields)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.codes, self.weights), (self.names, self.states)
+        return (self.codes, self.weights, self._likelihoods), (self.names, self.states, self._keys)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Cases":
-        return cls._unchecked(names=static[0], states=static[1], codes=leaves[0], weights=leaves[1])
+        fields = ("names", "states", "_keys", "codes", "weights", "_likelihoods")
+        return cls._unchecked(**dict(zip(fields, (*static, *leaves), strict=True)))
+
+    @property
+    def likelihoods(self) -> "Likelihoods":
+        """`{name or tuple of names: Likelihood}`. In a table each has an axis of rows."""
+        return Likelihoods(zip(self._keys, self._likelihoods, strict=True))
 
     def __len__(self) -> int:
         return self.codes.shape[0] if self.codes.ndim == 2 else 1
@@ -115,7 +137,7 @@ class Cases(Frozen):
                 f"Cases are indexed by row. For a column use .to_frame()[{rows!r}]."
             )
         if is_pandas(rows) and rows.to_numpy().dtype == bool and self.index is not None:
-            rows = _as_evidence(align_rows, rows, self.index, "The choice of rows")
+            rows = as_evidence(align_rows, rows, self.index, "The choice of rows")
         rows = rows.to_numpy() if is_pandas(rows) else rows
         codes = self.codes[rows, :]
         indexed = self.index is not None and codes.ndim == 2 and not is_traced(rows)
@@ -123,17 +145,26 @@ class Cases(Frozen):
             names=self.names,
             states=self.states,
             codes=codes,
+            _keys=self._keys,
+            _likelihoods=jax.tree.map(lambda values: values[rows], self._likelihoods),
             weights=None if self.weights is None else self.weights[rows],
             index=self.index[rows] if indexed and self.index is not None else None,
         )
 
     def __repr__(self) -> str:
-        return f"Cases(rows: {len(self)}, columns: {len(self.names)})"
+        nodes = sum(len(key) if isinstance(key, tuple) else 1 for key in self._keys)
+        uncertain = f", likelihoods: {nodes}" if nodes else ""
+        return f"Cases(rows: {len(self)}, columns: {len(self.names)}{uncertain})"
 
     def to_frame(self) -> "pd.DataFrame":
         """The rows as labels, in a pandas table of categorical columns."""
         import pandas as pd
 
+        if self._keys:
+            raise EvidenceError(
+                "A table of labels cannot hold the likelihoods of these Cases. For the labels "
+                "alone, use Cases(cases.names, cases.codes, cases.states).to_frame()."
+            )
         if self.states is None:
             raise EvidenceError("These Cases carry no labels. Use encode(net, cases).to_frame().")
         columns = np.atleast_2d(self.codes).T
@@ -146,57 +177,14 @@ class Cases(Frozen):
         )
 
 
-@jax.tree_util.register_pytree_node_class
-class Likelihood(Frozen):
-    """Uncertain evidence on a node: how likely the observation is under each of its states.
+class Likelihoods(dict[Key, Likelihood | OneOf]):
+    """The likelihoods of `Cases`. A name also finds its part of the one under a tuple."""
 
-    `weights` has one entry a state, or is (rows, states) for a table of such observations. A
-    Series or a dictionary is read by its labels, and a frame by those of its columns.
-    """
-
-    weights: Array
-    states: Labels | None = None
-    """The state of each weight, if they came with labels."""
-    row_index: RowIndex = NO_INDEX
-
-    def __init__(self, weights: Any) -> None:
-        if is_labelled(weights):
-            if is_pandas(weights) and weights.ndim == 2:
-                self.__dict__["row_index"] = RowIndex(weights.index)
-            weights, self.__dict__["states"] = _as_evidence(
-                last_axis_labels, weights, "state", "A Likelihood"
-            )
-        self.__dict__["weights"] = _as_evidence(check_weights, weights, "A Likelihood")
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.weights,), (self.states, self.row_index)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "Likelihood":
-        return cls._unchecked(weights=leaves[0], states=static[0], row_index=static[1])
-
-    def __repr__(self) -> str:
-        states = "" if self.states is None else f", for {listing(self.states)}"
-        return f"Likelihood({self.weights}{states})"
-
-    def bind(self, name: str, states: Labels, index: "pd.Index | None") -> Array:
-        """The checked weights, in the order of a node's `states` and of the rows of `index`."""
-        what = f"The Likelihood of {name!r}"
-        weights = _as_evidence(check_weights, self.weights, what)
-        if self.states is not None:
-            order = _as_evidence(label_order, self.states, name, states, what)
-            weights = permute(weights, {-1: order})
-        if index is not None and (own := self.index) is not None:
-            import pandas as pd
-
-            rows = _as_evidence(align_rows, pd.Series(range(len(own)), own), index, what)
-            weights = permute(weights, {0: rows.to_numpy()})
-        return weights
-
-    @property
-    def index(self) -> "pd.Index | None":
-        """The index of the frame that the weights came from."""
-        return self.row_index.of(len(self.weights)) if np.ndim(self.weights) == 2 else None
+    def __missing__(self, name: Key) -> Likelihood:
+        for key, value in self.items():
+            if isinstance(key, tuple) and name in key and isinstance(value, Likelihood):
+                return value.with_values(value.values[..., key.index(name), :])
+        raise KeyError(name)
 
 
 def check_row_weights(weights: Any, rows: int, index: "pd.Index | None") -> Array:
@@ -206,7 +194,7 @@ def check_row_weights(weights: Any, rows: int, index: "pd.Index | None") -> Arra
         import pandas as pd
 
         weights = pd.Series(weights)
-    weights = _as_evidence(check_weights, _as_evidence(align_rows, weights, index, what), what)
+    weights = as_evidence(check_weights, as_evidence(align_rows, weights, index, what), what)
     if weights.shape != (rows,):
         raise EvidenceError(
             f"The weights have shape {weights.shape}. Give one for each of {rows} rows."
@@ -214,12 +202,12 @@ def check_row_weights(weights: Any, rows: int, index: "pd.Index | None") -> Arra
     return weights
 
 
-def _as_evidence(check: Callable[..., Any], *arguments: Any) -> Any:
-    """Run a check that models share, with its error as one of evidence."""
-    try:
-        return check(*arguments)
-    except ModelError as error:
-        raise EvidenceError(str(error)) from None
+def _with_all_rows(key: Key, value: Likelihood | OneOf, rows: int | None) -> Likelihood | OneOf:
+    """Every leaf of a table has an axis of rows, so that `vmap` and slicing treat all alike."""
+    if rows is None or isinstance(value, OneOf) or value.rows(key) is not None:
+        return value
+    values = value.values
+    return value.with_values(namespace(values).broadcast_to(values, (rows, *values.shape)))
 
 
 def _as_codes(codes: Any, names: Sequence[str]) -> np.ndarray:

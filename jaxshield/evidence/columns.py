@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _UNKNOWN = BLANK - 1
+_REMEDY = "Correct the cell, or list the values that mean a blank in blanks=."
 _NUMERAL = re.compile(r"[+-]?[\d.]+(e[+-]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 
@@ -26,7 +27,9 @@ def code_type(sizes: Collection[int]) -> np.dtype:
     return np.min_scalar_type(-max(sizes, default=1) - 1)
 
 
-def encode_column(table: Table, name: Any, column: Column, states: LabelIndex) -> np.ndarray:
+def encode_column(
+    table: Table, name: Any, column: Column, states: LabelIndex, remedy: str = _REMEDY
+) -> np.ndarray:
     """The position among `states` of each row's value in the column `name`, or -1 for a blank."""
     named = table.blanks.get(name)
     lookup = [_code(value, states, named) for value in column.values]
@@ -39,8 +42,7 @@ def encode_column(table: Table, name: Any, column: Column, states: LabelIndex) -
     if faults and (rows := np.flatnonzero(np.isin(column.positions, faults))).size:
         where, place = table.describe_row(int(rows[0])), int(column.positions[rows[0]])
         fault = doubts.get(place) or (
-            f"is not a state of {name!r}. {states.advice(column.values[place])} Correct the cell, "
-            "or list the values that mean a blank in blanks=."
+            f"is not a state of {name!r}. {states.advice(column.values[place])} {remedy}"
         )
         raise EvidenceError(f"In {where}, {column.values[place]!r} {fault}")
     if named is None and table.path is not None:

@@ -81,6 +81,29 @@ def read_frame(data: Any) -> Table:
     return Table(len(frame), readers, categories=enums.copy)
 
 
+def read_column(labels: Any) -> Column:
+    """A list or NumPy array, or a column of pandas, Polars or Arrow."""
+    if type(labels) is np.ndarray and labels.dtype != object:
+        values, positions = np.unique(labels, return_inverse=True)
+        return Column(list(map(plain, values)), positions)
+    if isinstance(labels, list | np.ndarray):
+        return _from_cells(labels)
+    arrow = sys.modules.get("pyarrow")
+    if arrow is not None and isinstance(labels, arrow.Array | arrow.ChunkedArray):
+        return _from_arrow(labels)
+    if hasattr(labels, "factorize"):
+        import pandas as pd
+
+        return _from_pandas(pd.Series(labels))
+
+    import narwhals as nw
+
+    series = nw.from_native(labels, pass_through=True, allow_series=True)
+    if not isinstance(series, nw.Series):
+        raise EvidenceError(f"A {type(labels).__name__} is not a list, array or Series.")
+    return _from_narwhals(series)
+
+
 def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
     kinds = frame.dtypes.items()
     return {name: kind.categories.tolist() for name, kind in kinds if hasattr(kind, "categories")}

@@ -10,10 +10,11 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import Cutter, solve
-from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, RowFactors, Rows, Task
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, Rows, Task
 from jaxshield.errors import ImpossibleEvidence, ModelError, OptionError, check_choice, listing
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
+from jaxshield.inference.rows import rows_of
 from jaxshield.lowering.graphs import Model, lower
 from jaxshield.model.findings import blame_findings, refuse_columns
 from jaxshield.model.markov import MarkovNetwork
@@ -105,12 +106,10 @@ class Query:
     ) -> None:
         self.model = model
         seen = observe(model.variables, evidence, options.pop("ignore", ()), take_reading(options))
-        columns, codes, self.single, likelihoods, self.index = seen
+        self.single, self.index, self.rows = seen.single, seen.index, rows_of(seen)
         if not self.single:
-            refuse_columns(model, [*columns, *dict(likelihoods)])
+            refuse_columns(model, [*seen.columns, *seen.uncertain])
         self.options = Options.of(options)
-        soft = tuple([RowFactors.of((variable,), weights) for variable, weights in likelihoods])
-        self.rows = Rows(columns, codes, soft)
         if asked is not None:
             self.lower(asked)
 

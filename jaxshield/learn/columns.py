@@ -105,6 +105,15 @@ def read_cases(
     return Cases(list(found), codes, found, weights=weights, index=row_labels(table))
 
 
+def refuse_likelihoods(cases: Cases) -> None:
+    """Refuse uncertain evidence, which the structure learners' counts would leave out."""
+    if cases.likelihoods:
+        raise EvidenceError(
+            "Structure is learned from labels, and this data holds likelihoods. Leave them out "
+            "here, and give them to fit afterwards."
+        )
+
+
 def one_row_each(cases: Cases, what: str) -> Cases:
     """The cases with each row repeated as often as it counts, for `what` to hold some out."""
     if cases.weights is None:
@@ -161,6 +170,7 @@ def _with_states(cases: Cases) -> Cases:
     """Checked cases. Without states, the labels are the codes themselves."""
     if is_traced(cases.codes):
         raise EvidenceError("Structure cannot be learned under jit, vmap or grad. Call it outside.")
+    refuse_likelihoods(cases)
     codes, states = np.atleast_2d(cases.codes), cases.states
     if states is None:
         tops = dict(zip(cases.names, codes.max(axis=0, initial=0).tolist(), strict=True))

@@ -19,7 +19,13 @@ from jaxshield.evidence.encoding import encode
 from jaxshield.evidence.reading import Reading
 from jaxshield.inference.mass import log_evidence
 from jaxshield.inference.sampling import sample
-from jaxshield.learn.columns import keep_columns, one_row_each, states_of, target_number
+from jaxshield.learn.columns import (
+    keep_columns,
+    one_row_each,
+    refuse_likelihoods,
+    states_of,
+    target_number,
+)
 from jaxshield.learn.fitting.fit import concrete_network, fit
 from jaxshield.learn.selection import search_pseudocount
 from jaxshield.model.network import Network
@@ -64,7 +70,9 @@ class Study:
                 "does. Call it on net.replace(constraints=[], findings={}), add them to the "
                 "result, and fit that."
             )
-        cases = one_row_each(encode(net, data, ignore=ignore, **reading), what)
+        cases = encode(net, data, ignore=ignore, **reading)
+        refuse_likelihoods(cases)
+        cases = one_row_each(cases, what)
         if len(cases) < _FEWEST_ROWS or cases.codes.max(initial=-1) < 0:
             raise EvidenceError(
                 f"{what} judges by held-out rows, so it needs at least {_FEWEST_ROWS} rows with "

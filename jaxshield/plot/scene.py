@@ -13,6 +13,7 @@ from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.beliefs import Marginals
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.query import refuse_traced
+from jaxshield.inference.rows import rows_of
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.constraints import AnyConstraint, Comparison, Count
 from jaxshield.model.network import Network
@@ -166,12 +167,13 @@ def _kinds(model: Model, evidence: Any, options: dict[str, Any]) -> dict[int, st
     seen = observe(
         model.variables, evidence, options.get("ignore", ()), take_reading(dict(options))
     )
+    refuse_traced("plot", model, rows_of(seen))
     if len(seen.codes) != 1:
         raise EvidenceError(
             f"A picture shows one case, but the evidence has {len(seen.codes):,} rows. Pick one."
         )
     observed = [node for node, code in zip(seen.columns, seen.codes[0], strict=True) if code >= 0]
-    kinds = dict.fromkeys(observed + [node for node, _ in seen.likelihoods], "evidence")
+    kinds = dict.fromkeys(observed + seen.uncertain, "evidence")
     if isinstance(model, Network):
         kinds |= dict.fromkeys(model.variables.select(model.findings), "finding")
     return kinds | dict.fromkeys(_helpers(model), "helper")

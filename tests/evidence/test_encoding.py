@@ -107,7 +107,7 @@ def test_an_unknown_column_is_refused_unless_ignored():
         (js.Cases(["Level"], [[0]], {"Level": [0, 1]}), "coded for the states 0, 1"),
         ({"Level": 1, "level": 0}, "'Level' twice"),
         ({"Level": js.Likelihood([1, 2, 3])}, "one weight a state"),
-        ({"Level": [0, 1]}, "not a state"),
+        ({"Level": {0, 1}}, "one_of"),
         (np.zeros((2, 5), int), "ndarray is not evidence"),
     ],
 )
@@ -154,7 +154,7 @@ def test_an_arrow_batch_is_a_table():
     [
         (lambda net: js.marginals(net, {"A": [0.3, 0.7]}), "Likelihood"),
         (lambda net: js.marginals(net, pd.Series({"A": 1})), "to_dict"),
-        (lambda net: jax.jit(lambda a: js.log_evidence(net, {"A": a}))(0), "Cases"),
+        (lambda net: jax.jit(lambda a: js.log_evidence(net, {"A": a}))(True), "Cases"),
         (lambda net: jax.jit(lambda a: js.Cases(["A"], [[a]]))(0), "jnp.array"),
         (lambda net: js.sample(net, 1)["A"], "to_frame"),
         (lambda net: js.encode([{"A": 1}], net), "network first"),

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxshield.engine.runtime.chunks import merge_repeats
-from jaxshield.engine.types import RowFactors, Rows
+from jaxshield.engine.types import Rows
 from jaxshield.errors import EvidenceError
 from jaxshield.evidence.cases import check_row_weights
 from jaxshield.evidence.columns import column_of_weights, own_weights
 from jaxshield.evidence.encoding import observe, open_evidence
 from jaxshield.evidence.frames import Table
 from jaxshield.evidence.reading import Reading
+from jaxshield.inference.rows import rows_of
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.variables import Variables
-from jaxshield.tracing import is_traced
 
 
 class Data:
@@ -44,18 +44,17 @@ class Data:
             if not isinstance(data, Table):
                 raise EvidenceError("Only a table can hold a column of weights. Pass an array.")
             ignore, weights = [*one_or_many(ignore), weights], column_of_weights(data, weights)
-        columns, codes, _, likelihoods, index = observe(variables, data, ignore)
-        soft = tuple([RowFactors.of((variable,), table) for variable, table in likelihoods])
-        if is_traced(codes) or any(is_traced(factor.table) for factor in soft):
+        seen = observe(variables, data, ignore)
+        if (rows := rows_of(seen)).traced:
             raise EvidenceError("fit cannot run under jit, vmap or grad. Use from_logits there.")
         if weights is not None:
-            weights = check_row_weights(weights, len(codes), index)
+            weights = check_row_weights(weights, rows.length, seen.index)
         if (own := own_weights(data, ignore)) is not None:
             weights = np.atleast_1d(own) * (1.0 if weights is None else weights)
         if weights is None:
-            return Data(Rows(columns, codes, soft), np.arange(len(codes)))
+            return Data(rows, np.arange(rows.length))
         kept = np.flatnonzero(weights)
-        return Data(Rows(columns, codes, soft, weights).take(kept), kept)
+        return Data(rows._replace(weights=weights).take(kept), kept)
 
     def without(self, rows: np.ndarray) -> "Data":
         """The rows that are not marked."""

@@ -16,7 +16,7 @@ from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, RowFactors, Rows, Task
 from jaxshield.errors import OptionError
-from jaxshield.evidence.cases import Cases
+from jaxshield.inference.rows import cases_of
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.lowering.gradients import OnEngine, arrays_of, differentiable, with_arrays
 from jaxshield.lowering.graphs import lower, solve_model
@@ -195,8 +195,7 @@ class OwnLoss(Loss):
             raise OptionError("A loss takes (net), (net, cases) or (net, cases, weights).")
 
     def of_network(self, net: Network, rows: Rows) -> Array:
-        names = [net.names[node] for node in rows.columns]
-        cases = Cases(names, rows.codes, net.variables)
+        cases = cases_of(rows, net.variables)
         loss = self.function(*(net, cases, rows.weights)[: self.arity])
         if np.shape(loss) != ():
             raise OptionError(f"The loss must be one number, but has shape {np.shape(loss)}.")

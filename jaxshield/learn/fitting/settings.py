@@ -72,5 +72,3 @@ class Settings:
             raise OptionError("batch_size needs a loss that takes the batch: loss(net, cases).")
         if arity < 3 and rows.weights is not None:
             raise OptionError("weights need a loss that takes them: loss(net, cases, weights).")
-        if arity > 1 and rows.soft:
-            raise OptionError("Cases cannot hold a Likelihood. Use the data inside loss(net).")
