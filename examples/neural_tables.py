@@ -29,8 +29,7 @@ NETWORK = js.Network(
 def chance_of_late(keenness, evidence):
     """For one shift. Each argument holds one log-odds for each person."""
     logits = {name: jnp.array([keenness[i], 0]) for i, name in enumerate(PEOPLE)}
-    weights = jax.nn.sigmoid(jnp.stack([evidence, -evidence], axis=1))
-    badges = {name: js.Likelihood(weights[i]) for i, name in enumerate(PEOPLE)}
+    badges = {tuple(PEOPLE): js.Likelihood(log=jnp.outer(evidence, jnp.array([1.0, 0.0])))}
     return js.marginals(js.from_logits(NETWORK, logits), badges, nodes="Late")["Late", "yes"]
 
 

@@ -1,6 +1,7 @@
 """Discrete Bayesian networks on JAX, with constraints that leave their causes alone."""
 
 from jaxshield import learn
+from jaxshield.engine.options import Options
 from jaxshield.errors import (
     EvidenceError,
     FormatError,
@@ -15,22 +16,27 @@ from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.encoding import encode
 from jaxshield.evidence.likelihood import Likelihood, one_of
 from jaxshield.formats.files import load, load_evidence, save
-from jaxshield.inference.explanation import most_probable
-from jaxshield.inference.information import mutual_information
+from jaxshield.inference.beliefs import Marginals
+from jaxshield.inference.cutset import CutsetMarginals
+from jaxshield.inference.explanation import Explanation, most_probable
+from jaxshield.inference.information import ByRow, mutual_information
 from jaxshield.inference.intervention import do
-from jaxshield.inference.joint import joint
+from jaxshield.inference.joint import Joint, joint
+from jaxshield.inference.loopy import LoopyMarginals
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.mass import log_evidence, log_partition
-from jaxshield.inference.planning import plan
+from jaxshield.inference.planning import Plan, plan
 from jaxshield.inference.sampling import sample
 from jaxshield.inference.sensitivity import sensitivity
 from jaxshield.inference.separation import independent
-from jaxshield.inference.side_effects import side_effects
+from jaxshield.inference.side_effects import Gap, SideEffects, side_effects
+from jaxshield.inference.weighting import SampledMarginals
 from jaxshield.interop.pgmpy_models import from_pgmpy, to_pgmpy
 from jaxshield.interop.pyagrum_models import from_pyagrum, to_pyagrum
-from jaxshield.learn.fitting.calibrate import calibrate
+from jaxshield.learn.fitting.calibrate import Calibration, calibrate
 from jaxshield.learn.fitting.fit import fit
 from jaxshield.learn.fitting.logits import from_logits, to_logits
+from jaxshield.learn.fitting.result import Fit
 from jaxshield.model.constraints import (
     Constraint,
     all_different,
@@ -46,24 +52,42 @@ from jaxshield.model.node import Node
 from jaxshield.model.noisy import noisy_max, noisy_or
 from jaxshield.optional import MissingPackage
 from jaxshield.plot import plot
+from jaxshield.shielding.account import GroupAccount, Shielded
 from jaxshield.shielding.conditioning import as_constraint, condition
 from jaxshield.shielding.methods import shield, shield_many
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "ByRow",
+    "Calibration",
     "Cases",
     "Constraint",
+    "CutsetMarginals",
     "EvidenceError",
+    "Explanation",
+    "Fit",
     "FormatError",
+    "Gap",
+    "GroupAccount",
     "ImpossibleEvidence",
     "JaxShieldError",
+    "Joint",
     "Likelihood",
+    "LoopyMarginals",
+    "Marginals",
     "MarkovNetwork",
     "MissingPackage",
     "ModelError",
     "Network",
     "Node",
     "OptionError",
+    "Options",
+    "Plan",
+    "SampledMarginals",
     "ShieldError",
+    "Shielded",
+    "SideEffects",
     "TooLarge",
     "all_different",
     "all_equal",

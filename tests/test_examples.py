@@ -37,6 +37,12 @@ def test_every_example_has_a_test():
     assert {f"test_{name}" for name in names} <= globals().keys()
 
 
+def test_digit_addition(run):
+    out = run("digit_addition")
+    assert number_after("before training:", out) < 0.3
+    assert number_after("after training:", out) > 0.97
+
+
 def test_instructors(run):
     assert "I_A yes 0.300000 0.376226" in run("instructors")
 

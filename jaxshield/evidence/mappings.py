@@ -88,7 +88,7 @@ def _from_any_values(
     return seen._replace(
         columns=(*known, *columns),
         codes=jnp.concatenate([seen.codes, *blocks], axis=1),
-        complete=frozenset(complete),
+        complete=frozenset(complete) or None,
     )
 
 
@@ -111,6 +111,8 @@ def _as_labels(value: Any, variables: Variables, number: int) -> Any:
         value = list(value)
     if isinstance(value, list) and any(map(is_traced, value)):
         value = jnp.array([np.nan if label is None else label for label in value])
+    elif isinstance(value, list):
+        value = [np.asarray(x)[()] if isinstance(x, jax.Array) else x for x in value]
     elif isinstance(value, jax.Array) and not is_traced(value):
         value = np.asarray(value)
     if len(shape := getattr(value, "shape", ())) > 1:

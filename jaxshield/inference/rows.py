@@ -42,7 +42,7 @@ def _block(arrays: list[Array], nodes: list[int], rows: int) -> Array:
         table = table.astype(jnp.result_type(float))
     shape = len(nodes), first.shape[-1]
     table = table.reshape(table.size // (shape[0] * shape[1]), *shape)
-    return namespace(table).broadcast_to(table, (rows, *shape))
+    return table if len(table) == rows else namespace(table).broadcast_to(table, (rows, *shape))
 
 
 def cases_of(rows: Rows, variables: Variables) -> Cases:
@@ -50,7 +50,7 @@ def cases_of(rows: Rows, variables: Variables) -> Cases:
     likelihoods: dict[Key, Likelihood] = {}
     for scopes, table, log in rows.soft:
         names = tuple([variables.names[node] for (node,) in scopes])
-        key, values = (names, table) if len(names) > 1 else (names[0], table[:, 0])
+        key, values = (names[0], table[:, 0]) if len(names) == 1 else (names, table)
         likelihoods[key] = Likelihood.of(values, log)
     columns = [variables.names[node] for node in rows.columns]
     return Cases(columns, rows.codes, variables, likelihoods=likelihoods)

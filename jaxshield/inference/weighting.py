@@ -21,9 +21,12 @@ from jaxshield.inference.query import Query, refuse_traced
 from jaxshield.lowering.graphs import Model, lower
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
+from jaxshield.shielding.gadget import log_of
 from jaxshield.text import tell
 
 _FEW_SAMPLES = 50
+_LOG_RANGE = 700.0
+"""How far below 0 a logarithm may be for float64 to hold its exponential."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -77,8 +80,8 @@ def sampled_marginals(
     quiet, count = replace(settings, progress=False, distributed=False), rows.length
 
     def weigh(rows: Rows, row: int, nodes: Sequence[int]) -> Estimate:
-        seen = _likelihoods(model, rows, row)
-        return _weigh(model, seen, nodes, samples, generator(seed, row), quiet)
+        logs = _log_likelihoods(model, rows, row)
+        return _weigh(model, logs, nodes, samples, generator(seed, row), quiet)
 
     entries = sum(model.variables.sizes[node] for node in selection.numbers)
     packed, stderr = np.empty((2, count, entries), settings.dtype)
@@ -134,11 +137,11 @@ class Estimate(NamedTuple):
     effective_samples: float
 
 
-def _likelihoods(model: Model, rows: Rows, row: int) -> Likelihoods:
-    """One row of evidence and the model's findings, as a weight for each state of each node."""
+def _log_likelihoods(model: Model, rows: Rows, row: int) -> Likelihoods:
+    """One row of evidence and the model's findings, as a log weight for each state of each node."""
     variables = model.variables
     seen = {
-        node: np.exp(weights) if log else weights
+        node: np.asarray(weights if log else log_of(weights))
         for scopes, table, log in rows.soft
         for (node,), weights in zip(scopes, table[row], strict=True)
     }
@@ -147,13 +150,34 @@ def _likelihoods(model: Model, rows: Rows, row: int) -> Likelihoods:
     for name, label in model.findings.items() if isinstance(model, Network) else ():
         hard.append((number := variables.numbers[name], variables.code(number, label)))
     for node, code in hard:
-        seen[node] = seen.get(node, 1.0) * (np.arange(variables.sizes[node]) == code)
+        observed = np.arange(variables.sizes[node]) == code
+        seen[node] = np.where(observed, seen.get(node, 0.0), -np.inf)
     return seen
+
+
+def _split(model: Model, logs: Likelihoods) -> tuple[Likelihoods, float, Likelihoods]:
+    """Log likelihoods as weights that steer the draws, ln of their scale, and the logs left over.
+
+    A weight too small for a float is raised to one that is not, and the samples that take its
+    state make up the difference. So a state is ruled out only where its logarithm is -inf.
+    """
+    weights, log_scale, rest = {}, 0.0, {}
+    for step in steps_of(model):
+        # The weights of a small group's members are multiplied together.
+        floor = -_LOG_RANGE / (len(step.nodes) if len(step.nodes) <= 32 else 1)
+        for node in logs.keys() & step.nodes:
+            possible = logs[node] > -np.inf
+            top = logs[node].max() if possible.any() else 0.0
+            own = np.where(possible, logs[node] - top, 0)
+            weights[node], log_scale = possible * np.exp(own.clip(min=floor)), log_scale + top
+            if own.min() < floor:
+                rest[node] = (own - floor).clip(max=0)
+    return weights, log_scale, rest
 
 
 def _weigh(
     model: Model,
-    seen: Likelihoods,
+    log_likelihoods: Likelihoods,
     nodes: Sequence[int],
     samples: int,
     random: np.random.Generator,
@@ -162,6 +186,7 @@ def _weigh(
     """The marginals of `nodes`, end to end, from so many weighted samples."""
     sizes = model.variables.sizes
     lengths = [sizes[node] for node in nodes]
+    seen, log_scale, rest = _split(model, log_likelihoods)
     # The weights and their squares, summed for each state and last over all, relative to `top`.
     sums, top = np.zeros((2, sum(lengths) + 1)), -math.inf
     for block in blocks_of(samples, len(sizes)):
@@ -169,7 +194,7 @@ def _weigh(
         batch = Batch(states, random, options, seen)
         for step in steps_of(model):
             step.draw(batch)
-        logs = batch.log_weights
+        logs = batch.log_weights + sum(own[states[node]] for node, own in rest.items())
         if (highest := max(top, logs.max())) == -math.inf:
             continue
         sums *= np.exp([[top - highest], [2 * (top - highest)]])
@@ -187,4 +212,4 @@ def _weigh(
     stderr = np.sqrt(spread / mass**2 + effective**-2)
     certain = np.repeat([np.count_nonzero(seen.get(node, ())) == 1 for node in nodes], lengths)
     shares, stderr = np.where(certain, shares.round(), shares), np.where(certain, 0, stderr)
-    return Estimate(shares, stderr, top + math.log(mass / samples), effective)
+    return Estimate(shares, stderr, log_scale + top + math.log(mass / samples), effective)

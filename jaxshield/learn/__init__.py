@@ -1,7 +1,7 @@
 """Learning structure from data: the names of `jaxshield.learn`."""
 
 from jaxshield.learn.columns import read_cases
-from jaxshield.learn.comparison import Comparison, compare
+from jaxshield.learn.comparison import Comparison, Score, compare
 from jaxshield.learn.hidden import add_hidden, merge_hidden
 from jaxshield.learn.loops import remove_loops
 from jaxshield.learn.measures import Dependence, dependence
@@ -18,6 +18,7 @@ __all__ = [
     "Comparison",
     "Dependence",
     "Revision",
+    "Score",
     "Step",
     "add_hidden",
     "compare",
