@@ -22,6 +22,7 @@ from jaxshield.model.arrays import _NORMALISED, ROUNDING, beyond_rounding
 from jaxshield.model.labels import Label, check_distinct
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
+from jaxshield.model.sharing import seal
 from jaxshield.model.support import possible_rows
 from jaxshield.text import tell
 
@@ -203,7 +204,7 @@ class Drafts:
                 raise Problem(f"{draft.name!r} has no table. Is the file complete?", draft.at)
         self._finish_tables([d for d in drafts if isinstance(d.table, np.ndarray)], counts)
         nodes = [
-            Node._unchecked(
+            Node._trusted(
                 name=draft.name,
                 states=draft.states,
                 parents=draft.parents,
@@ -248,7 +249,7 @@ class Drafts:
             self._check_rounding(drafts, values, gaps)
         if gaps.max() > _NORMALISED:
             values /= np.where(gaps > _NORMALISED, sums, 1.0).repeat(widths)
-        values.flags.writeable = False
+        seal(values)
         end = 0
         for draft in drafts:
             start, end = end, end + draft.table.size

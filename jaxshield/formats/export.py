@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxshield.display import one_line
-from jaxshield.errors import listing
+from jaxshield.engine.runtime.machine import default_limit
+from jaxshield.errors import TooLarge, listing
 from jaxshield.formats.drafts import point
 from jaxshield.formats.notes import write_note
 from jaxshield.formats.problems import MAX_AXES
 from jaxshield.formats.records import mask_fields, record_fields
-from jaxshield.model.expansion import fresh_name, noisy_nodes
+from jaxshield.model.expansion import combining_entries, fresh_name, noisy_nodes
 from jaxshield.model.fitted_zeros import lifted, marked_by
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
@@ -27,6 +28,8 @@ PLAIN_ENTRIES = 4096
 
 LOWEST_LOG_FINDINGS = math.log(1e-250)
 """Other tools hold the probability of the findings in a float, and need room for more evidence."""
+
+_BYTES_AN_ENTRY = 64  # As a float of Python, and then as text.
 
 _SIGNS = str.maketrans({"<": "lt_", ">": "gt_", "=": "eq_", "+": "_plus", "%": "_pct"})
 
@@ -127,13 +130,20 @@ def without_noisy(net: Network, keep: Callable[[Node], bool] = lambda node: Fals
 
 
 def _without_noisy(net: Network, keep: Callable[[Node], bool]) -> Network:
-    nodes, helpers, taken = [], [], set(net.names)
+    nodes, helpers, taken, chained = [], [], set(net.names), 0
     for node in net.nodes:
         if isinstance(node.table, NoisyMax) and not (node.parents and keep(node)):
             entries = len(node.states) * math.prod(map(len, node.table.links))
             if entries <= PLAIN_ENTRIES and len(node.parents) < MAX_AXES:
                 node = node.replace(table=plain_table(node.table, node.states))
             else:
+                chained += len(node.parents) * combining_entries(len(node.states))
+                if (needed := _BYTES_AN_ENTRY * chained) > (limit := default_limit()):
+                    raise TooLarge(
+                        f"Writing out the noisy table of {node.name!r} needs about {needed:.3g} "
+                        f"bytes, above the limit of {limit:.3g}. Give the node fewer states, or "
+                        "save the network as .json, which holds it as it is."
+                    )
                 *chain, node = noisy_nodes(node, taken)
                 helpers += chain
         nodes.append(node)

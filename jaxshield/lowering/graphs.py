@@ -12,6 +12,7 @@ from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.modes import numpy_rules
 from jaxshield.shielding.base import Base
+from jaxshield.shielding.room import room
 from jaxshield.shielding.shields import Shields
 from jaxshield.tracing import is_traced
 
@@ -33,12 +34,13 @@ def lower(model: Model, rows: Rows, asked: Sequence[int], options: Options = DEF
     """The factors of a checked model, good for evidence `rows` and answers on the nodes `asked`.
 
     A group with nothing observed or asked at or below it is left out, constraints and all.
-    `options` apply where f is computed for the rows.
+    `options` apply where f is computed for the rows, and limit the tables that are made.
     """
     lowered = model.memo.get("lowered")
     if lowered is not None:
         return lowered
-    with numpy_rules() if model.traced or is_traced(rows.codes) else nullcontext():
+    traced = model.traced or is_traced(rows.codes)
+    with numpy_rules() if traced else nullcontext(), room(options.memory_limit):
         return _lower(model, rows, asked, options)
 
 
@@ -66,5 +68,5 @@ def _lower(model: Model, rows: Rows, asked: Sequence[int], options: Options) -> 
 
 
 def _exact(net: Network) -> bool:
-    record = net.shielded
+    record = net.structure.shielded
     return record is None or (record.certified and record.error <= 1e-9)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.errors import ModelError
+from jaxshield.model.sharing import Derived, is_sealed, seal
 from jaxshield.tracing import Array, is_traced
 
 ROUNDING = 0.01
@@ -20,6 +21,8 @@ _MOST_DIGITS = 9
 
 # A row this close to 1 keeps its bits, so that checking a checked table changes nothing.
 _NORMALISED = 1e-14
+
+_CHECKED, _PERMUTED = Derived(), Derived()
 
 
 def as_array(values: Any, what: str) -> Array:
@@ -59,8 +62,18 @@ def check_weights(values: Any, what: str) -> Array:
 
 
 def check_rows(values: Any, what: str) -> Array:
-    """Distributions along the last axis. Rows that are off by rounding alone are normalised."""
-    array = as_array(values, what)
+    """Distributions along the last axis. Rows that are off by rounding alone are normalised.
+
+    The same NumPy array, while it is unchanged, gives the same result. So does that result.
+    """
+    if type(values) is np.ndarray:
+        return _CHECKED.fetch(values, lambda: np.asarray(_check_rows(values, what)))
+    return _check_rows(values, what)
+
+
+def _check_rows(values: Any, what: str) -> Array:
+    ready = type(values) is np.ndarray and values.dtype == np.float64 and values.flags.c_contiguous
+    array = values if ready and is_sealed(values) else as_array(values, what)
     if array.ndim == 0 or array.size == 0:
         raise ModelError(f"{what} has shape {array.shape}. Give one probability for each state.")
     if is_traced(array):
@@ -79,9 +92,8 @@ def check_rows(values: Any, what: str) -> Array:
             "The last axis runs over the node's own states; correct or normalise the row."
         )
     if worst > _NORMALISED:
-        array /= np.where(gaps > _NORMALISED, sums, 1.0)[..., None]
-    array.flags.writeable = False
-    return array
+        array = array / np.where(gaps > _NORMALISED, sums, 1.0)[..., None]
+    return array if array is values else seal(np.asarray(array))
 
 
 def beyond_rounding(table: np.ndarray, precision: float = 0.0) -> np.ndarray:
@@ -118,17 +130,31 @@ def _precision(values: Any) -> float:
     return float(jnp.finfo(dtype).eps) if narrow else 0.0
 
 
-def permute(array: Array, orders: Mapping[int, Sequence[int] | None]) -> Array:
-    """`array` with the positions along some axes in a new order, given as `{axis: positions}`."""
-    for axis, order in orders.items():
-        # An axis of the wrong length is left for the check of shapes, which can say more.
-        if (
-            order is not None
-            and -array.ndim <= axis < array.ndim
-            and array.shape[axis] == len(order)
-        ):
-            array = array.take(np.array(order), axis=axis)
-            if not is_traced(array):
-                array = np.asarray(array)
-                array.flags.writeable = False
-    return array
+def permute(
+    array: Array, orders: Mapping[int, Sequence[int] | None], axes: Sequence[int] | None = None
+) -> Array:
+    """`array` with the positions along some axes in a new order, given as `{axis: positions}`.
+
+    Then the axes themselves are put in the order `axes`, if that is given.
+    """
+    # An axis of the wrong length is left for the check of shapes, which can say more.
+    moves = tuple(
+        (axis, tuple(order))
+        for axis, order in orders.items()
+        if order is not None
+        and -array.ndim <= axis < array.ndim
+        and array.shape[axis] == len(order)
+    )
+    if not moves and axes is None:
+        return array
+
+    def moved() -> Array:
+        new = array
+        for axis, order in moves:
+            new = new.take(np.array(order), axis=axis)
+        return new if axes is None else new.transpose(axes)
+
+    if is_traced(array):
+        return moved()
+    how = moves, tuple(axes or ())
+    return _PERMUTED.fetch(np.asarray(array), lambda: seal(np.array(moved(), order="C")), how)

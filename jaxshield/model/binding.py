@@ -12,12 +12,10 @@ from jaxshield.model.expansion import expand_noisy
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.poison import with_nan_derivative
 from jaxshield.model.records import Binding, Mask, Obstacle, Seal
 from jaxshield.model.support import Allowed, allowed_above, satisfiable
 from jaxshield.tracing import Array, is_traced, namespace
-
-_NEGLIGIBLE = 1e-30
-"""The terms of a mixture and the clones' tables may lose entries below this, as float32 does."""
 
 _NEAREST = 32
 
@@ -80,6 +78,7 @@ def check_shield(net: Network) -> tuple[Array, ...]:
     """Raise `ShieldError` if a network's shield is stale. Its tables must have been validated.
 
     Returns the tables. Where traced values show the shield to be stale, those it covers are NaN.
+    So are the derivatives by those, which would take the shield to stay as it is.
     """
     binding = net.structure.binding
     if binding.fault:
@@ -104,8 +103,12 @@ def check_shield(net: Network) -> tuple[Array, ...]:
     # Concrete tables stay so if they can, as they may hold numbers below the range of the trace.
     traced = [node for node in cover.groups if any(map(is_traced, jax.tree.leaves(tables[node])))]
     for node in traced or [node for node in cover.groups if node not in cover.helpers]:
-        tables[node] = jax.tree.map(lambda array: array * spoil, tables[node])
+        tables[node] = jax.tree.map(lambda array: _held(array) * spoil, tables[node])
     return tuple(tables)
+
+
+def _held(array: Array) -> Array:
+    return with_nan_derivative(array) if is_traced(array) else array
 
 
 def _refuse(cause: str) -> NoReturn:
@@ -195,14 +198,7 @@ class _Match:
         if axes != sorted(axes):
             table = table.transpose(*axes, len(axes))
         table = _take(table, [*orders, own])
-        if not seal.helper:
-            return table
-        if seal.finding is not None:
-            table = table[..., seal.finding]
-        below_helper = any(self.seals[parent].helper for parent in seal.parents)
-        if below_helper or (seal.parents and seal.finding is None):
-            table = namespace(table).maximum(table, _NEGLIGIBLE)
-        return table
+        return table if seal.finding is None else table[..., seal.finding]
 
     def factor(self, scope: Sequence[int], mask: Mask) -> Allowed:
         """A factor of an obstacle, in the network's present numbers and order of states."""

@@ -1,13 +1,18 @@
 """Noisy tables written out as small ordinary nodes, for the engine and for other tools."""
 
 from collections.abc import Container
-from functools import lru_cache
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from jaxshield.errors import TooLarge
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.sharing import seal
+
+_MOST_ENTRIES = 2**27
+_HIGHER = WeakValueDictionary[tuple[int, ...], np.ndarray]()
 
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:
@@ -19,9 +24,16 @@ def fresh_name(wanted: str, taken: Container[str]) -> str:
     return name
 
 
-@lru_cache(maxsize=64)
+def combining_entries(states: int) -> int:
+    """The entries of the tables that take the higher of two among so many states."""
+    return states**3
+
+
 def _higher_of_two(ranks: tuple[int, ...]) -> np.ndarray:
-    return (np.maximum.outer(ranks, ranks)[..., None] == np.array(ranks)).astype(float)
+    if (table := _HIGHER.get(ranks)) is None:
+        winners = np.argsort(ranks)[np.maximum.outer(ranks, ranks)]
+        table = _HIGHER[ranks] = seal(np.eye(len(ranks))[winners])
+    return table
 
 
 def noisy_nodes(node: Node, taken: set[str]) -> list[Node]:
@@ -33,6 +45,11 @@ def noisy_nodes(node: Node, taken: set[str]) -> list[Node]:
     table: NoisyMax = node.table
     if not node.parents:
         return [node.replace(table=table.leak)]
+    if combining_entries(len(node.states)) > _MOST_ENTRIES:
+        raise TooLarge(
+            f"The noisy table of {node.name!r} needs more than {_MOST_ENTRIES:.1e} entries to "
+            "combine its causes. Give the node fewer states."
+        )
     higher = _higher_of_two(tuple(table.ranks(node.states)))
     chain: list[Node] = []
 

@@ -4,6 +4,10 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from jaxshield.model.sharing import Derived, seal
+
+_COPIES = Derived(copies=True)
+
 
 class Frozen:
     """Attributes are set once, through `__dict__`, by the constructor."""
@@ -25,12 +29,18 @@ class Frozen:
         made.__setstate__(fields)
         return made
 
+    @classmethod
+    def _trusted(cls, **fields: Any) -> Self:
+        """As `_unchecked`, for fields whose arrays are known to be read-only."""
+        made = object.__new__(cls)
+        made.__dict__.update(fields)
+        return made
+
 
 def _read_only(value: Any) -> Any:
     """`value`, with a read-only copy of each writable array in it or in its tuples."""
     if type(value) is np.ndarray and value.flags.writeable:
-        value = value.copy(order="K")
-        value.flags.writeable = False
-    elif type(value) is tuple and value and type(value[-1]) not in (str, int, bool):
+        return _COPIES.fetch(value, lambda: seal(value.copy(order="K")))
+    if type(value) is tuple and value and type(value[-1]) not in (str, int, bool):
         return tuple(map(_read_only, value))
     return value

@@ -21,9 +21,6 @@ from jaxshield.model.records import Binding, Mask, ShieldRecord
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import is_traced, unpack
 
-_ZEROS = "_fitted_zeros"
-"""The attribute in which a node takes its fitted zeros from one network to the next."""
-
 
 @dataclass(frozen=True, eq=False)
 class Structure:
@@ -127,14 +124,15 @@ class Network(Frozen):
         unconfirmed: Iterable[str] = (),
     ) -> None:
         check_choice("unsatisfiable", unsatisfiable, ("error", "exclude"))
-        given = _all_of(nodes, Node, "nodes")
-        nodes = tuple(node.checked() for node in given)
+        nodes = [node.checked() for node in _all_of(nodes, Node, "nodes")]
         check_distinct([node.name for node in nodes], "The names of the nodes")
         variables = Variables({node.name: node.states for node in nodes})
         parents = tuple(
             _numbers(variables, node.parents, f"Node {node.name!r} has an unknown parent")
             for node in nodes
         )
+        tables = tuple([node.bound_table(variables.states) for node in nodes])
+        zeros = [(n, node.bound_zeros(variables.states)) for n, node in enumerate(nodes)]
         findings = _check_findings(variables, findings or {})
         helpers = frozenset(variables.names[number] for number in variables.select(helpers))
         structure = Structure(
@@ -146,7 +144,7 @@ class Network(Frozen):
             unsatisfiable,
             helpers,
             shielded,
-            tuple((n, mask) for n, node in enumerate(given) if (mask := vars(node).get(_ZEROS))),
+            tuple([(number, mask) for number, mask in zeros if mask]),
             frozenset(unconfirmed).intersection(findings) - helpers,
         )
         rules = _all_of(constraints, AnyConstraint, "constraints")
@@ -154,7 +152,7 @@ class Network(Frozen):
             _numbers(variables, rule.nodes, "A constraint names an unknown node")
         self.__dict__.update(
             structure=structure,
-            tables=tuple(node.bound_table(variables.states) for node in nodes),
+            tables=tables,
             constraints=tuple(rule.bind(variables.states) for rule in rules),
             _checked=shielded is None,
         )
@@ -212,7 +210,7 @@ class Network(Frozen):
         kept: dict[str, Any] = {name: getattr(self, name) for name in arguments}
         kept |= {"shielded": self.structure.shielded, "unconfirmed": self.unconfirmed}
         net = Network(**kept | changes)
-        # A node that was rebuilt around the same table, for a new title say, keeps its marks.
+        # A node that was built anew around the same table keeps its marks too.
         same = {
             number: mask
             for node, mask in self.structure.fitted_zeros
@@ -228,7 +226,7 @@ class Network(Frozen):
         labels = tuple(self.variables.states.values())
         zeros = {names[node]: mask for node, mask in structure.fitted_zeros}
         return tuple(
-            Node._unchecked(
+            Node._trusted(
                 name=name,
                 states=self.variables.states[name],
                 parents=tuple(names[parent] for parent in parents),
@@ -237,7 +235,7 @@ class Network(Frozen):
                 position=position,
                 _checked=self._checked is True,
                 _parent_states=tuple([labels[parent] for parent in parents]),
-                **{_ZEROS: zeros.get(name)},
+                _fitted_zeros=zeros.get(name),
             )
             for name, parents, table, (title, position) in zip(
                 names, structure.parents, self.tables, structure.looks, strict=True

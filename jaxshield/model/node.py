@@ -1,7 +1,10 @@
 """One discrete variable with its parents and its conditional table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import jax
+import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import AxisLabels, axis_orders, is_labelled, new_order, tabulate
@@ -9,6 +12,7 @@ from jaxshield.model.arrays import check_rows, permute
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, check_names, check_states
 from jaxshield.model.noisy import NoisyMax, NoisyOr
+from jaxshield.model.records import Mask
 
 
 class Node(Frozen):
@@ -21,7 +25,8 @@ class Node(Frozen):
         table: P(node | parents), with an axis for each parent in order and then one for the node;
             or `noisy_or(...)` or `noisy_max(...)`. A node without one can only be fitted. A
             Series, a frame or a dictionary is read by its labels, and a state of the node that
-            it leaves out has probability 0.
+            it leaves out has probability 0. Nodes that are given the same NumPy array, or one
+            another's table, share one read-only copy.
         title: a longer name to show, kept by the file formats that have one.
         position: (x, y) in a drawing, likewise.
     """
@@ -37,6 +42,8 @@ class Node(Frozen):
     """The order in which `table` has each parent's states, where that is known."""
     _labelled: bool = False
     """Whether those labels came with the table, and not from a network that the node was in."""
+    _fitted_zeros: Mask | None = None
+    """The entries that a fit left at 0, with the table's arrays laid end to end."""
 
     def __init__(
         self,
@@ -88,17 +95,22 @@ class Node(Frozen):
         fields = ("name", "states", "parents", "table", "title", "position")
         arguments = {name: getattr(self, name) for name in fields} | changes
         if "table" in changes or self.table is None:
-            return Node(**arguments)
+            node = Node(**arguments)
+            if node.table is self.table:
+                node.__dict__.update(_fitted_zeros=self._fitted_zeros)
+            return node
         new = Node(arguments["name"], arguments["states"], arguments["parents"])
         parents = new_order(self.parents, new.parents, f"The parents of {self.name!r}")
         states = new_order(self.states, new.states, f"The states of {self.name!r}")
-        table, known = self.table, self._parent_states
-        if isinstance(table, NoisyMax | NoisyOr):
-            table = table.rearranged(parents, self.states, new.states, states)
-        else:
-            table = permute(table, {-1: states})
-            table = table if parents is None else table.transpose(*parents, len(parents))
+
+        def moved(table: Any) -> Any:
+            if isinstance(table, NoisyMax | NoisyOr):
+                return table.rearranged(parents, self.states, new.states, states)
+            return permute(table, {-1: states}, parents and [*parents, len(parents)])
+
+        table, known = moved(self.table), self._parent_states
         node = Node(**arguments | {"states": new.states, "parents": new.parents, "table": table})
+        node.__dict__.update(_fitted_zeros=self._moved_zeros(moved))
         if known is not None and len(known) == len(new.parents):
             known = known if parents is None else tuple(known[parent] for parent in parents)
             node.__dict__.update(_parent_states=known, _labelled=self._labelled)
@@ -110,13 +122,9 @@ class Node(Frozen):
 
     def bound_table(self, states: Mapping[str, tuple[Label, ...]]) -> Any:
         """The table, checked against and ordered by the `states` of the network that it joins."""
-        table, orders = self.table, {}
-        if table is None:
+        if (table := self.table) is None:
             return None
-        if self._parent_states is not None:
-            axes = {parent: states[parent] for parent in self.parents}
-            what = f"The table of {self.name!r}"
-            orders = axis_orders(self._parent_states, axes, what, renaming=not self._labelled)
+        orders = self._row_orders(states)
         if isinstance(table, NoisyMax):
             return table.with_rows(orders).bind(self.name, states, self.parents)
         if isinstance(table, NoisyOr):
@@ -129,6 +137,35 @@ class Node(Frozen):
                 "states."
             )
         return permute(table, orders) if orders else table
+
+    def bound_zeros(self, states: Mapping[str, tuple[Label, ...]]) -> Mask | None:
+        """The entries of `bound_table` that a fit left at 0."""
+        if self._fitted_zeros is None or not (orders := self._row_orders(states)):
+            return self._fitted_zeros
+        move = NoisyMax.with_rows if isinstance(self.table, NoisyMax) else permute
+        return self._moved_zeros(lambda table: move(table, orders))
+
+    def _row_orders(self, states: Mapping[str, tuple[Label, ...]]) -> Mapping[int, Sequence[int]]:
+        """For each parent whose states are in another order now, their former positions."""
+        if self._parent_states is None:
+            return {}
+        axes, what = (
+            {parent: states[parent] for parent in self.parents},
+            f"The table of {self.name!r}",
+        )
+        return axis_orders(self._parent_states, axes, what, renaming=not self._labelled)
+
+    def _moved_zeros(self, move: Callable[[Any], Any]) -> Mask | None:
+        """The fitted zeros of `move(self.table)`, for a function that only rearranges entries."""
+        if self._fitted_zeros is None:
+            return None
+        leaves, treedef = jax.tree.flatten(self.table)
+        stops = np.cumsum([leaf.size for leaf in leaves])
+        if self._fitted_zeros.shape != (stops[-1],):
+            return None
+        parts = zip(np.split(self._fitted_zeros.array(), stops[:-1]), leaves, strict=True)
+        marks = jax.tree.unflatten(treedef, [part.reshape(leaf.shape) for part, leaf in parts])
+        return Mask.of(np.concatenate(jax.tree.leaves(move(marks)), axis=None) > 0)
 
     def __repr__(self) -> str:
         parents = f", parents={list(self.parents)}" if self.parents else ""

@@ -110,7 +110,7 @@ class NoisyMax(Frozen):
         if len(order) != len(own) or len(set(positions)) != len(own):
             raise ModelError(f"{what} must order each of the states {listing(own)} once.")
         links = tuple(check_rows(link, what) for link in self.links)
-        lowest = np.eye(len(own))[positions[0]]
+        lowest = np.arange(len(own)) == positions[0]
         leak = check_rows(lowest if self.leak is None else self.leak, f"The leak of {name!r}")
         shapes = [link.shape for link in (*links, leak)]
         wanted = [(len(states[parent]), len(own)) for parent in parents] + [(len(own),)]
@@ -191,7 +191,8 @@ def _parent_order(given: Sequence[Any], name: str, parents: Sequence[str]) -> li
 def _permuted(values: Any, axis: int, order: Sequence[int] | None) -> Any:
     if order is None or values is None:
         return values
-    return permute(as_array(values, "A noisy table"), {axis: order})
+    array = values if type(values) is np.ndarray else as_array(values, "A noisy table")
+    return permute(array, {axis: order})
 
 
 def noisy_or(strengths: Any, leak: Any = 0.0, *, on: Any = None) -> NoisyOr:

@@ -19,6 +19,7 @@ from jaxshield.shielding.choice import plan_cost
 from jaxshield.shielding.cover import cover
 from jaxshield.shielding.export import Export
 from jaxshield.shielding.gadget import Form
+from jaxshield.shielding.room import reserve, room
 from jaxshield.shielding.shields import Shields
 
 
@@ -144,6 +145,7 @@ class Shielded(Frozen):
         return "".join(sheet.html() for sheet in self._sheets())
 
 
+@room()
 def _build(
     shields: Shields, forms: Sequence[Form], record: ShieldRecord
 ) -> tuple[Network, tuple[GroupAccount, ...], float]:
@@ -162,8 +164,10 @@ def _build(
     network = base.net
     if forms:
         network = export.network(None)
+        sealed = sum(export.nodes[name].table.size for names in added for name in names)
+        reserve(sealed, "the exported shield", "Query the network with its constraints instead.")
         binding = bind(network, cover(shields, forms, network, added))
-        network = network.replace(shielded=record.bound(binding), unconfirmed=base.net.unconfirmed)
+        network = network.replace(shielded=record.bound(binding))
     accounts = [
         GroupAccount(
             base.names(g.members),

@@ -7,16 +7,29 @@ from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.types import Factor
 from jaxshield.errors import ModelError
 from jaxshield.model.entries import with_parts
-from jaxshield.model.expansion import expand_noisy
+from jaxshield.model.expansion import combining_entries, expand_noisy
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.gadget import Gadget
 from jaxshield.shielding.groups import Group, groups_of, tied
 from jaxshield.shielding.problem import Problem
+from jaxshield.shielding.room import reserve
 from jaxshield.shielding.rules import number_rules
 from jaxshield.tracing import Array
 
 Placed = tuple[Problem, Gadget]
+
+
+def _expanded(net: Network) -> Network:
+    """`expand_noisy`, if there is room. Nodes whose states rank alike share their tables."""
+    kinds = {
+        tuple(node.table.ranks(node.states)): node.name
+        for node in net.nodes
+        if isinstance(node.table, NoisyMax) and node.parents
+    }
+    for ranks, name in kinds.items():
+        reserve(combining_entries(len(ranks)), f"the noisy node {name!r}", "Give it fewer states.")
+    return expand_noisy(net)
 
 
 class Base:
@@ -36,7 +49,7 @@ class Base:
                     f"Node {name!r} has no table. Give it one, or learn it with fit()."
                 )
         self.net = net
-        self.plain = plain = expand_noisy(net) if NoisyMax in map(type, net.tables) else net
+        self.plain = plain = _expanded(net) if NoisyMax in map(type, net.tables) else net
         self.factors = [
             Factor((*parents, node), table, True)
             for node, (parents, table) in enumerate(

@@ -13,9 +13,11 @@ from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.base import Base
 from jaxshield.shielding.export import Export, network_of
 from jaxshield.shielding.problem import MOST_STATES
+from jaxshield.shielding.room import reserve, room
 from jaxshield.tracing import is_traced, namespace
 
 
+@room()
 def condition(net: Network) -> Network:
     """The network with its constraints as plain observed nodes, side effects and all.
 
@@ -80,11 +82,12 @@ def _of_noisy(net: Network, node: Node, code: int) -> AnyConstraint:
                     for parent, link in zip(node.parents, links, strict=True)
                 }
             )
-    if math.prod(map(len, node.table.links)) > MOST_STATES:
+    if (entries := math.prod(map(len, node.table.links))) > MOST_STATES:
         raise TooLarge(
             f"Node {node.name!r} has too many parents for a table of weights. Give each parent a "
             "child with its noisy link, and put at_least_one on those children."
         )
+    reserve(entries, f"the weights of {node.name!r}", "Give it fewer parents.")
     # The chances that the highest cause so far is below the state, and that it is the state.
     below, equal = arrays[0] @ lower, arrays[0][code]
     outer = namespace(*arrays).tensordot

@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxshield.engine.types import Scope
 from jaxshield.errors import TooLarge
+from jaxshield.model.sharing import seal
 from jaxshield.shielding.gadget import Gadget
+from jaxshield.shielding.room import reserve
 from jaxshield.tracing import Array, is_traced
 
 _FAN_IN = 16  # Joint states of a counter's parents, up to which it takes more than two.
@@ -101,10 +103,10 @@ def _adder(worths: tuple[Worths, ...], cap: int) -> np.ndarray:
 
 
 def _new_adder(worths: tuple[Worths, ...], cap: int) -> np.ndarray:
-    total = _total(worths, cap)
-    table = np.eye(total.max() + 1)[total]
-    table.flags.writeable = False
-    return table
+    states = min(sum(map(max, worths)), cap) + 1
+    remedy = "Use a lower bound or fewer nodes."
+    reserve(states * math.prod(map(len, worths)), f"counting up to {cap}", remedy)
+    return seal(np.eye(states)[_total(worths, cap)])
 
 
 _shared_adder = lru_cache(maxsize=128)(_new_adder)

@@ -67,4 +67,10 @@ class Export:
     def network(self, record: ShieldRecord | None) -> Network:
         net = self.base.net
         helpers = net.helpers.union(self.nodes.keys() - set(net.names))
-        return Network(self.nodes.values(), (), self.findings, helpers=helpers, shielded=record)
+        return Network(
+            self.nodes.values(),
+            findings=self.findings,
+            helpers=helpers,
+            shielded=record,
+            unconfirmed=net.unconfirmed,
+        )

@@ -24,6 +24,7 @@ from jaxshield.shielding.blocks import Blocks, by_block, split_count
 from jaxshield.shielding.counter import add_counter, add_table_counter
 from jaxshield.shielding.gadget import LOG_RANGE, Form, Gadget, largest, log_of
 from jaxshield.shielding.problem import Problem
+from jaxshield.shielding.room import NoRoom, reserve
 from jaxshield.tracing import Array, constant, is_traced, namespace, unstack
 
 METHOD = "hidden-state"
@@ -82,6 +83,8 @@ def count_form(problem: Problem) -> Form | None:
     gadget = Gadget(problem.sizes)
     try:
         scope, total = add_counter(gadget, range(n), [(0, 1)] * n, n)
+    except NoRoom:  # The form is kept, so it must not depend on one call's limit.
+        raise
     except TooLarge:
         return None
     log_f = problem.log_f_at(np.tri(n + 1, n, -1, dtype=np.int8))
@@ -100,6 +103,7 @@ def _at_least_one(
         return None
     terms = _TRACED_TERMS if is_traced(least) else exponentials.series_terms(min(least, 1))
     mixture = exponentials.series(_round_up(terms, gadget.given) if stable and xp is np else terms)
+    _reserve(mixture, batches)
     rates, floor = mixture.rates, -_NEGLIGIBLE - math.log(mixture.weights.sum())
     prior = mixture.weights * xp.exp(xp.maximum(rates * sum(top.sum() for top in tops), floor))
     gadget.log_scale = xp.where(least >= mixture.least, xp.log(prior.sum()), np.nan)[()]
@@ -142,6 +146,7 @@ def _at_most_one(
     mixture = exponentials.reciprocal(
         _round_up(terms, gadget.given) if stable and xp is np else terms
     )
+    _reserve(mixture, batches)
     ceiling = _NEGLIGIBLE + math.log(mixture.weights.sum())
     log_weights = np.log(mixture.weights) - xp.log(most)
     log_weights = log_weights - xp.minimum(mixture.rates * (offset / most), ceiling)
@@ -161,6 +166,11 @@ def _at_most_one(
         gadget.observe("forced", (state, *scope), allowed)
     gadget.log_scale = gadget.log_scale + xp.where(least >= most * mixture.least, 0.0, np.nan)
     return mixture
+
+
+def _reserve(mixture: exponentials.Exponentials, batches: list[Blocks]) -> None:
+    entries = len(mixture.rates) * sum(chances.size // 3 for _, chances in batches)
+    reserve(entries, "a shield with a hidden state", "Give its effect nodes fewer parents.")
 
 
 def _forced_gains(chances: Array, steps: np.ndarray, offset: float, most: Array) -> Array:

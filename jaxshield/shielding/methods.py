@@ -26,6 +26,7 @@ from jaxshield.shielding.export import network_of
 from jaxshield.shielding.gadget import LOG_RANGE, Form
 from jaxshield.shielding.hidden_state import closed_form, count_form
 from jaxshield.shielding.problem import MOST_STATES, Problem, enumerate_together
+from jaxshield.shielding.room import room
 from jaxshield.shielding.sequential import chain, clique
 from jaxshield.shielding.shields import Shields
 
@@ -87,7 +88,8 @@ def _each(step: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
     done: list[T] = []
     try:
         for arguments in zip(*columns, strict=True):
-            done.append(step(*arguments))
+            with room():
+                done.append(step(*arguments))
     except JaxShieldError as error:
         if len(columns[0]) > 1:
             error.args = (f"Network {len(done)} (counted from 0): {error}",)

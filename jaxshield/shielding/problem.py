@@ -14,6 +14,7 @@ from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, RowFactors, Rows, Scope, Task
 from jaxshield.errors import TooLarge, listing
 from jaxshield.shielding.gadget import LOG_RANGE, Gadget, log_of
+from jaxshield.shielding.room import given_limit, reserve
 from jaxshield.shielding.rules import Rule, Tally, enforce
 from jaxshield.tracing import Array, is_traced, namespace
 
@@ -103,7 +104,10 @@ class Problem:
 
     def log_f_given(self, seen: Rows, options: Options = DEFAULTS) -> Array:
         """ln f for rows that observe some shield nodes: (rows, *sizes of the others)."""
-        return log_table(self.graph, seen, self.unseen(seen), options)
+        if free := self.unseen(seen):
+            entries = seen.length * math.prod([self.sizes[variable] for variable in free])
+            reserve(entries, self, "Observe more of its shield nodes, or split it.")
+        return log_table(self.graph, seen, free, options)
 
     def unseen(self, seen: Rows) -> Scope:
         """The shield nodes that are not among the columns of `seen`."""
@@ -171,7 +175,8 @@ def _for_f(options: Options, rows: int) -> Options:
     """A query's options, for computing f: in full precision, and compiled only for many rows."""
     few = rows < _MANY_ROWS
     if options is DEFAULTS:
-        return UNCOMPILED if few else options
+        options = UNCOMPILED if few else options
+        return replace(options, memory_limit=limit) if (limit := given_limit()) else options
     backend = "numpy" if few and options.backend == "auto" else options.backend
     return replace(options, backend=backend, dtype="float64", distributed=False)
 

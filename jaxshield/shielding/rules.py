@@ -12,6 +12,7 @@ from jaxshield.engine.types import Factor, Scope
 from jaxshield.model.constraints import AnyConstraint, Comparison, Count, States
 from jaxshield.shielding.counter import add_counter
 from jaxshield.shielding.gadget import Gadget
+from jaxshield.shielding.room import reserve
 
 
 class Tally(NamedTuple):
@@ -105,6 +106,7 @@ def _add_match(gadget: Gadget, match: Match, chain: bool) -> None:
     # Comparing every pair joins all the nodes in one clique; counting joins all the labels.
     if match.equal or math.prod(map(len, match.classes)) <= labels * 3**labels:
         for (a, first), (b, second) in pairwise(nodes) if match.equal else combinations(nodes, 2):
+            reserve(len(first) * len(second), "comparing nodes", "Give them fewer states.")
             same = np.equal.outer(first, second)
             if match.equal or same.any():
                 gadget.observe("constraint", (a, b), 1.0 * (same == match.equal))

@@ -15,6 +15,7 @@ from jaxshield.engine.types import Factor, Scope
 from jaxshield.errors import ShieldError, TooLarge
 from jaxshield.shielding.gadget import Form, Gadget
 from jaxshield.shielding.problem import Problem
+from jaxshield.shielding.room import reserve
 from jaxshield.shielding.rules import enforce
 
 _MOST_ENTRIES = 2**24
@@ -45,11 +46,14 @@ def chain(problem: Problem) -> Form:
 def _rewrite(problem: Problem, rules: Gadget, order: list[int], method: str) -> dict[int, Factor]:
     rank = dict.fromkeys(range(problem.inputs), -1) | {v: place for place, v in enumerate(order)}
     factors = *problem.tables, *rules.factors()
-    if not _fits([factor.scope for factor in factors], rules.sizes, rank):
+    volumes = _volumes([factor.scope for factor in factors], rules.sizes, rank)
+    if max(volumes, default=0) > _MOST_ENTRIES:
         raise TooLarge(
             f'The method "{method}" needs a table of more than {_MOST_ENTRIES} entries for '
             f'{problem}. Use method="auto".'
         )
+    for volume in volumes:  # Its products have exponents of their own.
+        reserve(2 * volume, problem, 'Use method="auto".')
     buckets: list[list[Tensor]] = [[] for _ in range(len(order) + 1)]  # The last takes f.
 
     def post(tensor: Tensor) -> None:
@@ -81,16 +85,18 @@ def _rewrite(problem: Problem, rules: Gadget, order: list[int], method: str) -> 
     return tables
 
 
-def _fits(scopes: list[Scope], sizes: list[int], rank: dict[int, int]) -> bool:
-    """Whether all of `_rewrite`'s tables are small enough, found before any is computed."""
+def _volumes(scopes: list[Scope], sizes: list[int], rank: dict[int, int]) -> list[int]:
+    """The sizes of `_rewrite`'s tables, up to the first that is too large."""
+    volumes = []
     held: dict[int, set[int]] = {variable: set() for variable in rank}
     for scope in scopes:
         held[max(scope, key=rank.__getitem__)].update(scope)
     for variable in sorted(rank, key=rank.__getitem__, reverse=True):
         if rank[variable] < 0:
             break
-        if math.prod([sizes[v] for v in held[variable]]) > _MOST_ENTRIES:
-            return False
+        volumes.append(math.prod([sizes[v] for v in held[variable]]))
+        if volumes[-1] > _MOST_ENTRIES:
+            break
         if rest := held[variable] - {variable}:
             held[max(rest, key=rank.__getitem__)] |= rest
-    return True
+    return volumes

@@ -107,6 +107,8 @@ def test_no_copy_or_edit_makes_the_choice(path):
         js.do(net, {"Tired": "no"}),
         js.as_constraint(net, "Tired", "yes"),
         js.shield(net.replace(constraints=[RULE])).network,
+        js.condition(net.replace(constraints=[RULE])),
+        js.as_constraint(net, "Tired", "yes"),
     ]:
         assert made.unconfirmed == {"Queue"}
     assert not js.as_constraint(net, "Queue", "long").unconfirmed

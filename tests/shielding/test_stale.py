@@ -284,3 +284,40 @@ def test_a_damaged_record_is_a_format_error(tmp_path):
         path.write_text(json.dumps(fields))
         with pytest.raises((js.FormatError, js.ShieldError)):
             js.marginals(js.load(path))
+
+
+def fan(count, on, rule):
+    names = models.effects(count)
+    nodes = [binary("S0", [], 0.5), *(binary(name, ["S0"], on) for name in names)]
+    return js.Network(nodes, [rule(names, "yes")])
+
+
+@pytest.mark.parametrize(
+    ("net", "method"),
+    [
+        *[(fan(45, [0.9, 0.01], js.at_most_one), m) for m in ("auto", "hidden-state", "chain")],
+        *[(fan(2, [1e-25, 0.5], models.between(2, 2)), m) for m in [*METHODS, "anti-network"]],
+        (models.star([0.5] * 10, [[1e-6, 0.5]] * 10, models.between(9, 10)), "hidden-state"),
+        (models.star([0.5] * 10, [[1e-6, 0.5]] * 10, models.between(8, 8)), "hidden-state"),
+    ],
+)
+def test_an_export_that_float32_cannot_hold_is_right_or_nan(net, method):
+    export = js.shield(net, method, tolerance=1e-6).network
+
+    def cause(net):
+        return js.marginals(net, nodes=["S0"])["S0", "yes"]
+
+    assert jax.jit(lambda: cause(export))() == pytest.approx(0.5, abs=1e-5)
+    found = jax.jit(cause)(export)
+    assert np.isnan(found) or found == pytest.approx(0.5, abs=1e-5)
+
+
+@pytest.mark.parametrize("derive", [jax.grad, jax.jacfwd])
+def test_derivatives_by_covered_tables_are_nan_and_the_others_right(course, derive):
+    slopes = jax.jit(derive(lambda net: js.log_evidence(net, {"T_A": "yes"})))
+    found, right = slopes(course), slopes(instructors())
+    for name in course:
+        if name[0] in "IW":
+            np.testing.assert_allclose(found[name].table, right[name].table, atol=1e-5)
+        else:
+            assert np.isnan(found[name].table).all()

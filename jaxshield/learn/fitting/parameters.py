@@ -17,6 +17,7 @@ from jaxshield.model.fitted_zeros import fitted_zeros, marked
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.sharing import seal
 from jaxshield.tracing import Array, Packed
 
 TINY = 1e-100
@@ -229,10 +230,14 @@ class Parameters:
         return traced_network(self.network(self.given), packed, self.moving)
 
     def network(self, values: np.ndarray) -> Network:
-        """The network with these values. Learned weights keep the size of their largest."""
-        leaves = []
+        """The network with these values. Tied nodes share one table.
+
+        Learned weights keep the size of their largest.
+        """
+        leaves, values = [], seal(np.array(values))
+        views = {block.span.start: self.view(values, block) for block in self.blocks}
         for block, leaf in zip(self.blocks, self.leaves, strict=True):
-            array = self.view(values, block)
+            array = leaf if block.node in self.frozen else views[block.span.start]
             if block.node is None:
                 array = array * (leaf.max() / array.max()) if self.free[block.span].any() else leaf
             leaves.append(array)

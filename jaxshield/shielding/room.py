@@ -1,0 +1,58 @@
+"""Keeping the tables that stand for noisy nodes, constraints and shields within a memory limit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from jaxshield.engine.runtime.machine import default_limit
+from jaxshield.errors import TooLarge
+
+ALWAYS_ALLOWED = 2**22
+"""So many bytes are not held to a limit, which may be tiny in order to slice the query itself."""
+
+_KEPT = 2  # Copies of a table that stay: its own, and that in a graph or a network.
+_PASSING = 3  # Further copies while it is made.
+
+
+class NoRoom(TooLarge):
+    """A table would fit a higher limit on memory."""
+
+
+@dataclass
+class _Room:
+    limit: float | None
+    taken: int = 0
+
+
+_ROOM: ContextVar[_Room | None] = ContextVar("room", default=None)
+
+
+@contextmanager
+def room(limit: float | None = None) -> Iterator[None]:
+    """Hold all the tables that are made within to `limit` bytes, or to the default limit."""
+    token = _ROOM.set(_ROOM.get() or _Room(limit))
+    try:
+        yield
+    finally:
+        _ROOM.reset(token)
+
+
+def given_limit() -> float | None:
+    """The limit of the enclosing `room`, if it was given one."""
+    current = _ROOM.get()
+    return current and current.limit and max(current.limit, ALWAYS_ALLOWED)
+
+
+def reserve(entries: int, what: object, remedy: str) -> None:
+    """Take account of a table before it is made. `what` needs it, and `remedy` avoids it."""
+    current = _ROOM.get() or _Room(None)
+    needed = current.taken + 8 * (_KEPT + _PASSING) * entries
+    if needed > ALWAYS_ALLOWED:
+        current.limit = current.limit or default_limit()
+        if needed > current.limit:
+            raise NoRoom(
+                f"The tables for {what} need about {needed:.3g} bytes, above the limit of "
+                f"{current.limit:.3g}. {remedy} In a query, you can also raise memory_limit."
+            )
+    current.taken += 8 * _KEPT * entries
