@@ -14,7 +14,9 @@ WORK_LIMIT = 2e11
 
 @dataclass(frozen=True)
 class Options:
-    """How a query is run. None of these changes its answer beyond rounding.
+    """How a query is run. None of these changes an exact answer beyond rounding.
+
+    Among best states that tie, and among samples, the options can change which are given.
 
     Args:
         backend: "jax" compiles, "numpy" does not, and "auto" compiles once that pays.

@@ -115,14 +115,17 @@ def _solve_in_range(
 ) -> Result:
     """Run at one precision, and again at the next for the rows that may have underflowed."""
     solver, precision = solver_for(graph, task, options.optimize), precisions[0]
-    call = Call(solver.planner, rows, solver.planner.pattern(rows), precision, options)
-    if cutter is not None and (
-        cut := cutter(plan := solver.planner.plan(call.pattern, rows.length))
-    ):
-        log_mass, values = solver.run_cut(graph, call, plan, cut)
+    plain = options is DEFAULTS and not (rows.soft or cutter or precision.wide)
+    if plain and (ready := solver.for_any_case(rows)):
+        log_mass, values = map(np.array, ready.run(graph, 0, rows))
     else:
-        log_mass, values = solver.run(graph, call)
-    if precision.wide or not math.isnan(log_mass.max()):
+        call = Call(solver.planner, rows, solver.planner.pattern(rows), precision, options)
+        plan = cutter and solver.planner.plan(call.pattern, rows.length)
+        cut = cutter(plan) if cutter and plan else ()
+        log_mass, values = (
+            solver.run_cut(graph, call, plan, cut) if plan and cut else solver.run(graph, call)
+        )
+    if precision.wide or not math.isnan(log_mass[0] if len(log_mass) == 1 else log_mass.max()):
         return Result(log_mass, values)
     unsure = np.flatnonzero(np.isnan(log_mass))
     if not rows.soft and graph.log_least > precision.floor(graph.headroom) + graph.headroom + 100:

@@ -27,6 +27,8 @@ class Selection:
     """The nodes that were asked for, and where each lies in a packed array of their marginals."""
 
     row_index = NO_INDEX
+    shortcut: Any = None
+    """What `marginals` has found for answering single cases."""
 
     def __init__(self, variables: Variables, numbers: tuple[int, ...], findings: str = "") -> None:
         self.variables, self.numbers, self.findings = variables, numbers, findings
@@ -44,6 +46,9 @@ class Selection:
         selection = copy(self)
         selection.row_index = RowIndex(index)
         return selection
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "shortcut": None}
 
     def __hash__(self) -> int:
         return hash(self.numbers)

@@ -5,27 +5,32 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.display import Sheet
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.plan.pruning import possible_states
 from jaxshield.engine.solve import solve
-from jaxshield.engine.types import Result, Rows, Task
-from jaxshield.errors import TooLarge, listing
+from jaxshield.engine.types import MASS, Result, Rows, Task
+from jaxshield.errors import OptionError, TooLarge, listing
 from jaxshield.evidence.cases import BLANK, Cases
-from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced
+from jaxshield.evidence.row_index import RowIndex
+from jaxshield.inference.query import Query, check_model, own_nodes
 from jaxshield.inference.wide_or import WideOr, wide_ors
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.variables import Variables
+from jaxshield.modes import numpy_rules
 from jaxshield.progress import progress_bar
-from jaxshield.tracing import Array
+from jaxshield.tracing import Array, is_traced
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
+@jax.tree_util.register_pytree_node_class
 class Explanation:
     """A most probable joint state, for one case or for each row.
 
@@ -41,7 +46,7 @@ class Explanation:
         self,
         variables: Variables,
         numbers: tuple[int, ...],
-        codes: np.ndarray,
+        codes: Array,
         log_probability: Array,
         exact: bool,
         index: "pd.Index | None" = None,
@@ -51,14 +56,26 @@ class Explanation:
         self.codes, self.log_probability, self.exact = codes, log_probability, exact
         self.index, self._findings = index, findings
 
+    def tree_flatten(self) -> tuple[Any, Any]:
+        static = self._variables, self.names, self.exact, RowIndex(self.index), self._findings
+        return (self.codes, self.log_probability), static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "Explanation":
+        variables, names, exact, index, findings = static
+        index = index.of(len(leaves[0])) if getattr(leaves[0], "ndim", 0) == 2 else None
+        return cls(variables, variables.select(names), leaves[0], leaves[1], exact, index, findings)
+
     @cached_property
     def states(self) -> dict[str, Any]:
         """`{name: label}`, or an array of labels for a table. None in an impossible row."""
+        if is_traced(self.codes):
+            raise OptionError("Labels cannot be traced. Use .codes, or return the whole result.")
         choices = [(*self._variables[name], None) for name in self.names]
         if self.codes.ndim == 1:
             labels = list(map(tuple.__getitem__, choices, self.codes.tolist()))
         else:
-            pairs = zip(choices, self.codes.T, strict=True)
+            pairs = zip(choices, np.asarray(self.codes).T, strict=True)
             labels = [np.array(own, dtype=object)[codes] for own, codes in pairs]
         return dict(zip(self.names, labels, strict=True))
 
@@ -75,8 +92,8 @@ class Explanation:
         return Sheet(self._title(), notes=given_findings(self._findings)).text()
 
     def _title(self) -> str:
-        if self.codes.ndim > 1:
-            return f"Explanation(rows: {len(self.codes)}, nodes: {len(self.names)})"
+        if np.ndim(self.codes) != 1 or is_traced(self.codes):
+            return f"Explanation(rows: {np.size(self.log_probability)}, nodes: {len(self.names)})"
         states = listing(f"{name}={label}" for name, label in self.states.items())
         return f"Explanation({states}; log probability: {self.log_probability:.6g})"
 
@@ -91,6 +108,8 @@ def most_probable(
 ) -> Explanation:
     """The joint state with the highest posterior probability. Among equals, any one.
 
+    Works under `jax.jit` and `vmap`, and `log_probability` under `grad`.
+
     Args:
         nodes: a name or a list of names. All others are summed out (marginal MAP), which can cost
             far more than maximising over all. By default all nodes but the helpers.
@@ -101,17 +120,32 @@ def most_probable(
     own = own_nodes(model)
     numbers = own if nodes is None else tuple(dict.fromkeys(model.variables.select(nodes)))
     query = Query(model, evidence, numbers, options)
-    refuse_traced("most_probable", model, query.rows)
-    wide = wide_ors(model, query.rows.columns)
-    log_mass, values = (_row_by_row if wide else _all_rows)(query, numbers, own)
-    codes, log_mass = values[: len(numbers)].T, np.require(log_mass, requirements="W")
-    if len(refused := query.impossible_rows(log_mass, impossible)):
-        codes = np.require(codes, requirements="W")
-        codes[refused], log_mass[refused] = BLANK, np.nan
+    if model.traced or query.rows.traced:
+        codes, log_mass = _traced(query, numbers, own)
+    else:
+        wide = wide_ors(model, query.rows.columns)
+        log_mass, values = (_row_by_row if wide else _all_rows)(query, numbers, own)
+        codes = values[: len(numbers)].T
+        if len(refused := query.impossible_rows(log_mass, impossible)):
+            codes[refused], log_mass[refused] = BLANK, np.nan
     found = query.unbatch(codes), query.log_evidence(log_mass)
     return Explanation(
         model.variables, numbers, *found, query.lowered.exact, query.index, shown_findings(model)
     )
+
+
+def _traced(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> tuple[Array, Array]:
+    """The best states, and their log mass from a second pass, which JAX can differentiate."""
+    graph, rows = query.graph, query.rows
+    best, values = query.run(_task(graph, numbers, own, ()))
+    others = [place for place, variable in enumerate(rows.columns) if variable not in numbers]
+    with numpy_rules():
+        codes, possible = values[: len(numbers)].T, jnp.isfinite(best)
+        given = jnp.hstack([codes, rows.codes[:, np.array(others, int)].astype(codes.dtype)])
+        columns = (*numbers, *[rows.columns[place] for place in others])
+        rows = Rows(columns, given, rows.soft, complete=frozenset(numbers))
+        log_mass = solve(graph, rows, MASS, query.options).log_mass
+        return jnp.where(possible[:, None], codes, BLANK), jnp.where(possible, log_mass, np.nan)
 
 
 def _all_rows(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:
@@ -182,7 +216,8 @@ def _implied(graph: FactorGraph, settled: set[int], helpers: set[int]) -> list[i
     Their sum has a single term, so it equals their maximum. To sum a constraint's counters
     before maximising anything would tie all the counted nodes into one table.
     """
-    open_ = [set(factor.scope) - settled for factor in graph.factors]
+    structure = graph.structure
+    open_ = [set(scope) - settled for scope in structure.scopes]
     holders: dict[int, list[int]] = {}
     for number, variables in enumerate(open_):
         for variable in variables:
@@ -191,8 +226,8 @@ def _implied(graph: FactorGraph, settled: set[int], helpers: set[int]) -> list[i
     for number in pending:
         if len(open_[number]) != 1 or not open_[number] <= helpers:
             continue
-        (variable,), (scope, table, _) = open_[number], graph.factors[number]
-        if np.max(np.count_nonzero(table, axis=scope.index(variable))) <= 1:
+        (variable,), nonzero = open_[number], structure.part(structure.nonzero, number)
+        if nonzero.sum(axis=structure.scopes[number].index(variable)).max() <= 1:
             found.append(variable)
             for other in holders[variable]:
                 open_[other].remove(variable)

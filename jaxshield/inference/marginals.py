@@ -8,6 +8,7 @@ from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.cutset import cutset_marginals
 from jaxshield.inference.loopy import loopy_marginals
 from jaxshield.inference.query import Query, check_model
+from jaxshield.inference.shortcut import Shortcut
 from jaxshield.inference.weighting import sampled_marginals
 from jaxshield.lowering.graphs import Model
 
@@ -56,8 +57,13 @@ def marginals(
     if method != "exact":
         check_choice("method", method, ("exact", *_OTHER_METHODS))
         return _OTHER_METHODS[method](model, evidence, selection, impossible, **options)
+    ordinary = type(evidence) is dict and not options and impossible in ("error", "nan")
+    if ordinary and selection.shortcut and (found := selection.shortcut(evidence)):
+        return Marginals(selection, *found)
     query = Query(model, evidence, selection.numbers, options)
     result = query.run(selection.task)
+    if ordinary and not selection.shortcut:
+        selection.shortcut = Shortcut.after(query, selection.task)
     packed = query.unbatch(query.possible_values(result, impossible).T)
     selection = selection.for_rows(query.index)
     return Marginals(selection, packed, query.log_evidence(result.log_mass), query.lowered.exact)

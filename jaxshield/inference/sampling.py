@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.runtime.slicing import row_seeds
 from jaxshield.engine.types import Task
-from jaxshield.errors import TooLarge
+from jaxshield.errors import OptionError, TooLarge
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.columns import code_type
 from jaxshield.inference.batch import Batch, Step, blocks_of, check_count, generator
 from jaxshield.inference.forward import steps_of
-from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced
+from jaxshield.inference.query import Query, check_model, own_nodes
+from jaxshield.inference.traced_sampling import traced_samples
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups import groups_of
+from jaxshield.tracing import Array, is_traced, namespace
 
 _SECONDS_A_DRAW = 5e-9
 
@@ -27,26 +30,39 @@ def sample(
     n: int,
     evidence: Any = None,
     *,
-    seed: int = 0,
+    seed: "int | jax.Array" = 0,
     impossible: str = "error",
     **options: Any,
 ) -> Cases:
     """`n` independent, exact samples of all nodes but the helpers, given the evidence.
 
     Only the ancestors of evidence and findings need exact inference. The other nodes are drawn
-    from their own tables, in a network of any size.
+    from their own tables, in a network of any size. Works under `jax.jit` and `vmap`.
 
     Args:
         n: the number of samples. A table of evidence gets `n` for each of its rows, row by row.
-        seed: the same seed gives the same samples.
+        seed: a whole number or a JAX key. The same call with the same seed gives the same samples.
+            Other options, or tracing, can give others from the same distribution.
         impossible: "error" raises `ImpossibleEvidence`; "nan" leaves those rows' samples blank.
 
     The other arguments are those of `marginals`.
     """
-    model, n, seed = check_model(net), check_count("n", n), check_count("seed", seed)
+    model, n, words = check_model(net), check_count("n", n), _seed_words(seed)
     own = own_nodes(model)
-    query = Query(model, evidence, _restricted(model), options)
-    refuse_traced("sample", model, query.rows)
+    query = Query(model, evidence, None, options)
+    names, index = (
+        [model.names[v] for v in own],
+        None if query.index is None else query.index.repeat(n),
+    )
+    if model.traced or query.rows.traced or is_traced(words):
+        codes = traced_samples(query, n, words, _restricted(model))[:, np.array(own, int)]
+        return Cases(names, codes, model.variables, index=index)
+    query.lower(_restricted(model))
+    seed = (
+        int(words[0]) << 32 | int(words[1])
+        if isinstance(seed, jax.Array | np.ndarray)
+        else int(seed)
+    )
     count, kind = n * query.rows.length, code_type(model.variables.sizes)
     if (needed := count * len(model.names) * kind.itemsize) > this_machine().free:
         raise TooLarge(
@@ -69,8 +85,26 @@ def sample(
         states[:, row * n : (row + 1) * n] = BLANK
     if len(own) < len(states):
         states = states[list(own)]
-    index = None if query.index is None else query.index.repeat(n)
-    return Cases([model.names[number] for number in own], states.T, model.variables, index=index)
+    return Cases(names, states.T, model.variables, index=index)
+
+
+def _seed_words(seed: Any) -> Array:
+    """A JAX key or a whole number, traced or not, as two 32-bit words."""
+    if not isinstance(seed, jax.Array | np.ndarray):
+        return np.array(divmod(check_count("seed", seed) % 2**64, 2**32), np.uint32)
+    words = (
+        jax.random.key_data(seed)
+        if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
+        else seed
+    )
+    if words.dtype.kind not in "iu" or words.shape not in ((), (2,), (4,)):
+        raise OptionError(
+            f"seed must be a whole number or one JAX key, but is {seed.dtype} of shape "
+            f"{seed.shape}. For several keys, use jax.vmap."
+        )
+    xp = namespace(words)
+    words = xp.asarray(words).astype(np.uint32)
+    return xp.stack([0 * words, words]) if not words.ndim else words[-2:]
 
 
 def _restricted(model: Model) -> list[int]:

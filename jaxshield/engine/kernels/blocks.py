@@ -189,7 +189,8 @@ class _Evaluation:
     def start(self, shared: list[Any], lanes: int) -> Any:
         """The slots, with all that is the same in every row in place and zeros elsewhere."""
         lift, size = self.arithmetic.lift, self.circuit.slots
-        column = self._held(lift(jnp.pad(jnp.array([0.0, 1, -1, 0]), (0, size - FIRST_INPUT))))
+        first = lax.optimization_barrier(jnp.array([0.0, 1, -1, 0]))  # Or XLA folds all slots.
+        column = self._held(lift(jnp.pad(first, (0, size - FIRST_INPUT))))
         for own in self.circuit.inputs:
             if own.kind == "shared":
                 value = self._held(lift(pick(shared[own.operand], own.places), own.logs))
@@ -205,7 +206,14 @@ class _Evaluation:
 
     def _load(self, own: Input, operands: list[Any]) -> Any:
         operand, codes = operands[own.operand], operands[CODES]
-        if own.kind == "mask":
+        if own.kind == "mask" and codes.shape[1] <= 2 and codes.dtype == np.int8:
+            # A lookup, as XLA hands a program with over 1,000 operations to another thread, which
+            # takes longer than a small circuit does.
+            size = max(self.kernel.plan.structure.sizes[v] for v in self.kernel.plan.columns)
+            lines = pick(jnp.where(codes < 0, size, codes).astype(np.int32), own.keys)
+            masks = jnp.asarray(np.vstack([np.eye(size), np.ones(size)]), self.precision.dtype)
+            given = pick(masks, (lines, own.places[:, None]))
+        elif own.kind == "mask":
             seen = pick(codes, own.keys)
             given = (seen == own.places[:, None]) | (seen < 0)
         else:

@@ -25,7 +25,7 @@ from jaxshield.engine.types import Rows
 from jaxshield.errors import TooLarge
 from jaxshield.modes import default_platform, numpy_rules, own_settings
 from jaxshield.progress import progress_bar
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.tracing import Array, is_traced, join, namespace
 
 DAMPING = 0.3
 MAX_ITERATIONS = 500
@@ -157,11 +157,15 @@ def _log(values: Array) -> Array:
     return xp.where(values == 0, -np.inf, xp.log(xp.where(values == 0, 1, values)))
 
 
+def log_values(graph: FactorGraph) -> Array:
+    """ln of a graph's values. Concrete ones are taken before any cast to the caller's precision."""
+    traced = [packed.vector if packed.log else _log(packed.vector) for packed in graph.traced]
+    return join([*traced, _log(graph.values[graph.structure.traced :])])
+
+
 def _logs(xp: Any, indexes: Indexes, graph: FactorGraph) -> tuple[Array, Array, Array]:
     """ln of the entries, of each state's weight before any message, and of the constant factor."""
-    traced = [x.vector if x.log else _log(x.vector) for x in graph.traced]
-    logs = xp.concatenate([*traced, _log(graph.values[graph.structure.traced :])])
-    own = np.zeros(len(indexes.variables.owners))
+    logs, own = xp.asarray(log_values(graph)), np.zeros(len(indexes.variables.owners))
     for variable, state in graph.fixed.items():
         first = indexes.variables.starts[variable]
         own[first : first + graph.sizes[variable]] = -np.inf

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,19 +30,20 @@ class Executable:
         self.setup, self.kernel, self.chunk, plan = setup, kernel, setup.chunk, setup.plan
         self.devices = local_devices(setup.platform)
         self.nbytes = 2**21 + 2 * sum(array.nbytes for array in jax.tree.leaves(kernel.code))
-        self._functions: dict[jax.Device, tuple[Callable[..., Any], Any]] = {}
+        self._functions: dict[jax.Device, Callable[..., Any]] = {}
+        self._key = object()
         self._lock = threading.Lock()
         # A column that the plan does not read is all blank, and lands in a spare last line.
-        self._lines = np.full(len(plan.sizes), -1)
-        self._lines[list(plan.columns)] = np.arange(len(plan.columns))
+        self.lines = np.full(len(plan.sizes), -1)
+        self.lines[list(plan.columns)] = np.arange(len(plan.columns))
         blank = [-(variable in plan.pattern.masked) for variable in plan.columns]
         largest = max((plan.structure.sizes[variable] for variable in plan.columns), default=1)
         self.blank = np.array([*blank, 0], np.min_scalar_type(-largest - 1))[:, None]
 
     def _program(
-        self, code: Any, values: Any, codes: Any, floats: Any = None, count: Any = 1
+        self, code: Any, values: Any, codes: Any, floats: Any = None, count: Any = None
     ) -> Any:
-        """`floats` has a line for each soft entry, and then one of weights."""
+        """`floats` has a line for each soft entry, and then one of weights, which pads with 0."""
         lanes, dtype = self.setup.lanes, self.setup.precision.dtype
 
         def take(start: Any) -> list[Any]:
@@ -49,32 +51,38 @@ class Executable:
             seen = jax.lax.dynamic_slice_in_dim(codes, start, lanes, 1)
             return [values, seen, own, None if own is None else own[-1:]]
 
-        results = self.kernel(code, [values], RowBlocks(self.chunk, count, lanes, take, 1, dtype))
+        results = self.kernel(
+            code,
+            [values],
+            RowBlocks(self.chunk, lanes if count is None else count, lanes, take, 1, dtype),
+        )
         # Each array that comes back adds to the time of a single case.
         packs = self.chunk == 1 and self.setup.plan.task.kind == "marginals"
-        return jnp.concatenate(results) if packs else results
+        return jnp.concatenate(results).ravel() if packs else results
 
-    def _bound(
-        self, graph: FactorGraph, device: jax.Device, arguments: list[Any]
-    ) -> tuple[Any, ...]:
+    def _bind(self, graph: FactorGraph, device: jax.Device, arguments: list[Any]) -> Any:
         """The compiled function for a device, with its code and the graph's values there."""
         dtype, is_serial = self.setup.precision.dtype, self.setup.kernel == "serial"
-        values = graph.memo.fetch(
-            (device, dtype), lambda: _place(graph.values.astype(dtype), device)
-        )
-        with self._lock:
+        with own_settings(), self._lock:
+            values = graph.memo.fetch(
+                (device, dtype), lambda: _place(graph.values.astype(dtype), device)
+            )
             if device not in self._functions:
                 code = _place(self.kernel.code, device)
                 lowered = jax.jit(self._program).lower(code, values, *arguments)
                 options = serial.COMPILER_OPTIONS if is_serial else None
-                self._functions[device] = lowered.compile(options), code
-        return *self._functions[device], values
+                self._functions[device] = partial(lowered.compile(options), code)
+            return partial(self._functions[device], values)
+
+    def for_cases(self, graph: FactorGraph) -> Callable[[np.ndarray], jax.Array]:
+        """For one row of marginals: from codes like `blank` to the log mass and then the result."""
+        return self._bind(graph, self.devices[0], [self.blank])
 
     def run(self, graph: FactorGraph, number: int, rows: Rows) -> Result:
         """The result of chunk `number`, which picks the device. Its arrays may be read-only."""
         count, kind = rows.length, self.setup.plan.task.kind
         codes = self.blank.repeat(self.chunk, 1)
-        codes[self._lines.take(rows.columns), :count] = rows.codes.T
+        codes[self.lines.take(rows.columns), :count] = rows.codes.T
         arguments: list[Any] = [codes]
         if rows.soft or kind == "derivatives":
             floats = np.zeros(
@@ -82,11 +90,16 @@ class Executable:
             )
             floats[:-1, :count], floats[-1, :count] = rows.soft_entries().T, rows.weights
             arguments.append(floats)
-        if self.chunk > 1:
+        if self.chunk > self.setup.lanes:
             arguments = [codes, (*arguments, None)[1], np.int32(count)]
-        with own_settings():
-            device = self.devices[number % len(self.devices)]
-            function, code, values = self._bound(graph, device, arguments)
-            found = jax.tree.map(np.asarray, function(code, values, *arguments))
-        log_mass, values = found if isinstance(found, list) else (found[:1], found[1:])
+        device = self.devices[number % len(self.devices)]
+        function = graph.memo.fetch((self._key, device), self._bind, graph, device, arguments)
+        try:
+            with jax.enable_x64(True):
+                found = function(*arguments)
+            found = [*map(np.asarray, found)] if isinstance(found, list) else np.asarray(found)
+        except (RuntimeError, FloatingPointError):  # The caller's guards, slow to lift each time.
+            with own_settings():
+                found = jax.device_get(function(*arguments))
+        log_mass, values = found if isinstance(found, list) else (found[:1, None], found[1:, None])
         return Result(log_mass[0, :count], values if kind == "derivatives" else values[:, :count])

@@ -24,8 +24,10 @@ from jaxshield.engine.runtime.machine import Machine
 from jaxshield.engine.types import Rows
 from jaxshield.errors import TooLarge
 
+TRACED_CALLS = 32  # How often a traced query is expected to run.
 _FORESIGHT = 4  # Time spent so far predicts this many times as much to come.
 _CLEAR_GAIN = 0.7  # New code must take less than this share of the time of the best so far.
+_CASE_AS_ROWS = 20  # One case takes as long as this many rows of a table.
 _SMALL_CIRCUIT = 1e6
 
 
@@ -98,7 +100,7 @@ def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
     """The fastest route that keeps the call's limits. It plans, but runs and compiles nothing."""
     planner, options, count = call.planner, call.options, call.rows.length
     if call.derivatives is not None:
-        plan = planner.plan(call.pattern, 100 * count)
+        plan = planner.plan(call.pattern, TRACED_CALLS * count)
         route = _to_compile(call, plan, math.inf, machine, usage, "the call is traced")
         return route or _on_numpy(call, machine, math.inf)
     may_compile = options.backend != "numpy" and machine.compiles
@@ -128,7 +130,7 @@ def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
     )
     for pattern, rows, seconds in wishes:
         try:
-            plan = planner.plan(pattern, rows)
+            plan = planner.plan(pattern, rows * (_CASE_AS_ROWS if count < costs.FEW_ROWS else 1))
         except TooLarge:  # The general pattern may be, though the caller's own is not.
             continue
         route = _to_compile(call, plan, seconds, machine, usage, reason)

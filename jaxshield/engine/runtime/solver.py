@@ -12,11 +12,12 @@ from jaxshield.engine.circuit.adjoint import adjoint
 from jaxshield.engine.circuit.building import build_circuit
 from jaxshield.engine.circuit.sparse import OverBudget
 from jaxshield.engine.graph import FactorGraph, GraphStructure
+from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel
 from jaxshield.engine.kernels.dense import Pass
 from jaxshield.engine.kernels.traceback import trace_back
 from jaxshield.engine.plan.memory import repeated_work
-from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.plan.plan import Pattern, Plan
 from jaxshield.engine.plan.planner import Planner
 from jaxshield.engine.runtime import costs
 from jaxshield.engine.runtime.cache import Cache
@@ -27,7 +28,7 @@ from jaxshield.engine.runtime.machine import Machine, this_machine
 from jaxshield.engine.runtime.route import Call, Route, Usage, check_work, choose_route
 from jaxshield.engine.runtime.slicing import fit_memory, run_sliced, without
 from jaxshield.engine.types import Result, Rows, Scope, Task
-from jaxshield.modes import default_platform, local_devices
+from jaxshield.modes import default_platform, forked, local_devices
 from jaxshield.progress import progress_bar
 from jaxshield.text import logger
 
@@ -52,6 +53,7 @@ class Solver:
         self.traced: Cache[Any] = Cache(16)
         """Compiled functions for transformations outside `jit`."""
         self._circuits: Cache[Any] = Cache(2)
+        self._general: dict[int, Executable] = {}
         self._lock = threading.RLock()
 
     @property
@@ -142,7 +144,16 @@ class Solver:
             if (executable := self.usage.compiled.get(setup)) is None:
                 executable = self.usage.compiled.put(setup, Executable(setup, self.kernel(setup)))
                 self._circuits.clear()
+                general = self.planner.general(Pattern(frozenset())), Precision("float64"), "cpu"
+                quick = setup.seconds(setup.chunk) < costs.NOT_WORTH_CHOOSING
+                if quick and (setup.plan.pattern, setup.precision, setup.platform) == general:
+                    self._general[setup.chunk] = executable
             return executable
+
+    def for_any_case(self, rows: Rows) -> Executable | None:
+        """Code for just so many rows of any labels, if it is too fast to be worth a choice."""
+        observable = max(rows.columns, default=0) < self.planner.structure.observable
+        return self._general.get(rows.length) if observable and not forked() else None
 
     def run_cut(self, graph: FactorGraph, call: Call, plan: Plan, cut: Scope) -> Result:
         """Run a plan with the variables in `cut` fixed to each of their joint states in turn."""

@@ -23,7 +23,7 @@ from jaxshield.engine.kernels.arithmetic import Precision, pick
 from jaxshield.engine.kernels.blocks import RowBlocks
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.plan import Pattern
-from jaxshield.engine.runtime.route import Call, check_work
+from jaxshield.engine.runtime.route import TRACED_CALLS, Call, check_work
 from jaxshield.engine.runtime.solver import Solver, machine_for
 from jaxshield.engine.types import Result, RowFactors, Rows, Scope, Task
 from jaxshield.modes import numpy_rules
@@ -71,7 +71,7 @@ def solve_traced(
     planner, real = solver.planner, jnp.result_type(float)
     rows = rows._replace(soft=tuple(sorted(rows.soft, key=lambda x: not is_traced(x.table))))
     pattern = planner.pattern(rows)
-    check_work(planner.plan(pattern, 100 * rows.length).work[1], options)
+    check_work(planner.plan(pattern, TRACED_CALLS * rows.length).work[1], options)
     soft = [
         rows._replace(
             soft=tuple([x for x in rows.soft if is_traced(x.table) == traced])
