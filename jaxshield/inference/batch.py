@@ -12,7 +12,7 @@ from jaxshield.inference.dice import Dice
 from jaxshield.shielding.gadget import log_of
 
 Likelihoods = Mapping[int, np.ndarray]
-"""The evidence of one case: a weight for each state of some nodes."""
+"""The evidence of one case: ln of a weight for each state of some nodes."""
 
 _BLOCK = 1 << 17
 _STATES_AT_ONCE = 1 << 27
@@ -34,12 +34,13 @@ class Batch:
     def __len__(self) -> int:
         return self.states.shape[1]
 
-    def throw(self, dice: Dice, rows: np.ndarray, likelihood: np.ndarray | None) -> np.ndarray:
+    def throw(self, dice: Dice, rows: np.ndarray, log_likelihood: np.ndarray | None) -> np.ndarray:
         """States from these rows of a table times a likelihood, whose sum goes into the weights."""
-        if likelihood is None:
+        if log_likelihood is None:
             return dice.throw(rows, self.random)
-        allowed = np.flatnonzero(likelihood) if likelihood.any() else np.zeros(1, int)
-        logs = log_of(dice.table.T[allowed]) + log_of(likelihood[allowed, None])
+        possible = log_likelihood > -np.inf
+        allowed = np.flatnonzero(possible) if possible.any() else np.zeros(1, int)
+        logs = log_of(dice.table.T[allowed]) + log_likelihood[allowed, None]
         shares, totals = _normalise(logs)
         self.log_weights += totals.take(rows)
         return allowed if len(allowed) == 1 else allowed[Dice(shares.T).throw(rows, self.random)]
@@ -48,11 +49,11 @@ class Batch:
         """The same for one node, from log weights of each sample's own, (samples, states)."""
         by_state = np.ascontiguousarray(logs.T)
         if node in self.seen:
-            by_state += log_of(self.seen[node])[:, None]
+            by_state += self.seen[node][:, None]
         shares, totals = _normalise(by_state)
-        ladder = shares.cumsum(axis=0)
-        heights = ladder[-1] * (1 - self.random.random(len(self)))
-        self.states[node] = (ladder[:-1] < heights).sum(axis=0)
+        cumulative = shares.cumsum(axis=0)
+        heights = cumulative[-1] * (1 - self.random.random(len(self)))
+        self.states[node] = (cumulative[:-1] < heights).sum(axis=0)
         self.log_weights += totals
 
 

@@ -59,8 +59,8 @@ class GroupStep:
         (dice, log_f), likelihood = self._table, None
         if any(node in batch.seen for node in self.nodes):
             pairs = zip(self.nodes, self.shape, strict=True)
-            parts = [batch.seen.get(node, np.ones(size)) for node, size in pairs]
-            likelihood = reduce(np.multiply.outer, parts).ravel()
+            parts = [batch.seen.get(node, np.zeros(size)) for node, size in pairs]
+            likelihood = reduce(np.add.outer, parts).ravel()
         rows = row_numbers(batch.states, self.parents, self.variables.sizes)
         drawn = batch.throw(dice, rows, likelihood)
         batch.states[list(self.nodes)] = all_states(self.shape).T.take(drawn, axis=1)
@@ -70,7 +70,7 @@ class GroupStep:
         count = len(batch) if self.inputs else 1
         codes = batch.states[list(self.parents), :count].T
         soft = tuple(
-            RowFactors.of((variable,), np.broadcast_to(batch.seen[node], (count, size)))
+            RowFactors.of((variable,), np.broadcast_to(batch.seen[node], (count, size)), log=True)
             for variable, node, size in zip(self.members, self.nodes, self.shape, strict=True)
             if node in batch.seen
         )

@@ -35,7 +35,8 @@ def marginals(
 
     Args:
         net: a `Network` or `MarkovNetwork`.
-        evidence: `{name: label}`, a data frame, the path of a CSV file, or `Cases`.
+        evidence: `{name: value}`, a data frame, the path of a CSV file, or `Cases`. A value is a
+            label, an array of labels with one for each row, a `Likelihood` or `one_of(labels)`.
         nodes: a name or a list of names. Asking for fewer can be much faster.
         method: "exact", or one of these.
 

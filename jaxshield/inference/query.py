@@ -65,7 +65,8 @@ def refuse_traced(what: str, model: Model, rows: Rows = NO_EVIDENCE) -> None:
     if model.traced or rows.traced:
         raise OptionError(
             f"{what} cannot run under jax.jit, vmap or grad. Call it outside, with ordinary "
-            "values. marginals, joint, log_evidence and log_partition can be transformed."
+            "values. marginals, joint, log_evidence, log_partition, most_probable and sample can "
+            "be transformed."
         )
 
 

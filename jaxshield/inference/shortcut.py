@@ -56,7 +56,7 @@ class Shortcut:
                 line, states = places[name]
                 cells[line] = states[label]
             found = None if forked() else np.array(self._call(codes))
-        except (KeyError, RuntimeError, FloatingPointError):  # The last two are from JAX's guards.
+        except Exception:  # The usual path explains a wrong label, and lifts JAX's guards.
             return None
         if found is None or not (log_mass := found[0]) > -np.inf:
             return None

@@ -25,8 +25,6 @@ from jaxshield.shielding.gadget import log_of
 from jaxshield.text import tell
 
 _FEW_SAMPLES = 50
-_LOG_RANGE = 700.0
-"""How far below 0 a logarithm may be for float64 to hold its exponential."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -155,29 +153,9 @@ def _log_likelihoods(model: Model, rows: Rows, row: int) -> Likelihoods:
     return seen
 
 
-def _split(model: Model, logs: Likelihoods) -> tuple[Likelihoods, float, Likelihoods]:
-    """Log likelihoods as weights that steer the draws, ln of their scale, and the logs left over.
-
-    A weight too small for a float is raised to one that is not, and the samples that take its
-    state make up the difference. So a state is ruled out only where its logarithm is -inf.
-    """
-    weights, log_scale, rest = {}, 0.0, {}
-    for step in steps_of(model):
-        # The weights of a small group's members are multiplied together.
-        floor = -_LOG_RANGE / (len(step.nodes) if len(step.nodes) <= 32 else 1)
-        for node in logs.keys() & step.nodes:
-            possible = logs[node] > -np.inf
-            top = logs[node].max() if possible.any() else 0.0
-            own = np.where(possible, logs[node] - top, 0)
-            weights[node], log_scale = possible * np.exp(own.clip(min=floor)), log_scale + top
-            if own.min() < floor:
-                rest[node] = (own - floor).clip(max=0)
-    return weights, log_scale, rest
-
-
 def _weigh(
     model: Model,
-    log_likelihoods: Likelihoods,
+    seen: Likelihoods,
     nodes: Sequence[int],
     samples: int,
     random: np.random.Generator,
@@ -186,7 +164,6 @@ def _weigh(
     """The marginals of `nodes`, end to end, from so many weighted samples."""
     sizes = model.variables.sizes
     lengths = [sizes[node] for node in nodes]
-    seen, log_scale, rest = _split(model, log_likelihoods)
     # The weights and their squares, summed for each state and last over all, relative to `top`.
     sums, top = np.zeros((2, sum(lengths) + 1)), -math.inf
     for block in blocks_of(samples, len(sizes)):
@@ -194,7 +171,7 @@ def _weigh(
         batch = Batch(states, random, options, seen)
         for step in steps_of(model):
             step.draw(batch)
-        logs = batch.log_weights + sum(own[states[node]] for node, own in rest.items())
+        logs = batch.log_weights
         if (highest := max(top, logs.max())) == -math.inf:
             continue
         sums *= np.exp([[top - highest], [2 * (top - highest)]])
@@ -210,6 +187,6 @@ def _weigh(
     effective = mass**2 / squares
     # A state that no sample took is not known to be impossible, so it gets one sample's worth.
     stderr = np.sqrt(spread / mass**2 + effective**-2)
-    certain = np.repeat([np.count_nonzero(seen.get(node, ())) == 1 for node in nodes], lengths)
+    certain = np.repeat([np.isfinite(seen.get(node, ())).sum() == 1 for node in nodes], lengths)
     shares, stderr = np.where(certain, shares.round(), shares), np.where(certain, 0, stderr)
-    return Estimate(shares, stderr, log_scale + top + math.log(mass / samples), effective)
+    return Estimate(shares, stderr, top + math.log(mass / samples), effective)

@@ -149,4 +149,4 @@ def test_a_third_derivative():
     def third(function):
         return jax.jit(jax.grad(jax.jacfwd(jax.grad(function))))(0.3)
 
-    assert third(log_evidence) == pytest.approx(third(lambda p: jnp.log(1 - p * p)), rel=1e-4)
+    np.testing.assert_allclose(third(log_evidence), third(lambda p: jnp.log(1 - p * p)), rtol=1e-4)

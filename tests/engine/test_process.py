@@ -180,10 +180,11 @@ def logs(logits, cases):
     return js.log_evidence(js.from_logits(net, logits), cases)
 
 mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+specs = {"in_specs": (P(), P("rows")), "out_specs": P("rows")}
 found = [
     jax.jit(jax.value_and_grad(lambda x: each(x, cases).sum()))(logits)
     for each in (logs, *[
-        jax.shard_map(logs, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P("rows"), check_vma=check)
+        jax.shard_map(logs, mesh=mesh, **specs, check_vma=check)
         for check in (False, True)
     ])
 ]

@@ -163,7 +163,7 @@ def test_best_states_trace(size, nodes):
     found = jax.jit(lambda net, rows: js.most_probable(net, rows, nodes=nodes))(net, rows)
     expected = js.most_probable(net, rows, nodes=nodes, impossible="nan")
     np.testing.assert_array_equal(found.codes, expected.codes)
-    np.testing.assert_allclose(found.log_probability, expected.log_probability, rtol=1e-5)
+    np.testing.assert_allclose(found.log_probability, expected.log_probability, atol=1e-5)
     assert found.to_frame().equals(expected.to_frame())
 
 

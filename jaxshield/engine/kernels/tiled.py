@@ -3,6 +3,7 @@
 from itertools import accumulate, pairwise
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -37,7 +38,7 @@ def run(slots: Any, code: Array, stretch: range, maximise: bool = False) -> Any:
         return (array.at[targets].max if maximise else array.at[targets].add)(terms, **UNCHECKED)
 
     def step(number: Array, slots: Any) -> Any:
-        targets, left, right = code[number]
+        targets, left, right = jnp.asarray(code)[number]
         a, b = pick(slots, left), pick(slots, right)
         if not isinstance(slots, WideValue):
             return join(slots, targets, a * b)

@@ -98,7 +98,7 @@ class Executable:
             with jax.enable_x64(True):
                 found = function(*arguments)
             found = [*map(np.asarray, found)] if isinstance(found, list) else np.asarray(found)
-        except (RuntimeError, FloatingPointError):  # The caller's guards, slow to lift each time.
+        except Exception:  # It may come from the caller's JAX settings, slow to lift each time.
             with own_settings():
                 found = jax.device_get(function(*arguments))
         log_mass, values = found if isinstance(found, list) else (found[:1, None], found[1:, None])

@@ -75,17 +75,19 @@ class Usage:
         compiled: code, by its `Setup`.
         circuits: (terms, slots) by (plan, derivatives). No slots means over that many terms.
         spent: (seconds, rows) for each pattern, since it was last compiled.
+        last: the pattern of the last call.
     """
 
     compiled: Cache[Any] = field(default_factory=lambda: Cache(12, room=2**30))
     circuits: Cache[tuple[float, int]] = field(default_factory=lambda: Cache(32))
     spent: Cache[tuple[float, int]] = field(default_factory=lambda: Cache(64))
+    last: Pattern | None = None
 
     def accounts(self, call: Call, platform: str) -> dict[Pattern, Hashable]:
         """The patterns that a call counts towards, each with its key in `spent`."""
         kind = call.precision, platform, call.rows.length < costs.FEW_ROWS
         patterns = [call.pattern]
-        if self.spent.get((call.pattern, kind)) is None:
+        if call.pattern != self.last:
             patterns.append(call.planner.general(call.pattern))
         return {pattern: (pattern, kind) for pattern in patterns}
 

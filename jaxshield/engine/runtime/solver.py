@@ -109,6 +109,7 @@ class Solver:
                 usage.spent.put(
                     key, (0.0, 0) if fresh else (seconds + route.seconds, rows + call.rows.length)
                 )
+        usage.last = call.pattern
         return self.follow(graph, call, route, machine)
 
     def follow(self, graph: FactorGraph, call: Call, route: Route, machine: Machine) -> Result:

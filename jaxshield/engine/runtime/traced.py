@@ -83,7 +83,8 @@ def solve_traced(
     if planner.task.kind != "marginals":  # States have no derivative.
         operands = [*map(constant, operands), *[rows.seeds] * (planner.task.kind == "sample")]
     bits = [_bits(graph.values[graph.structure.traced :]), _bits(soft[0])]
-    log_mass, results = Function(solver, pattern, rows.columns, options, solve)(*bits, *operands)
+    arguments = _varying_alike([*bits, *operands])
+    log_mass, results = Function(solver, pattern, rows.columns, options, solve)(*arguments)
     # Pruning must not hide a table that is not a distribution.
     valid = ~jnp.isnan(values).any()
     if is_traced(rows.codes):
@@ -95,6 +96,16 @@ def solve_traced(
 
 def _bits(array: Array) -> np.ndarray:
     return np.ascontiguousarray(array, np.float64).view(np.uint32).reshape(*array.shape, 2)
+
+
+def _varying_alike(arrays: list[Any]) -> list[Any]:
+    """Under `shard_map`, all vary over the devices if one does, so that gradients are summed."""
+    axes = [jax.typeof(array).mat.varying for array in arrays]
+    lacking = [tuple(frozenset().union(*axes) - own) for own in axes]
+    return [
+        lax.pcast(x, own, to="varying") if own else x
+        for x, own in zip(arrays, lacking, strict=True)
+    ]
 
 
 def _aval(argument: Any) -> Any:
@@ -111,7 +122,10 @@ def _shapes(*arguments: Any, function: Function) -> list[Any]:
         shapes = [((rows, sum(int(np.prod([sizes[v] for v in s])) for s in task.outputs)), real)]
     else:
         shapes = [((rows, len(task.outputs)), np.int32)]
-    return [jax.core.ShapedArray(*shape) for shape in [((rows, 1), real), *shapes]]
+    return [
+        operands[VALUES].update(shape=x, dtype=y, weak_type=False)
+        for x, y in [((rows, 1), real), *shapes]
+    ]
 
 
 def _eagerly(*arguments: Any, function: Function) -> Any:
@@ -207,8 +221,17 @@ def _lower(context: Any, *arguments: Any, function: Function) -> Any:
     run = partial(_run, kernel, lanes, function)
     for derivative in function.derivatives if setup.kernel == "dense" else ():
         run = partial(_by_autodiff, run, *derivative)
-    with jax.enable_x64(True), numpy_rules():
-        return mlir.lower_fun(run, True)(context, *arguments)
+    # The kernel knows nothing of the caller's mesh, so its types have none.
+    with (
+        jax.enable_x64(True),
+        numpy_rules(),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+    ):
+        ins, outs = (
+            [jax.core.ShapedArray(x.shape, x.dtype) for x in own]
+            for own in (context.avals_in, context.avals_out)
+        )
+        return mlir.lower_fun(run, True)(context.replace(avals_in=ins, avals_out=outs), *arguments)
 
 
 def _joined(traced: jax.Array, bits: jax.Array) -> jax.Array:
