@@ -91,12 +91,11 @@ def efficiency(networks: dict[str, js.Network]) -> None:
             for dtype in ("float64", "float32")
         }
         (seconds, exact), (narrow, close) = runs.values()
-        blocking = solvers()[-1].runners.values()[0].blocking
+        setup = solvers()[-1].usage.compiled.values()[0].setup
         shares = [
-            len(cases) / seconds * x
-            for x in (blocking.terms / rate, 16 * blocking.slots / bandwidth)
+            len(cases) / seconds * x for x in (setup.terms / rate, 16 * setup.slots / bandwidth)
         ]
-        cells = [name, f"{blocking.terms:.1e}", *(f"{share:.0%}" for share in shares)]
+        cells = [name, f"{setup.terms:.1e}", *(f"{share:.0%}" for share in shares)]
         cells += [f"{seconds / narrow:.1f}x", f"{abs(close - exact).max():.0e}"]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import jax
 
@@ -40,6 +41,22 @@ def local_devices(platform: str) -> list[jax.Device]:
     if getattr(chosen, "platform", None) == platform:
         return [chosen]
     return jax.local_devices(backend=platform)
+
+
+@cache
+def inline_cpu() -> jax.Device:
+    """A CPU device that runs a program on the caller's thread.
+
+    JAX's own hands all but the smallest to another thread, which takes longer than one case of a
+    small network does. Making a client is not public in JAX, so its own device is the fallback.
+    """
+    own = jax.local_devices(backend="cpu")[0]
+    try:
+        from jaxlib.xla_client import make_cpu_client
+
+        return make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+    except (ImportError, TypeError):
+        return own
 
 
 @contextmanager

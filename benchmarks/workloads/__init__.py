@@ -1,1 +1,1 @@
-"""Workloads A to E: all marginals, beside pyAgrum and compiled-knowledge."""
+"""Workloads A to G: all marginals, beside pyAgrum and compiled-knowledge, and under `jit`."""

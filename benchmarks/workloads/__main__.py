@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.workloads", description=__doc__)
     add = parser.add_argument
     add("networks", nargs="*", help="names in $JAXSHIELD_DATA/networks, or model files")
-    add("--workloads", default="ABCDE", type=str.upper, help="letters from ABCDE")
+    add("--workloads", default="ABCDEFG", type=str.upper, help="letters from ABCDEFG")
     installed = [peer for peer in report.PEERS if find_spec(peer)]
     add("--peers", nargs="*", choices=list(report.PEERS), default=installed)
     add("--cap", type=float, default=45, help="seconds that a peer gets for one network")

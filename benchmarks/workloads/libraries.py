@@ -47,6 +47,27 @@ class JaxShield(Library):
         cases = self.js.Cases([self.net.names[column] for column in seen], codes[:, seen])
         return lambda: self.js.marginals(self.net, cases, **self.options).packed
 
+    def traced(self, codes: np.ndarray, workload: str) -> Callable[[], Any]:
+        """F: all marginals under `jit`. G: a gradient by packed logits, and N by named ones."""
+        import jax
+
+        js, net, options = self.js, self.net, self.options
+        cases, logits = js.Cases(net.names, codes), js.to_logits(net, packed=workload != "N")
+
+        def loss(logits: Any, cases: Any) -> Any:
+            return js.log_evidence(js.from_logits(net, logits), cases, **options).sum()
+
+        def posteriors(_: Any, cases: Any) -> Any:
+            return js.marginals(net, cases, **options).packed
+
+        function = jax.jit(posteriors if workload == "F" else jax.value_and_grad(loss))
+
+        def run() -> Any:
+            with jax.enable_x64(True):
+                return jax.device_get(function(logits, cases))
+
+        return run
+
 
 class PyAgrum(Library):
     """One `LazyPropagation`, reused. Evidence on the same nodes is changed in place."""

@@ -45,7 +45,7 @@ def _work(
 
 
 def measure(name: str, net: js.Network, folder: Path, settings: Namespace) -> dict[str, Any]:
-    """`{library: {workload: seconds}}`: a row for A to C, and the whole job for D and E."""
+    """`{library: {workload: seconds}}`: a row for A to C, F and G, and the whole job for D and E."""
     write_model(net, name, folder)
     most = int(_RESULT_BYTES / 8 / sum(net.variables.sizes))
     sizes = [size for size in TABLE_SIZES if size <= most] if "E" in settings.workloads else []
@@ -53,11 +53,17 @@ def measure(name: str, net: js.Network, folder: Path, settings: Namespace) -> di
         rows = draw_rows(net, max(*sizes, 0, min(most // 4, 200_000)), scattered=kind == "B")
         np.save(folder / f"{name}.{kind}.npy", rows)
     steady = [w for w in "ABC" if w in settings.workloads or (w != "C" and sizes)]
+    traced = [w for w in "FGN" if w.replace("N", "G") in settings.workloads]
+    steady = sorted({*steady, *"B" * bool(traced)})
     found = {
         library: _work(library, name, ["D", *steady], folder, settings)
         for library in ["jaxshield", *settings.peers]
     }
     own = found["jaxshield"]
+    for workload in traced:  # Each compiles in a new process, on about a second of B's rows.
+        rows = min(max(settings.span / own["B"], 16), most // 4, 100_000)
+        got = _work("jaxshield", name, [f"{workload}{2 ** int(np.log2(rows))}"], folder, settings)
+        own |= {key: value for key, value in got.items() if key != "peak"}
     for kind in "AB":
         for size in sizes:
             if size * own[kind] < settings.longest:

@@ -49,6 +49,20 @@ def _ratios(results: Results, columns: dict[str, tuple[str, Any]]) -> str:
     return _table(["Network", *columns], rows)
 
 
+def _traced(results: Results) -> str:
+    keys = {"F": "F", "G": "G", "compile F": "Compiling F", "compile G": "Compiling G"}
+    keys["compile N"] = "The same, logits by name"
+    cells = {
+        name: [own.get(key) and own[key] / (own["B"] if key in "FG" else 1) for key in keys]
+        for name, own in ((name, found["jaxshield"]) for name, found in results.items())
+    }
+    known = [[x for x in column if x] for column in zip(*cells.values(), strict=True)]
+    cells["**geometric mean**"] = [geometric_mean(column) if column else None for column in known]
+    cells["**worst**"] = [max(column, default=None) for column in known]
+    rows = [[name, *map(_number, row, ["x", "x", "", "", ""])] for name, row in cells.items()]
+    return _table(["Network", *keys.values()], rows)
+
+
 def tables(results: Results, workloads: str) -> str:
     steady = [w for w in TITLES if w in workloads]
     columns = {w: (w, PEERS) for w in steady if w != "D"}
@@ -58,6 +72,11 @@ def tables(results: Results, workloads: str) -> str:
         kinds = {"A": "same", "B": "scattered"}
         cold = {f"{n:,} {kinds[k]}": (f"E{k}{n}", PEERS) for k in kinds for n in TABLE_SIZES}
         parts += ["E, by rows and kind of columns, against the best peer:", _ratios(results, cold)]
+    if "F" in workloads or "G" in workloads:
+        parts += [
+            "F and G, as times the plain call of B, and seconds to compile:",
+            _traced(results),
+        ]
     rows = []
     for name, found in results.items():
         sides = [found.get(library, {}) for library in ("jaxshield", *PEERS)]

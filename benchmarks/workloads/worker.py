@@ -80,6 +80,14 @@ def main(name: str, folder: str, network: str, workloads: str, span: str, option
         elif workload[0] == "E":
             run = library.table(np.array(rows[workload[1]][: int(workload[2:])]))
             report(workload, timed(run)[0])
+        elif workload[0] in "FGN":
+            codes = np.array(rows["B"][: int(workload[1:])])
+            run = library.traced(codes, workload[0])
+            first, best = timed(run)[0], min(timed(run)[0] for _ in range(3))
+            report(workload[0], best / len(codes))
+            report(f"compile {workload[0]}", first - best)
+            if workload[0] == "F":
+                np.testing.assert_allclose(run()[:2], library.table(codes[:2])(), atol=1e-9)
         else:
             make = one_by_one(library) if workload == "C" else library.table
             codes = np.array(rows["B"][:20_000] if workload == "C" else rows[workload][:200_000])

@@ -116,7 +116,7 @@ def _solve_in_range(
     """Run at one precision, and again at the next for the rows that may have underflowed."""
     solver, precision = solver_for(graph, task, options.optimize), precisions[0]
     plain = options is DEFAULTS and not (rows.soft or cutter or precision.wide)
-    if plain and (ready := solver.for_any_case(rows)):
+    if plain and (ready := solver.without_choosing(rows)):
         log_mass, values = map(np.array, ready.run(graph, 0, rows))
     else:
         call = Call(solver.planner, rows, solver.planner.pattern(rows), precision, options)

@@ -1,6 +1,7 @@
 """The derivative of one posterior probability by every table entry."""
 
 from dataclasses import replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -73,10 +74,7 @@ def sensitivity(
         )
     if len(refused := query.impossible_rows(log_mass, impossible)):
         slopes[refused] = np.nan
-    if query.single:
-        only = slopes[0]
-        return {name: only[span].reshape(shape) for name, span, shape in tables.places}
-    return {name: slopes[:, span].reshape(count, *shape) for name, span, shape in tables.places}
+    return tables.by_name(query.unbatch(slopes))
 
 
 class _Tables:
@@ -88,19 +86,25 @@ class _Tables:
             net.variables.sizes,
             {*range(len(net))},
         )
+        self.entries.flags.writeable = False
         self.ways: Cache[OnEngine | ByTracing] = Cache(8)
         blocks = [block for block in blocks_of(net) if block.node is not None]
         stops = {block.node: block.span.stop for block in blocks}.values()
-        self.places = [
-            (
-                name,
-                slice(start, stop),
-                ((stop - start) // size, size) if isinstance(table, NoisyMax) else table.shape,
-            )
-            for name, table, size, start, stop in zip(
-                net.names, net.tables, self.sizes, [0, *stops], stops, strict=False
-            )
+        alike: dict[tuple[int, ...], list[tuple[int, np.ndarray]]] = {}
+        for node, (start, stop) in enumerate(pairwise([0, *stops])):
+            noisy, size = isinstance(net.tables[node], NoisyMax), self.sizes[node]
+            shape = ((stop - start) // size, size) if noisy else net.tables[node].shape
+            alike.setdefault(shape, []).append((node, np.arange(start, stop).reshape(shape)))
+        stacks = [np.array([places for _, places in own]) for own in alike.values()]
+        self._places, ends = (
+            np.concatenate(stacks, axis=None),
+            np.cumsum([x.size for x in stacks]).tolist(),
+        )
+        self._stacks = [
+            (slice(end - x.size, end), x.shape) for x, end in zip(stacks, ends, strict=True)
         ]
+        self._names = net.names
+        self._order = np.argsort([node for own in alike.values() for node, _ in own]).tolist()
         self.size, self.rows = blocks[-1].span.stop, Distributions.of([x.shape for x in blocks])
         values, lengths = self.entries[: self.size], self.rows.lengths
         self.tiny = np.flatnonzero((values > 0) & (values < 1e-7))
@@ -114,6 +118,13 @@ class _Tables:
         self.rests, self.scales = np.add.reduceat(others, self.rows.starts), 1 / (1 - others)
         rests, even = self.rests.repeat(lengths), 1 / np.maximum(lengths - 1, 1)
         self.shares = np.divide(others, rests, out=even.repeat(lengths), where=rests > 0)
+
+    def by_name(self, slopes: np.ndarray) -> dict[str, np.ndarray]:
+        """Each table's part of the last axis. Those of one shape are cut out together, for speed."""
+        moved, rows = slopes.take(self._places, axis=-1), slopes.shape[:-1]
+        stacks = [moved[..., span].reshape(rows + shape) for span, shape in self._stacks]
+        parts = [*chain(*[stack.swapaxes(0, 1) for stack in stacks] if rows else stacks)]
+        return dict(zip(self._names, map(parts.__getitem__, self._order), strict=True))
 
     def covary(self, gradient: np.ndarray) -> np.ndarray:
         """From partial derivatives to those with the rest of each row varying in proportion."""

@@ -40,8 +40,12 @@ class Shortcut:
     @staticmethod
     def after(query: Query, task: Task) -> "Shortcut | None":
         """The shortcut that a query has opened, if its graph holds for any evidence."""
-        executable = solver_for(query.graph, task, None).for_any_case(NO_EVIDENCE)
-        if query.model.traced or not (executable and _holds_for_any_evidence(query.model, task)):
+        executable = solver_for(query.graph, task, None).for_any_case
+        if (
+            query.model.traced
+            or forked()
+            or not (executable and _holds_for_any_evidence(query.model, task))
+        ):
             return None
         return Shortcut(query, executable)
 

@@ -75,7 +75,7 @@ def differentiable(
     wide = [number for number in groups if base.problems[number].volume > SMALL]
     if all(shown >= set(base.groups[number].shield) for number in wide):
         found = _enumerated(base, groups, None in moving, options, task)
-        if found.graph(entries_of(net)) is not None:
+        if not groups or found.graph(entries_of(net)) is not None:
             return found
     if not moving & grouped(net):
         try:
@@ -144,7 +144,7 @@ class OnEngine:
         return self._graphs(entries)[1]
 
     def _graphs(self, entries: np.ndarray) -> tuple[Any, FactorGraph | None, list[FactorGraph]]:
-        if np.array_equal((last := self._last)[0], entries):
+        if (last := self._last)[0] is entries or np.array_equal(last[0], entries):
             return last
         values, log_scale = self.whole.values(entries), 0.0
         local = [shield.local.graph(shield.local.values(entries)) for shield in self._shields]
@@ -158,7 +158,11 @@ class OnEngine:
                     logs.min() - logs
                 )
                 log_scale -= logs.min()
-        self._last = last = entries.copy(), self.whole.graph(values, float(log_scale)), local
+        self._last = last = (
+            entries.copy() if entries.flags.writeable else entries,
+            self.whole.graph(values, float(log_scale)),
+            local,
+        )
         return last
 
     def __call__(self, entries: np.ndarray, rows: Rows) -> Derivatives:

@@ -206,14 +206,7 @@ class _Evaluation:
 
     def _load(self, own: Input, operands: list[Any]) -> Any:
         operand, codes = operands[own.operand], operands[CODES]
-        if own.kind == "mask" and codes.shape[1] <= 2 and codes.dtype == np.int8:
-            # A lookup, as XLA hands a program with over 1,000 operations to another thread, which
-            # takes longer than a small circuit does.
-            size = max(self.kernel.plan.structure.sizes[v] for v in self.kernel.plan.columns)
-            lines = pick(jnp.where(codes < 0, size, codes).astype(np.int32), own.keys)
-            masks = jnp.asarray(np.vstack([np.eye(size), np.ones(size)]), self.precision.dtype)
-            given = pick(masks, (lines, own.places[:, None]))
-        elif own.kind == "mask":
+        if own.kind == "mask":
             seen = pick(codes, own.keys)
             given = (seen == own.places[:, None]) | (seen < 0)
         else:

@@ -12,9 +12,9 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.kernels import serial
 from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel, RowBlocks
-from jaxshield.engine.runtime.costs import Setup
+from jaxshield.engine.runtime.costs import FEW_ROWS, Setup
 from jaxshield.engine.types import Result, Rows
-from jaxshield.modes import local_devices, own_settings
+from jaxshield.modes import inline_cpu, local_devices, own_settings
 
 
 def _place(arrays: Any, device: jax.Device) -> Any:
@@ -28,7 +28,8 @@ class Executable:
 
     def __init__(self, setup: Setup, kernel: CircuitKernel | DenseKernel) -> None:
         self.setup, self.kernel, self.chunk, plan = setup, kernel, setup.chunk, setup.plan
-        self.devices = local_devices(setup.platform)
+        few = setup.kernel == "serial" and self.chunk < FEW_ROWS
+        self.devices = [inline_cpu()] if few else local_devices(setup.platform)
         self.nbytes = 2**21 + 2 * sum(array.nbytes for array in jax.tree.leaves(kernel.code))
         self._functions: dict[jax.Device, Callable[..., Any]] = {}
         self._key = object()

@@ -17,7 +17,7 @@ from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel
 from jaxshield.engine.kernels.dense import Pass
 from jaxshield.engine.kernels.traceback import trace_back
 from jaxshield.engine.plan.memory import repeated_work
-from jaxshield.engine.plan.plan import Pattern, Plan
+from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.planner import Planner
 from jaxshield.engine.runtime import costs
 from jaxshield.engine.runtime.cache import Cache
@@ -53,7 +53,9 @@ class Solver:
         self.traced: Cache[Any] = Cache(16)
         """Compiled functions for transformations outside `jit`."""
         self._circuits: Cache[Any] = Cache(2)
-        self._general: dict[int, Executable] = {}
+        self.for_any_case: Executable | None = None
+        """Code for one row of any labels, if it is too fast to be worth a choice."""
+        self._habits: Cache[Executable] = Cache(64)
         self._lock = threading.RLock()
 
     @property
@@ -110,6 +112,12 @@ class Solver:
                     key, (0.0, 0) if fresh else (seconds + route.seconds, rows + call.rows.length)
                 )
         usage.last = call.pattern
+        setup, plain = route.setup, call.precision == Precision("float64") and not call.rows.soft
+        small = setup.kernel == "serial" and setup.chunk == call.rows.length <= 2
+        if plain and small and route.seconds < costs.NOT_WORTH_CHOOSING:
+            executable = self._habits.put(_blanks(call.rows), self.executable(setup))
+            if setup.chunk == 1 and setup.plan.pattern == self.planner.general(call.pattern):
+                self.for_any_case = executable
         return self.follow(graph, call, route, machine)
 
     def follow(self, graph: FactorGraph, call: Call, route: Route, machine: Machine) -> Result:
@@ -145,16 +153,16 @@ class Solver:
             if (executable := self.usage.compiled.get(setup)) is None:
                 executable = self.usage.compiled.put(setup, Executable(setup, self.kernel(setup)))
                 self._circuits.clear()
-                general = self.planner.general(Pattern(frozenset())), Precision("float64"), "cpu"
-                quick = setup.seconds(setup.chunk) < costs.NOT_WORTH_CHOOSING
-                if quick and (setup.plan.pattern, setup.precision, setup.platform) == general:
-                    self._general[setup.chunk] = executable
             return executable
 
-    def for_any_case(self, rows: Rows) -> Executable | None:
-        """Code for just so many rows of any labels, if it is too fast to be worth a choice."""
-        observable = max(rows.columns, default=0) < self.planner.structure.observable
-        return self._general.get(rows.length) if observable and not forked() else None
+    def without_choosing(self, rows: Rows) -> Executable | None:
+        """The code that one or two such rows took before, if it is too fast to be worth a choice."""
+        if rows.length > 2 or forked():
+            return None
+        general = (
+            rows.length == 1 and max(rows.columns, default=0) < self.planner.structure.observable
+        )
+        return (general and self.for_any_case) or self._habits.get(_blanks(rows))
 
     def run_cut(self, graph: FactorGraph, call: Call, plan: Plan, cut: Scope) -> Result:
         """Run a plan with the variables in `cut` fixed to each of their joint states in turn."""
@@ -181,6 +189,10 @@ class Solver:
             log_mass, values = run_sliced(plan, cut, rows, run, floor, memory / 8)
         kind = precision.dtype if plan.task.kind == "marginals" else values.dtype
         return Result(log_mass.astype(precision.dtype, copy=False), values.astype(kind, copy=False))
+
+
+def _blanks(rows: Rows) -> tuple[Scope, int, bytes]:
+    return rows.columns, rows.length, (rows.codes < 0).tobytes()
 
 
 def _on_numpy(setup: Setup, graph: FactorGraph, number: int, rows: Rows) -> Result:
