@@ -115,3 +115,14 @@ def test_large_tables_get_fewer_iterations(states, iterations):
     flat = np.full((states, states), 1 / states)
     nodes = [js.Node("A", range(states), [], flat[0]), js.Node("B", range(states), ["A"], flat)]
     assert study.affordable(js.Network(nodes)) == iterations
+
+
+def test_written_zeros_stay_where_parents_do_and_fitted_ones_are_free():
+    frame = FRAME[:400].assign(Rare=["a", "b"] * 200)
+    rare = js.Node("Rare", ["a", "b", "never"], table=[0.5, 0.5, 0])
+    naive = js.learn.naive_bayes(FRAME, "Y")
+    blank = js.Network([node.replace(table=None) for node in naive.nodes] + [rare])
+    sparse = js.fit(blank, frame[:1]).network
+    found = js.learn.add_hidden(sparse, frame, children=list("BCD"), states=2).network
+    assert found["Rare"].table[2] == 0
+    assert found["Rare"].table[:2].all() and found["E"].table.all()
