@@ -131,15 +131,13 @@ def _table(draft: Draft, above: list[tuple], body: str) -> np.ndarray:
         rows = dict(zip(parts[1::2], parts[2::2], strict=False))
         try:
             ordered = "".join(map(rows.__getitem__, map(", ".join, product(*above))))
-        except KeyError:
-            return _any_table(draft, above, body)
-        words = ordered.replace(",", " ").replace(";", " ; ").split()
-        if len(words) == count * (width + 1) and words[width :: width + 1].count(";") == count:
-            del words[width :: width + 1]
-            try:
-                return numbers(words, draft.at)
-            except Problem:
-                pass  # The other path finds the line.
+            *lines, rest = ordered.replace(",", " ").replace("\n", " ").split(";")
+            if len(lines) == count and lines[0].strip() and not rest.strip():
+                table = np.loadtxt(lines, comments=None, ndmin=2)
+                if table.shape == (count, width):
+                    return table.ravel()
+        except (KeyError, ValueError):
+            pass  # The other path finds the line.
     return _any_table(draft, above, body)
 
 

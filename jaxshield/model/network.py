@@ -59,11 +59,15 @@ class Structure:
 
     @cached_property
     def children(self) -> list[list[int]]:
-        children: list[list[int]] = [[] for _ in self.parents]
-        for child, parents in enumerate(self.parents):
-            for parent in parents:
-                children[parent].append(child)
-        return children
+        return _children(self.parents)
+
+
+def _children(parents: Sequence[tuple[int, ...]]) -> list[list[int]]:
+    children: list[list[int]] = [[] for _ in parents]
+    for child, above in enumerate(parents):
+        for parent in above:
+            children[parent].append(child)
+    return children
 
 
 def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
@@ -132,7 +136,7 @@ class Network(Frozen):
             for node in nodes
         )
         tables = tuple([node.bound_table(variables.states) for node in nodes])
-        zeros = [(n, node.bound_zeros(variables.states)) for n, node in enumerate(nodes)]
+        zeros = [node.bound_zeros(variables.states) for node in nodes]
         findings = _check_findings(variables, findings or {})
         helpers = frozenset(variables.names[number] for number in variables.select(helpers))
         structure = Structure(
@@ -144,7 +148,7 @@ class Network(Frozen):
             unsatisfiable,
             helpers,
             shielded,
-            tuple([(number, mask) for number, mask in zeros if mask]),
+            tuple([(number, mask) for number, mask in enumerate(zeros) if mask]),
             frozenset(unconfirmed).intersection(findings) - helpers,
         )
         rules = _all_of(constraints, AnyConstraint, "constraints")
@@ -363,11 +367,23 @@ def _numbers(variables: Variables, names: Sequence[str], complaint: str) -> tupl
 def _parents_first(names: Sequence[str], parents: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     if all(parent < child for child, above in enumerate(parents) for parent in above):
         return tuple(range(len(names)))
-    try:
-        return tuple(TopologicalSorter(dict(enumerate(parents))).static_order())
-    except CycleError as error:
-        cycle = listing(names[number] for number in error.args[1])
-        raise ModelError(f"The arcs form a cycle through {cycle}. Remove one of them.") from None
+    children, waiting = _children(parents), list(map(len, parents))
+    named = dict.fromkeys([n for child, above in enumerate(parents) for n in (child, *above)])
+    order = [node for node in named if not waiting[node]]
+    for node in order:
+        for child in children[node]:
+            waiting[child] -= 1
+            if not waiting[child]:
+                order.append(child)
+    if len(order) < len(names):
+        try:
+            TopologicalSorter(dict(enumerate(parents))).prepare()
+        except CycleError as error:
+            cycle = listing(names[number] for number in error.args[1])
+            raise ModelError(
+                f"The arcs form a cycle through {cycle}. Remove one of them."
+            ) from None
+    return tuple(order)
 
 
 def _check_findings(variables: Variables, findings: Mapping[str, Label]) -> dict[str, Label]:

@@ -124,7 +124,7 @@ class Node(Frozen):
         """The table, checked against and ordered by the `states` of the network that it joins."""
         if (table := self.table) is None:
             return None
-        orders = self._row_orders(states)
+        orders = self._row_orders(states) if self._parent_states else {}
         if isinstance(table, NoisyMax):
             return table.with_rows(orders).bind(self.name, states, self.parents)
         if isinstance(table, NoisyOr):

@@ -72,22 +72,21 @@ class Plain:
     def inverse(self, value: Any) -> Any:
         return 1 / value
 
-    def contract(self, x: Tensor, y: Tensor, keep: Set[int], maximise: bool = False) -> Tensor:
+    def contract(
+        self, x: Tensor, y: Tensor, keep: frozenset[int], maximise: bool = False
+    ) -> Tensor:
         """The product of two tensors, with all but the variables in `keep` summed or maximised."""
         (a, a_scope), (b, b_scope) = x, y
         if maximise:
             kept, axes, align = _alignment(a_scope, b_scope, keep)
             return (align(a, a_scope) * align(b, b_scope)).max(axis=axes), kept
+        if (a_scope == b_scope or not b_scope) and keep.issuperset(a_scope):
+            return a * b, a_scope
         if self.xp is not np or a.size + b.size > _SMALL:
             return self._by_blocks(x, y, keep)
-        both = list(dict.fromkeys(a_scope + b_scope))
-        kept = tuple([v for v in both if v in keep])
-        if ROW in both:
-            kept += (ROW,)
-        label = both.index
-        return np.einsum(
-            a, range(len(a_scope)), b, [*map(label, b_scope)], [*map(label, kept)]
-        ), kept
+        label = (both := a_scope + b_scope).index
+        kept = (*keep.intersection(both), ROW) if ROW in both else (*keep.intersection(both),)
+        return np.einsum(a, range(a.ndim), b, [*map(label, b_scope)], [*map(label, kept)]), kept
 
     def _by_blocks(self, x: Tensor, y: Tensor, keep: Set[int]) -> Tensor:
         """Merge the axes that travel together, and multiply stacks of matrices."""
@@ -98,10 +97,8 @@ class Plain:
         (a, a_scope), (b, b_scope) = _sum_own(x, keep.union(y[1])), _sum_own(y, keep.union(x[1]))
         shared = [v for v in a_scope if v in b_scope]
         stack, inner = [v for v in shared if v in keep], [v for v in shared if v not in keep]
-        left, right = (
-            [v for v in a_scope if v not in shared],
-            [v for v in b_scope if v not in shared],
-        )
+        left = [v for v in a_scope if v not in shared]
+        right = [v for v in b_scope if v not in shared]
         s, k, m, n = (math.prod([size[v] for v in axes]) for axes in (stack, inner, left, right))
 
         def blocks(array: Array, scope: Scope, *groups: list[int]) -> Array:

@@ -53,12 +53,8 @@ class Pass:
         return (view if self.xp is np else self.xp.asarray(view))[index], leaf.scope + self.row_axis
 
     def _load(self, leaf: Leaf) -> Tensor:
-        plan, structure, scope, log = (
-            self.plan,
-            self.plan.structure,
-            leaf.scope + self.row_axis,
-            False,
-        )
+        plan, structure = self.plan, self.plan.structure
+        scope, log = leaf.scope + self.row_axis, False
         if leaf.source is Source.TABLE:
             table = structure.part(self._tables, leaf.number)
             array, scope = self.select(leaf, plan.view(leaf, table))
@@ -80,9 +76,11 @@ class Pass:
         plan, values = self.plan, self.values
         values += [None] * len(plan.tree.steps) + [self.one]  # NOTHING picks the last.
         forgetful = plan.task.kind == "marginals" and not plan.task.outputs
-        for left, right, result, _, _ in plan.tree.steps:
+        contract, value, scopes = self.arithmetic.contract, self.value, plan.tree.scopes
+        for left, right, result, _, maximise in plan.tree.steps:
             if result not in plan.recomputed:
-                values[result] = self.value(result)
+                operands = values[left] or value(left), values[right] or value(right)
+                values[result] = contract(*operands, scopes[result], maximise)
                 if forgetful:
                     values[left], values[right], values[NOTHING] = None, None, self.one
 
@@ -111,8 +109,8 @@ class Pass:
                 values[result] = None
                 for own, other in (left, right), (right, left):
                     if own in needed:
-                        adjoints[own] = contract(above, self.value(other), tree.scopes[own])
-                        yield own, adjoints[own] if own >= leaves else adjoints.pop(own)
+                        new = contract(above, values[other] or self.value(other), tree.scopes[own])
+                        yield own, new if own < leaves else adjoints.setdefault(own, new)
 
     def marginals(self) -> Result:
         plan, arithmetic, xp, rows = self.plan, self.arithmetic, self.xp, self.rows.length
@@ -139,9 +137,8 @@ class Pass:
             # The sums are 1 up to rounding. Dividing by them makes a certain state exactly 1.
             lengths = np.array([len(part) for part in parts])
             packed[:-1] /= np.add.reduceat(packed, lengths.cumsum() - lengths).repeat(lengths, 0)
-        return Result(
-            self.log_mass, packed[:-1] if plan.index_map is None else packed[plan.index_map]
-        )
+        places = slice(-1) if plan.index_map is None else plan.index_map
+        return Result(self.log_mass, packed[places])
 
     def derivatives(self) -> Result:
         """On NumPy only."""

@@ -3,8 +3,11 @@
 import math
 import random
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from functools import cache
 from heapq import heapify, heappop, heappush
+from itertools import combinations
 from typing import Any
 
 from opt_einsum.paths import PathOptimizer
@@ -13,10 +16,11 @@ from jaxshield.errors import TooLarge
 
 Neighbours = dict[int, set[int]]
 Path = list[tuple[int, ...]]
+Scoped = tuple[frozenset[int], int]  # A tensor's variables, and its number.
 
 _HUB = 48  # With more neighbours than this, a variable is never a good next choice.
 _HOPELESS = 1e30
-_SECONDS_PER_VISIT = 1.2e-6
+_SECONDS_PER_VISIT = 6e-7
 _LONGEST_SEARCH = 4.0
 _SWEEP_SECONDS = 0.5  # Mostly the time to import SciPy.
 
@@ -59,30 +63,25 @@ class MinFill(Elimination):
 
     def order(self, scopes: Iterable[Collection[int]], sizes: Mapping[int, int]) -> list[int]:
         """The cheapest elimination order found."""
-        graph: Neighbours = {}
+        graph: Neighbours = defaultdict(set)
         for scope in scopes:
             for variable in scope:
-                if variable in graph:
-                    graph[variable].update(scope)
-                else:
-                    graph[variable] = set(scope)
+                graph[variable].update(scope)
         for variable, others in graph.items():
             others.discard(variable)
         start = self._peel(graph)
         if not graph:
             return start
         best, cost = self._greedy(graph, sizes, 0, _HOPELESS)
-        trial = 0
-        while self._visits * _SECONDS_PER_VISIT < min(cost * self.worth, _LONGEST_SEARCH):
-            trial += 1
+        for trial in range(1, 3 * len(graph) + 2):
+            if self._visits * _SECONDS_PER_VISIT >= min(cost * self.worth, _LONGEST_SEARCH):
+                break
             if trial == 2 and cost * self.worth > _SWEEP_SECONDS:
                 order, found = self._sweep(graph, sizes, cost)
             else:
                 order, found = self._greedy(graph, sizes, trial, cost)
             if found < cost:
                 best, cost = order, found
-            if trial > 3 * len(graph):
-                break
         if cost >= _HOPELESS:
             raise TooLarge(too_large(f"more than {_HOPELESS:.0e}"))
         return start + best
@@ -110,42 +109,32 @@ class MinFill(Elimination):
         self, core: Neighbours, sizes: Mapping[int, int], trial: int, bound: float
     ) -> tuple[list[int], float]:
         """One pass by fill-in: counted, or weighted by size in odd trials; jittered after three."""
-        graph = {variable: set(others) for variable, others in core.items()}
-        size_of, last, weighted = sizes.__getitem__, self.last, trial % 2 == 1
+        graph, size_of, last = _FillIn(core, sizes, trial % 2 == 1), sizes.__getitem__, self.last
         jitter = random.Random(trial).random if trial > 2 else None
         spread = (0.2, 0.6, 1.5)[trial % 3]
 
         def score(variable: int) -> tuple[bool, float, float, int]:
-            others = graph[variable]
+            others = graph.neighbours[variable]
             if len(others) > _HUB:
                 return variable in last, math.inf, len(others), variable
             self._visits += len(others) + 2
-            fill: float = 0
-            if weighted:
-                for other in others:
-                    fill += sizes[other] * (sum(map(size_of, others - graph[other])) - sizes[other])
-            else:
-                for other in others:
-                    fill += len(others - graph[other]) - 1
-            if jitter:
-                fill *= 1 + spread * jitter()
+            fill = graph.fill(variable) * (1 + spread * jitter() if jitter else 1)
             return variable in last, fill, math.prod(map(size_of, others)), variable
 
-        scores = {variable: score(variable) for variable in graph}
+        scores = {variable: score(variable) for variable in core}
         heap = list(scores.values())
         heapify(heap)
         order, cost = [], 0.0
-        while graph:
+        while scores:
             entry = heappop(heap)
             variable = entry[-1]
             if scores.get(variable) is not entry:
                 continue
             del scores[variable]
             order.append(variable)
-            cost += min(sizes[variable] * math.prod(map(size_of, graph[variable])), _HOPELESS)
-            if cost >= bound:
+            if (cost := cost + graph.cost(variable)) >= bound:
                 return order, max(cost, _HOPELESS)
-            for other in _eliminate(graph, variable):
+            for other in graph.eliminate(variable):
                 scores[other] = entry = score(other)
                 heappush(heap, entry)
         return order, cost
@@ -163,12 +152,11 @@ class MinFill(Elimination):
         links = csr_array(([1] * len(pairs), tuple(zip(*pairs, strict=True))), [len(core)] * 2)
         order = [variables[i] for i in reverse_cuthill_mckee(links, symmetric_mode=True)]
         order.sort(key=self.last.__contains__)
-        graph, cost = {variable: set(others) for variable, others in core.items()}, 0.0
+        graph, cost = _FillIn(core, sizes, False), 0.0
         for variable in order:
-            cost += min(math.prod(sizes[v] for v in (variable, *graph[variable])), _HOPELESS)
-            if cost >= bound:
+            if (cost := cost + graph.cost(variable)) >= bound:
                 return order, _HOPELESS
-            self._visits += len(_eliminate(graph, variable))
+            self._visits += len(graph.eliminate(variable))
         return order, cost
 
 
@@ -181,22 +169,45 @@ def too_large(cost: str, limit: str = "") -> str:
     )
 
 
-def _eliminate(graph: Neighbours, variable: int) -> set[int]:
-    """Remove a variable and link its neighbours. Returns those whose fill-in may have changed."""
-    others = graph.pop(variable)
-    changed = set(others)
-    for other in others:
-        known = graph[other]
-        known.remove(variable)
-        new = others - known
-        if len(new) > 1:
-            new.remove(other)
-            for linked in new:
-                if linked > other:
-                    changed |= known & graph[linked]
-            known |= new
-    changed.discard(variable)
-    return changed
+class _FillIn:
+    """A graph that counts each variable's unlinked pairs of neighbours, by size if `weighted`."""
+
+    def __init__(self, core: Neighbours, sizes: Mapping[int, int], weighted: bool) -> None:
+        self.neighbours = {variable: set(others) for variable, others in core.items()}
+        self._sizes, self._weight = sizes, sizes if weighted else dict.fromkeys(core, 1)
+        self._total = (lambda some: sum(map(sizes.__getitem__, some))) if weighted else len
+        self._fills: dict[int, int] = {}  # Only those that were asked for: a hub's is costly.
+
+    def cost(self, variable: int) -> float:
+        clique = variable, *self.neighbours[variable]
+        return min(math.prod(map(self._sizes.__getitem__, clique)), _HOPELESS)
+
+    def fill(self, variable: int) -> int:
+        if variable not in self._fills:
+            graph, weight, others = self.neighbours, self._weight, self.neighbours[variable]
+            missing = [weight[v] * (self._total(others - graph[v]) - weight[v]) for v in others]
+            self._fills[variable] = sum(missing) // 2
+        return self._fills[variable]
+
+    def eliminate(self, variable: int) -> set[int]:
+        """Remove a variable and link its neighbours. Returns those whose score has changed."""
+        graph, fills, weight, total = self.neighbours, self._fills, self._weight, self._total
+        others = graph.pop(variable)
+        changed = set(others)
+        for a in others:
+            graph[a].remove(variable)
+            if a in fills:
+                fills[a] -= weight[variable] * total(graph[a] - others)
+        for a in others if fills.get(variable) != 0 else ():
+            for b in others - graph[a] - {a}:
+                changed |= (common := graph[a] & graph[b])
+                for other in filter(fills.__contains__, common):
+                    fills[other] -= weight[a] * weight[b]
+                for own, new in (a, b), (b, a):
+                    if own in fills:
+                        fills[own] += weight[new] * total(graph[own] - common)
+                    graph[own].add(new)
+        return changed
 
 
 def _bucket_steps(
@@ -207,14 +218,15 @@ def _bucket_steps(
     Tensors are numbered: each result takes the next free number.
     """
     rank = {variable: place for place, variable in enumerate(order)}.__getitem__
-    buckets: list[list[tuple[frozenset[int], int]]] = [[] for _ in order]
+    volume = cache(lambda scope: math.prod(map(sizes.__getitem__, scope)))
+    buckets: list[list[Scoped]] = [[] for _ in order]
     for tensor, scope in enumerate(scopes):
         if scope:
             buckets[min(map(rank, scope))].append((frozenset(scope), tensor))
     path: Path = []
     for variable, bucket in zip(order, buckets, strict=True):
         if len(bucket) > 2:
-            bucket = _merge_down(bucket, path, len(scopes), sizes)
+            bucket = _merge_down(bucket, path, len(scopes), volume)
         path.append((bucket[0][1], bucket[1][1]) if len(bucket) == 2 else (bucket[0][1],))
         if scope := (bucket[0][0] | bucket[-1][0]) - {variable}:
             buckets[min(map(rank, scope))].append((scope, len(scopes) + len(path) - 1))
@@ -222,33 +234,27 @@ def _bucket_steps(
 
 
 def _merge_down(
-    bucket: list[tuple[frozenset[int], int]], path: Path, leaves: int, sizes: Mapping[int, int]
-) -> list[tuple[frozenset[int], int]]:
+    bucket: list[Scoped], path: Path, leaves: int, volume: Callable[[frozenset[int]], int]
+) -> list[Scoped]:
     """Multiply a bucket's tensors, smallest product first, until two are left."""
-    size_of = sizes.__getitem__
 
-    def multiply(a: tuple[frozenset[int], int], b: tuple[frozenset[int], int]) -> Any:
+    def multiply(a: Scoped, b: Scoped) -> Scoped:
         path.append((a[1], b[1]))
         return a[0] | b[0], leaves + len(path) - 1
 
     if len(bucket) > 6:
         # A hub: pair neighbours in rounds, which keeps the tree shallow, equal scopes first.
-        alike: dict[frozenset[int], list[Any]] = {}
+        alike: dict[frozenset[int], list[Scoped]] = {}
         for tensor in bucket:
             alike.setdefault(tensor[0], []).append(tensor)
         for group in alike.values() if len(alike) > 1 else [bucket]:
             while len(group) > (1 if len(alike) > 1 else 2):
-                pairs = map(multiply, group[::2], group[1::2])
-                group[:] = [*pairs, *group[len(group) // 2 * 2 :]]
-        if len(alike) > 1:
-            bucket = [group[0] for group in alike.values()]
-        bucket.sort(key=lambda tensor: -math.prod(map(size_of, tensor[0])))
+                products = map(multiply, group[::2], group[1::2])
+                group[:] = [*products, *group[len(group) // 2 * 2 :]]
+        bucket = [group[0] for group in alike.values()] if len(alike) > 1 else bucket
+        bucket.sort(key=lambda tensor: -volume(tensor[0]))
     while len(bucket) > 2:
-        first = max(len(bucket) - 12, 0)
-        _, i, j = min(
-            (math.prod(map(size_of, bucket[i][0] | bucket[j][0])), i, j)
-            for j in range(first, len(bucket))
-            for i in range(first, j)
-        )
+        pairs = combinations(range(len(bucket))[-12:], 2)
+        _, i, j = min([(volume(bucket[i][0] | bucket[j][0]), i, j) for i, j in pairs])
         bucket.append(multiply(bucket.pop(j), bucket.pop(i)))
     return bucket

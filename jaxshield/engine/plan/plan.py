@@ -174,7 +174,7 @@ class Plan:
 
         Any further axis stays last.
         """
-        if leaf.scope == leaf.axes and not self.states:
+        if leaf.scope + leaf.sliced == leaf.axes and self.states.keys().isdisjoint(leaf.axes):
             return array
         kept: list[int] = []
         for variable in leaf.axes:
