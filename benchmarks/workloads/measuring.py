@@ -45,7 +45,10 @@ def _work(
 
 
 def measure(name: str, net: js.Network, folder: Path, settings: Namespace) -> dict[str, Any]:
-    """`{library: {workload: seconds}}`: a row for A to C, F and G, and the whole job for D and E."""
+    """`{library: {workload: seconds}}`: a row for A to C, and the whole job for D and E.
+
+    F and G are ratios to the plain call.
+    """
     write_model(net, name, folder)
     most = int(_RESULT_BYTES / 8 / sum(net.variables.sizes))
     sizes = [size for size in TABLE_SIZES if size <= most] if "E" in settings.workloads else []

@@ -53,7 +53,7 @@ def _traced(results: Results) -> str:
     keys = {"F": "F", "G": "G", "compile F": "Compiling F", "compile G": "Compiling G"}
     keys["compile N"] = "The same, logits by name"
     cells = {
-        name: [own.get(key) and own[key] / (own["B"] if key in "FG" else 1) for key in keys]
+        name: [own.get(key) for key in keys]
         for name, own in ((name, found["jaxshield"]) for name, found in results.items())
     }
     known = [[x for x in column if x] for column in zip(*cells.values(), strict=True)]
@@ -74,7 +74,7 @@ def tables(results: Results, workloads: str) -> str:
         parts += ["E, by rows and kind of columns, against the best peer:", _ratios(results, cold)]
     if "F" in workloads or "G" in workloads:
         parts += [
-            "F and G, as times the plain call of B, and seconds to compile:",
+            "F and G, as times the plain call on the same rows, and seconds to compile:",
             _traced(results),
         ]
     rows = []

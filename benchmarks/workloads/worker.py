@@ -84,8 +84,12 @@ def main(name: str, folder: str, network: str, workloads: str, span: str, option
             codes = np.array(rows["B"][: int(workload[1:])])
             run = library.traced(codes, workload[0])
             first, best = timed(run)[0], min(timed(run)[0] for _ in range(3))
-            report(workload[0], best / len(codes))
             report(f"compile {workload[0]}", first - best)
+            if workload[0] != "N":  # The plain call compiles only once that has come to pay.
+                plain, times = library.table(codes), [0.0]
+                while len(times) < 6 or sum(times) < 4 * float(span):
+                    times.append(timed(plain)[0])
+                report(workload[0], best / min(times[1:]))
             if workload[0] == "F":
                 np.testing.assert_allclose(run()[:2], library.table(codes[:2])(), atol=1e-9)
         else:

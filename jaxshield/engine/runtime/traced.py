@@ -5,6 +5,7 @@ another circuit or on more rows. JAX never looks inside, so the time to trace do
 the network, and the kernel can work in float64 whatever the caller's precision.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -119,7 +120,7 @@ def _shapes(*arguments: Any, function: Function) -> list[Any]:
         shapes = [(operands[operand].shape, real) for operand, _ in function.derivatives[-1][0]]
     elif task.kind == "marginals":
         sizes = function.solver.planner.structure.sizes
-        shapes = [((rows, sum(int(np.prod([sizes[v] for v in s])) for s in task.outputs)), real)]
+        shapes = [((rows, sum(math.prod([sizes[v] for v in s]) for s in task.outputs)), real)]
     else:
         shapes = [((rows, len(task.outputs)), np.int32)]
     return [
@@ -183,7 +184,9 @@ def _batch(arguments: Any, axes: Any, *, function: Function) -> Any:
     arguments = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     by_row = [i > 0 and x.ndim - (axis is not None) > 1 for i, (x, axis) in enumerate(pairs)]
-    summed = any(not by_row[2 + i] for wanted, _ in function.derivatives[-1:] for i, _ in wanted)
+    summed = not size or any(
+        not by_row[2 + i] for wanted, _ in function.derivatives[-1:] for i, _ in wanted
+    )
     if summed or any(axis is not None and not own for axis, own in zip(axes, by_row, strict=True)):
         mapped = {i: x for i, x in enumerate(arguments) if axes[i] is not None}
         results = lax.map(lambda own: function(*map(own.get, range(len(axes)), arguments)), mapped)
@@ -208,17 +211,16 @@ def _lower(context: Any, *arguments: Any, function: Function) -> Any:
     rows = Rows((), np.zeros((count, 0), np.int8))
     call = Call(planner, rows, function.pattern, precision, function.options, function.derivatives)
     setup = solver.route(call, machine_for(call, platform)).setup
-    if setup.kernel == "numpy" or not count:
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in context.avals_out]
-        call_host = partial(jax.pure_callback, partial(_on_host, function, shapes), shapes)
-        empty = [np.zeros(shape.shape, shape.dtype) for shape in shapes] if not count else None
-        return mlir.lower_fun(lambda *own: empty or call_host(*own), True)(context, *arguments)
-    if setup.kernel == "dense":
-        setup = setup._replace(precision=Precision("float64", wide=True))
-    # Blocks of equal length, each a whole number of vectors.
-    lanes = min(count, setup.lanes, 8 * -(-count // (8 * -(-count // setup.lanes))))
-    kernel = solver.kernel(setup._replace(lanes=lanes), function.derivatives)
-    run = partial(_run, kernel, lanes, function)
+    if setup.kernel == "numpy":
+        run = partial(_through_host, function, context.avals_out[1].shape)
+    else:
+        # Blocks of equal length, each a whole number of vectors.
+        lanes = min(count, setup.lanes, 8 * -(-count // (8 * -(-count // setup.lanes))))
+        precision = Precision("float64", precision.wide or setup.kernel == "dense")
+        kernel = solver.kernel(
+            setup._replace(lanes=lanes, precision=precision), function.derivatives
+        )
+        run = partial(_run, kernel, lanes, function)
     for derivative in function.derivatives if setup.kernel == "dense" else ():
         run = partial(_by_autodiff, run, *derivative)
     # The kernel knows nothing of the caller's mesh, so its types have none.
@@ -272,33 +274,52 @@ def _by_autodiff(run: Callable[..., Any], wanted: Any, seeded: Any, *arguments: 
     return [log_mass, *pull(seeds)]
 
 
-def _on_host(function: Function, shapes: list[Any], *arguments: Any) -> list[np.ndarray]:
-    """A plain call on NumPy, made while the caller's program runs."""
-    known, known_soft, traced, codes, soft, *last = map(np.asarray, arguments)
-    planner, pattern = function.solver.planner, function.pattern
-    structure, task, logs = planner.structure, planner.task, planner.structure.logs
-    values = np.concatenate([traced, known.view(np.float64)[:, 0]])
-    values[:logs] = np.exp(values[:logs])
-    soft, blocks = np.hstack([soft, known_soft.view(np.float64)[..., 0]]), []
-    for scope, log in zip(pattern.soft, pattern.logs, strict=True):
+def _through_host(function: Function, shape: tuple[int, ...], *arguments: jax.Array) -> list[Array]:
+    """A plain call on NumPy, made while the caller's program runs.
+
+    Floats travel as bits, since JAX may round a callback's to float32.
+    """
+    known, known_soft, values, codes, soft, *last = arguments
+    floats = [_joined(values, known), _joined(soft, known_soft)]
+    floats += [weights.astype(np.float64) for weights in last if function.derivatives]
+    bits = [lax.bitcast_convert_type(array, np.uint32) for array in floats]
+    shapes = [jax.ShapeDtypeStruct((*own, 2), np.uint32) for own in ((len(codes), 1), shape)]
+    seeds = last[0] if last and not function.derivatives else None
+    found = jax.pure_callback(
+        partial(_on_host, function), shapes, codes.astype(np.int32), seeds, *bits
+    )
+    states = function.solver.planner.task.kind != "marginals"
+    kinds = values.dtype, np.int32 if states else values.dtype
+    return [
+        lax.bitcast_convert_type(x, np.float64).astype(y) for x, y in zip(found, kinds, strict=True)
+    ]
+
+
+def _on_host(
+    function: Function, codes: Array, seeds: Array | None, *bits: Array
+) -> list[np.ndarray]:
+    given, soft, *weights = (np.array(array).view(np.float64)[..., 0] for array in bits)
+    structure, task = function.solver.planner.structure, function.solver.planner.task
+    logs, traced, blocks = structure.logs, structure.traced, []
+    values = np.nan_to_num(np.concatenate([np.exp(given[:logs]), given[logs:]]))
+    for scope, log in zip(function.pattern.soft, function.pattern.logs, strict=True):
         shape = [structure.sizes[variable] for variable in scope]
-        own, soft = np.hsplit(soft, [int(np.prod(shape))])
+        own, soft = np.hsplit(soft, [math.prod(shape)])
         blocks.append(RowFactors.of(scope, own.reshape(-1, *shape), log))
     sizes = np.array([structure.sizes[variable] for variable in function.columns], np.int32)
-    rows = Rows(function.columns, codes.astype(np.int32).clip(-1, sizes - 1), tuple(blocks))
-    if function.derivatives:
-        at_zeros = not values[logs : len(traced)].all()
-        task, rows = Task("derivatives", (), at_zeros, True), rows._replace(weights=last[0][:, 0])
-    elif last:
-        rows = rows._replace(seeds=last[0])
+    rows = Rows(function.columns, np.clip(np.asarray(codes), -1, sizes - 1), tuple(blocks))
+    if weights:
+        task = Task("derivatives", at_zeros=not values[logs:traced].all(), skip_barren=True)
+        rows = rows._replace(weights=weights[0][:, 0])
+    elif seeds is not None:
+        rows = rows._replace(seeds=np.asarray(seeds))
     options = replace(function.options, backend="numpy", dtype="float64", distributed=False)
-    graph = FactorGraph.of_values(structure, np.nan_to_num(values))
-    log_mass, found = function.solve(graph, rows, task, options)
-    if function.derivatives:
-        found = np.concatenate([(found * values)[:logs], found[logs : len(traced)]])
-    if ((traced[:logs] > -np.inf) & (values[:logs] < np.finfo(float).tiny)).any():
-        log_mass = np.full(rows.length, np.nan)  # An entry is too small for a float.
-    return [log_mass[:, None].astype(shapes[0].dtype), found.T.astype(shapes[1].dtype)]
+    log_mass, found = function.solve(FactorGraph.of_values(structure, values), rows, task, options)
+    if weights:
+        found = np.concatenate([(found * values)[:logs], found[logs:traced]])
+    if ((given[:logs] > -np.inf) & (values[:logs] < np.finfo(float).tiny)).any():
+        log_mass, found = log_mass * np.nan, found * (np.nan if weights else 1)  # One underflowed.
+    return [_bits(log_mass[:, None]), _bits(found.T)]
 
 
 _PRIMITIVE = Primitive("jaxshield")
