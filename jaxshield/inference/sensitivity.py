@@ -120,7 +120,7 @@ class _Tables:
         self.shares = np.divide(others, rests, out=even.repeat(lengths), where=rests > 0)
 
     def by_name(self, slopes: np.ndarray) -> dict[str, np.ndarray]:
-        """Each table's part of the last axis. Those of one shape are cut out together, for speed."""
+        """Each table's part of the last axis. Those of one shape are cut out together."""
         moved, rows = slopes.take(self._places, axis=-1), slopes.shape[:-1]
         stacks = [moved[..., span].reshape(rows + shape) for span, shape in self._stacks]
         parts = [*chain(*[stack.swapaxes(0, 1) for stack in stacks] if rows else stacks)]

@@ -23,7 +23,8 @@ def kernel(request, monkeypatch):
         found = route(solver, call, machine)
         if call.derivatives is None:
             return found
-        return found._replace(setup=found.setup._replace(kernel=name, lanes=4))
+        precision = Precision("float64", wide=name == "dense")
+        return found._replace(setup=found.setup._replace(kernel=name, lanes=4, precision=precision))
 
     monkeypatch.setattr(Solver, "route", forced)
     if "redone" in request.param:

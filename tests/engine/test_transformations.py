@@ -225,3 +225,11 @@ def test_a_key_seeds_a_plain_call():
     assert isinstance(first, np.ndarray) and (first == same).all() and (first != other).any()
     with pytest.raises(js.OptionError, match="one JAX key"):
         js.sample(NET, 5, seed=jax.random.split(jax.random.key(0), 3))
+
+
+def test_a_derivative_that_cannot_keep_the_memory_limit_is_refused():
+    def posterior(logits):
+        return js.marginals(js.from_logits(NET, logits), nodes="N5", memory_limit=300).packed[0]
+
+    with pytest.raises(js.TooLarge, match="memory_limit"):
+        jax.grad(posterior)(js.to_logits(NET))

@@ -109,3 +109,13 @@ def test_shields_that_come_with_the_rows_are_not_reused_for_other_rows():
             js.marginals(moved(net, "E3", (on, 1), s), case)["E0", 1] for s in (-step, step)
         )
         assert found == pytest.approx((high - low) / (2 * step), rel=1e-5)
+
+
+def test_derivatives_that_cancel_at_tiny_entries_are_zero():
+    effects = [binary(name, ["A"], [1e-20, 3e-20]) for name in "BC"]
+    net = js.Network([binary("A", [], 0.3), *effects], [js.at_least_one(["B", "C"], 1)])
+    found = js.sensitivity(net, "A", 1, {"B": js.Likelihood([1, 1])})
+    assert_allclose(found["A"], [-1, 1], rtol=1e-12)
+    assert not found["B"].any() and not found["C"].any()
+    # Here they do not cancel: B is on with b / (b + c), and b = c.
+    assert js.sensitivity(net, "B", 1)["B"][0, 1] == pytest.approx(0.7 / 4e-20, rel=1e-9)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.options import Options
-from jaxshield.engine.plan.memory import peak_bytes
 from jaxshield.engine.plan.ordering import too_large
 from jaxshield.engine.plan.plan import Pattern, Plan
 from jaxshield.engine.plan.planner import Planner
@@ -104,6 +103,11 @@ def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
     if call.derivatives is not None:
         plan = planner.plan(call.pattern, TRACED_CALLS * count)
         route = _to_compile(call, plan, math.inf, machine, usage, "the call is traced")
+        if route is None and not _numpy_gives(call.derivatives):
+            raise TooLarge(
+                "One case of this derivative does not fit in memory, and it cannot be sliced. Raise "
+                "memory_limit, or differentiate log_evidence once, by the tables."
+            )
         return route or _on_numpy(call, machine, math.inf)
     may_compile = options.backend != "numpy" and machine.compiles
     best = _compiled(call, machine, usage) if may_compile else None
@@ -215,8 +219,10 @@ def _to_compile(
         )
     if slots:
         setup = setup._replace(terms=int(terms), slots=slots)
-    elif plan.task.kind == "marginals" and _dense_pays(call, plan, seconds, on_cpu, memory):
+    elif plan.task.kind == "marginals" and _dense_pays(call, plan, seconds, on_cpu):
         setup, reason = setup._replace(kernel="dense"), f"{reason}, and a circuit is too large"
+        if traced:  # With exponents, and room for the tensors of autodiff.
+            setup, memory = setup._replace(precision=Precision("float64", wide=True)), memory / 4
     else:
         return None
     setup = setup.sized(count, memory, machine.cores, traced)
@@ -225,20 +231,13 @@ def _to_compile(
     )
 
 
-def _dense_pays(call: Call, plan: Plan, seconds: float, on_cpu: bool, memory: float) -> bool:
+def _dense_pays(call: Call, plan: Plan, seconds: float, on_cpu: bool) -> bool:
     """XLA takes long over dense steps, and on a CPU runs them no faster than NumPy does."""
-    if not on_cpu or call.derivatives is None:
-        return seconds > (1e9 if on_cpu else costs.COMPILE_A_CONTRACTION * plan.work[0])
-    if numpy_gives(call.derivatives):
-        return False
-    if (needed := 4 * peak_bytes(plan, wide=True)) > memory:
-        raise TooLarge(
-            f"This derivative needs {needed:.3g} bytes for one case, and cannot be sliced. Raise "
-            "memory_limit, or differentiate log_evidence once, by the tables."
-        )
-    return True
+    if not on_cpu:
+        return seconds > costs.COMPILE_A_CONTRACTION * plan.work[0]
+    return seconds == math.inf if call.derivatives is None else not _numpy_gives(call.derivatives)
 
 
-def numpy_gives(derivatives: tuple[Any, ...]) -> bool:
+def _numpy_gives(derivatives: tuple[Any, ...]) -> bool:
     """Whether NumPy has this derivative: none, or that of the log mass by the graph's values."""
     return [(dict(wanted).keys(), seeded) for wanted, seeded in derivatives] in ([], [({0}, (0,))])

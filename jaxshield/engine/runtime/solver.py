@@ -156,7 +156,7 @@ class Solver:
             return executable
 
     def without_choosing(self, rows: Rows) -> Executable | None:
-        """The code that one or two such rows took before, if it is too fast to be worth a choice."""
+        """The code that one or two such rows took before, if it is too fast for a choice."""
         if rows.length > 2 or forked():
             return None
         general = (

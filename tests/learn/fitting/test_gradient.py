@@ -255,3 +255,11 @@ def test_a_loss_that_has_levelled_off_has_converged(monkeypatch):
     cases = draw(net, 300, blanks=0.3)
     assert js.fit(net, cases, method="gradient", pseudocount=1).converged
     assert not js.fit(net, cases, method="gradient", pseudocount=1, max_iterations=3).converged
+
+
+def test_two_counts_on_the_same_nodes_are_fitted_as_one_rule():
+    """Together they say exactly one, so the likelihood is that of a biased coin."""
+    nodes = [js.Node(name, [0, 1], table=[0.5, 0.5]) for name in "AB"]
+    net = js.Network(nodes, [js.at_least_one(["A", "B"], 1), js.at_most_one(["A", "B"], 1)])
+    result = js.fit(net, [{"A": 1, "B": 0}] * 3 + [{"A": 0, "B": 1}])
+    assert js.marginals(result.network)["A", 1] == pytest.approx(0.75, abs=1e-4)
