@@ -27,7 +27,10 @@ class Shortcut:
     """Code that is compiled for any one case, and the place of each name and label in its input."""
 
     def __init__(self, query: Query, executable: Executable) -> None:
-        variables, self._log_total = query.model.variables, query.log_total
+        variables, self._shift = (
+            query.model.variables,
+            float(query.graph.log_scale - query.log_total),
+        )
         self._blank, self._call = executable.blank, executable.for_cases(query.graph)
         lines, self._exact = executable.lines.tolist(), query.lowered.exact
         self._places = {
@@ -64,4 +67,4 @@ class Shortcut:
             return None
         if found is None or not (log_mass := found[0]) > -np.inf:
             return None
-        return found[1:], log_mass - self._log_total if self._log_total else log_mass, self._exact
+        return found[1:], log_mass + self._shift, self._exact

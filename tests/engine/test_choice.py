@@ -35,11 +35,13 @@ def test_a_plan_says_the_route_that_the_call_then_takes(caplog):
     assert "compiled already" in js.plan(net, many).route
 
 
-@pytest.mark.parametrize("kind", ["findings", "constraint"])
+@pytest.mark.parametrize("kind", ["findings", "constraint", "markov"])
 def test_the_shortcut_for_single_cases_changes_no_answer_and_no_error(kind):
     net = oracle.random_network(401, zeros=0.4)
     likeliest = {"N6": js.most_probable(net).states["N6"]}
     net = net.replace(findings=likeliest) if kind == "findings" else instructors()
+    if kind == "markov":
+        net = js.MarkovNetwork(dict.fromkeys("AB", ("a", "b")), [(["A", "B"], [[3, 9], [0, 2]])])
     cases = oracle.random_rows(0, net, 1500)
     for case in cases:
         js.marginals(net, case, impossible="nan")

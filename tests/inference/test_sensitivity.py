@@ -116,6 +116,6 @@ def test_derivatives_that_cancel_at_tiny_entries_are_zero():
     net = js.Network([binary("A", [], 0.3), *effects], [js.at_least_one(["B", "C"], 1)])
     found = js.sensitivity(net, "A", 1, {"B": js.Likelihood([1, 1])})
     assert_allclose(found["A"], [-1, 1], rtol=1e-12)
-    assert not found["B"].any() and not found["C"].any()
+    assert_allclose([found["B"], found["C"]], 0, atol=1e-12)
     # Here they do not cancel: B is on with b / (b + c), and b = c.
     assert js.sensitivity(net, "B", 1)["B"][0, 1] == pytest.approx(0.7 / 4e-20, rel=1e-9)

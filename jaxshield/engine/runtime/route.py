@@ -105,7 +105,7 @@ def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
         route = _to_compile(call, plan, math.inf, machine, usage, "the call is traced")
         if route is None and not _numpy_gives(call.derivatives):
             raise TooLarge(
-                "One case of this derivative does not fit in memory, and it cannot be sliced. Raise "
+                "One case of this derivative does not fit in memory, and cannot be sliced. Raise "
                 "memory_limit, or differentiate log_evidence once, by the tables."
             )
         return route or _on_numpy(call, machine, math.inf)
