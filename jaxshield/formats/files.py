@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxshield.collector import collector_paused
 from jaxshield.errors import FormatError, ModelError, ShieldError, check_choice, listing
 from jaxshield.formats import uai
 from jaxshield.formats.atomic import replacing
@@ -167,6 +168,7 @@ def format_of(path: FilePath) -> ModuleType:
     return import_module(f"jaxshield.formats.{FORMATS[suffix]}")
 
 
+@collector_paused()
 def _read(
     path: FilePath, parse: Callable[[Any], Any], encoding: str | None = None, *, xml: bool = False
 ) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxshield.collector import collector_paused
 from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.plan.ordering import Elimination, MinFill
 from jaxshield.engine.plan.pruning import needed_factors, possible_states
@@ -99,6 +100,7 @@ class Plan:
     recomputed: frozenset[int] = frozenset()
     """Tensors that a dense pass does not store, to save memory."""
 
+    @collector_paused()
     def __init__(
         self,
         structure: GraphStructure,
@@ -207,9 +209,7 @@ class Plan:
     def outputs(self) -> list[Output]:
         """One for each output of marginals, or for each table leaf if derivatives are wanted."""
         if self.task.kind == "derivatives":
-            return [
-                Output(t, leaf.scope) for t, leaf in enumerate(self.leaves[: len(self.factors)])
-            ]
+            return [Output(t, self.leaves[t].scope) for t in range(len(self.factors))]
         if self.task.kind != "marginals" or not self.task.outputs:
             return []
         volumes, scopes = self.tree.volumes, self.tree.scopes
