@@ -193,9 +193,10 @@ def _table_blocks(base: Base, blocks: list[Block]) -> dict[int, Block]:
         if block.node is not None:
             of_node.setdefault(block.node, []).append(block)
     found = {node: own[0] for node, own in of_node.items() if len(own) == 1}
-    # Among the helpers of noisy nodes, leaks and links are those that do not combine two others.
+    # Among the helpers of noisy nodes, leaks and links are those with no helper for a parent.
     parents = base.plain.structure.parents
-    helpers = [node for node in range(len(base.net), len(parents)) if len(parents[node]) < 2]
+    first = len(base.net)
+    helpers = [n for n in range(first, len(parents)) if max(parents[n], default=0) < first]
     leaks_first = [x for own in of_node.values() if len(own) > 1 for x in (own[-1], *own[:-1])]
     return found | dict(zip(helpers, leaks_first, strict=True))
 

@@ -37,8 +37,9 @@ def bind(net: Network, cover: Cover) -> Binding:
     pending = list(groups)
     for node in pending:
         for parent in parents[node]:
-            private = net.names[parent] in net.helpers and len(net.structure.children[parent]) == 1
-            if private and parent not in groups:
+            if parent in groups or net.names[parent] not in net.helpers:
+                continue
+            if all(groups.get(child) == groups[node] for child in net.structure.children[parent]):
                 groups[parent] = groups[node]
                 pending.append(parent)
     scopes = [scope for _, factors in cover.obstacles for scope, _ in factors]

@@ -1,18 +1,24 @@
 """Noisy tables written out as small ordinary nodes, for the engine and for other tools."""
 
-from collections.abc import Container
+import math
+from collections.abc import Container, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from jaxshield.errors import TooLarge
+from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
+from jaxshield.tracing import Array
 
 _MOST_ENTRIES = 2**27
-_HIGHER = WeakValueDictionary[tuple[int, ...], np.ndarray]()
+_MOST_WHOLE_STATES = 100
+"""With more, the higher of two states is found digit by digit: its table would have the cube."""
+
+_CERTAIN = WeakValueDictionary[tuple[tuple[int, ...], bytes], np.ndarray]()
 
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:
@@ -26,45 +32,95 @@ def fresh_name(wanted: str, taken: Container[str]) -> str:
 
 def combining_entries(states: int) -> int:
     """The entries of the tables that take the higher of two among so many states."""
-    return states**3
+    if states <= _MOST_WHOLE_STATES:
+        return states**3
+    base = _base(states)
+    return states * base * (base + 2) + 5 * base**3
 
 
-def _higher_of_two(ranks: tuple[int, ...]) -> np.ndarray:
-    if (table := _HIGHER.get(ranks)) is None:
-        winners = np.argsort(ranks)[np.maximum.outer(ranks, ranks)]
-        table = _HIGHER[ranks] = seal(np.eye(len(ranks))[winners])
+def _base(states: int) -> int:
+    """The least base in which so many ranks have two digits."""
+    return math.isqrt(states - 1) + 1
+
+
+def _certain(outcomes: np.ndarray, states: int) -> np.ndarray:
+    """The table of a node that takes the state `outcomes[parents' states]`, shared while in use."""
+    key = (*outcomes.shape, states), outcomes.tobytes()
+    if (table := _CERTAIN.get(key)) is None:
+        table = _CERTAIN[key] = seal(1.0 * (outcomes[..., None] == np.arange(states)))
     return table
 
 
-def noisy_nodes(node: Node, taken: set[str]) -> list[Node]:
-    """A noisy node as a chain of ordinary ones, ending with the node itself.
+class _Chain:
+    """The helpers of one noisy node, in the order in which they are added."""
 
-    The leak and each link are the table of one helper node, in that order among the helpers; the
-    rest take the higher of two states. The helpers' names are added to `taken`.
+    def __init__(self, node: Node, taken: set[str]) -> None:
+        self.node, self.taken = node, taken
+        self.helpers: list[Node] = []
+        self.ranks = np.array(node.table.ranks(node.states))
+
+    def add(
+        self, role: str, parents: Sequence[str], table: Array, states: Sequence[Label] = ()
+    ) -> str:
+        name = fresh_name(f"{self.node.name}_{role}", self.taken)
+        self.taken.add(name)
+        self.helpers.append(Node(name, states or self.node.states, parents, table))
+        return name
+
+    def whole(self) -> Node:
+        """The node below helpers that each take the higher of two states."""
+        node, ranks = self.node, self.ranks
+        higher = _certain(ranks.argsort()[np.maximum.outer(ranks, ranks)], len(ranks))
+        pair = [self.add("leak", [], node.table.leak)]
+        for number, (parent, link) in enumerate(
+            zip(node.parents, node.table.links, strict=True), 1
+        ):
+            so_far = self.add(f"max{number - 1}", pair, higher) if number > 1 else pair[0]
+            pair = [so_far, self.add(f"link{number}", [parent], link)]
+        return node.replace(parents=pair, table=higher)
+
+    def by_digits(self) -> Node:
+        """The node below helpers that hold the highest rank so far as a high and a low digit."""
+        node, ranks, base = self.node, self.ranks, _base(len(self.ranks))
+        first, second = np.indices((base, base))
+        larger = np.maximum(first, second)
+        splits = [_certain(digit, base) for digit in divmod(ranks, base)]
+        ahead = _certain(np.sign(second - first) + 1, 3)  # The first, neither, or the second.
+        highs, lows = _certain(larger, base), _certain(np.stack([first, larger, second]), base)
+
+        def digits(role: str, parents: list[str], table: Array) -> list[str]:
+            whole = self.add(role, parents, table)
+            pairs = zip(("high", "low"), splits, strict=True)
+            return [self.add(f"{role}_{which}", [whole], x, range(base)) for which, x in pairs]
+
+        high, low = digits("leak", [], node.table.leak)
+        for number, (parent, link) in enumerate(
+            zip(node.parents, node.table.links, strict=True), 1
+        ):
+            new_high, new_low = digits(f"link{number}", [parent], link)
+            leader = self.add(f"ahead{number}", [high, new_high], ahead, range(3))
+            high = self.add(f"max{number}_high", [high, new_high], highs, range(base))
+            low = self.add(f"max{number}_low", [leader, low, new_low], lows, range(base))
+        joined = ranks.argsort().take(first * base + second, mode="clip")
+        return node.replace(parents=[high, low], table=_certain(joined, len(ranks)))
+
+
+def noisy_nodes(node: Node, taken: set[str]) -> list[Node]:
+    """A noisy node as ordinary ones, ending with the node itself.
+
+    The leak and each link are the table of one helper node, in that order among the helpers. All
+    the rest have helpers for parents, and find the highest state. Their names are added to `taken`.
     """
-    table: NoisyMax = node.table
     if not node.parents:
-        return [node.replace(table=table.leak)]
+        return [node.replace(table=node.table.leak)]
     if combining_entries(len(node.states)) > _MOST_ENTRIES:
         raise TooLarge(
             f"The noisy table of {node.name!r} needs more than {_MOST_ENTRIES:.1e} entries to "
             "combine its causes. Give the node fewer states."
         )
-    higher = _higher_of_two(tuple(table.ranks(node.states)))
-    chain: list[Node] = []
-
-    def add(role: str, parents: list[str], values: np.ndarray) -> str:
-        name = fresh_name(f"{node.name}_{role}", taken)
-        taken.add(name)
-        chain.append(Node(name, node.states, parents, values))
-        return name
-
-    so_far = add("leak", [], table.leak)
-    for number, (parent, link) in enumerate(zip(node.parents, table.links, strict=True), 1):
-        pair = [so_far, add(f"link{number}", [parent], link)]
-        if number < len(node.parents):
-            so_far = add(f"max{number}", pair, higher)
-    return [*chain, node.replace(parents=pair, table=higher)]
+    chain = _Chain(node, taken)
+    last = chain.whole() if len(node.states) <= _MOST_WHOLE_STATES else chain.by_digits()
+    return [*chain.helpers, last]
 
 
 def expand_noisy(net: Network) -> Network:

@@ -94,10 +94,12 @@ class Base:
 
     def helpers_of(self, node: int) -> list[int]:
         """The helpers that a noisy node was expanded into, parents first."""
-        found = [node]
-        for child in found:
-            found += [p for p in self.plain.structure.parents[child] if p >= len(self.net)]
-        return sorted(found[1:])
+        found, pending = set[int](), [node]
+        for child in pending:
+            new = {p for p in self.plain.structure.parents[child] if p >= len(self.net)} - found
+            found |= new
+            pending += new
+        return sorted(found)
 
     @cached_property
     def _tied_parents(self) -> list[Sequence[int]]:

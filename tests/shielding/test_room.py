@@ -30,7 +30,7 @@ def compared():
 
 
 NETS = {
-    "noisy-max": lambda: graded(120),
+    "noisy-max": lambda: graded(100),
     "very wide noisy-max": lambda: graded(2000),
     "counter": counted,
     "comparison": compared,
