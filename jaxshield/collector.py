@@ -9,7 +9,8 @@ from contextlib import contextmanager
 def collector_paused() -> Iterator[None]:
     """Every so many new objects set off a scan of the whole heap, which JAX's modules make slow."""
     running = gc.isenabled()
-    gc.disable()
+    if running:  # Otherwise another thread may switch it on in between, and it would stay off.
+        gc.disable()
     try:
         yield
     finally:

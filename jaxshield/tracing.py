@@ -1,16 +1,12 @@
 """Telling JAX's tracers from concrete arrays, so that one piece of code serves both."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 Array: TypeAlias = np.ndarray | jax.Array
 """A NumPy array, or a JAX tracer under a transformation."""
@@ -50,71 +46,7 @@ class Part:
 
 Table: TypeAlias = Array | Part
 
-_FEW = 8
 _TRACED = jax.core.Tracer, Part
-
-
-def unpack(table: Table) -> Array:
-    """A table as an array of its own."""
-    if not isinstance(table, Part):
-        return table
-    entries = table.packed.vector[table.start : table.start + table.size].reshape(table.shape)
-    return jnp.exp(entries) if table.packed.log else entries
-
-
-def join(arrays: Sequence[Array]) -> Array:
-    """Arrays of floats end to end. Traced ones take JAX's cheapest operations."""
-    if not any(map(is_traced, arrays)):
-        return np.concatenate([np.zeros(0), *[array.ravel() for array in arrays]])
-    real = jnp.result_type(float)
-    typed = [array if array.dtype == real else jnp.asarray(array, real) for array in arrays]
-    return _JOIN.bind(*typed) if len(typed) > _FEW else _concatenate(*typed)
-
-
-def _concatenate(*arrays: Array) -> jax.Array:
-    return jax.lax.concatenate([jax.lax.reshape(array, (array.size,)) for array in arrays], 0)
-
-
-def _cut(vector: Array, *arrays: Any) -> list[Array | None]:
-    """The transpose of `join`. XLA compiles one kernel for each slice, unless the slices' starts
-    are hidden from it: then those of one shape share a kernel."""
-    shapes = [(x.aval if ad.is_undefined_primal(x) else x).shape for x in arrays]
-    starts = list(np.cumsum([0, *map(math.prod, shapes)], dtype=np.uint32)[:-1])
-    cut = partial(
-        jax.lax.dynamic_slice_in_dim, ad.instantiate_zeros(vector), allow_negative_indices=False
-    )
-    return [
-        cut(start, math.prod(shape)).reshape(shape) if ad.is_undefined_primal(x) else None
-        for x, start, shape in zip(
-            arrays, jax.lax.optimization_barrier(starts), shapes, strict=True
-        )
-    ]
-
-
-_JOIN = Primitive("join")
-_JOIN.def_impl(_concatenate)
-_JOIN.def_abstract_eval(lambda *x: x[0].update(shape=(sum(y.size for y in x),), weak_type=False))
-ad.deflinear2(_JOIN, _cut)
-batching.primitive_batchers[_JOIN] = lambda x, axes: (jax.vmap(_concatenate, tuple(axes))(*x), 0)
-mlir.register_lowering(_JOIN, mlir.lower_fun(_concatenate, multiple_results=False))
-
-
-def unstack(tables: Array) -> Sequence[Table]:
-    """The tables along the first axis of an array. Traced ones stay packed."""
-    if not is_traced(tables):
-        return list(tables)
-    packed, shape = Packed(tables.ravel()), tables.shape[1:]
-    return [Part(packed, number * math.prod(shape), shape) for number in range(len(tables))]
-
-
-def stack(tables: Sequence[Table]) -> Array:
-    """Tables of one shape along a new first axis. Parts of one vector take one operation."""
-    first, parts = tables[0], [table for table in tables if isinstance(table, Part)]
-    if len(parts) < len(tables) or any(part.packed is not parts[0].packed for part in parts):
-        return namespace(*tables).stack([unpack(table) for table in tables])
-    places = np.add.outer([part.start for part in parts], np.arange(first.size))
-    entries = parts[0].packed.vector[places].reshape(len(parts), *first.shape)
-    return jnp.exp(entries) if parts[0].packed.log else entries
 
 
 def is_traced(value: object) -> bool:

@@ -10,16 +10,8 @@ import numpy as np
 
 from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.types import Factor, Scope
-from jaxshield.tracing import (
-    Array,
-    Packed,
-    Part,
-    constant,
-    is_subnormal,
-    is_traced,
-    namespace,
-    unpack,
-)
+from jaxshield.packing import unpack
+from jaxshield.tracing import Array, Packed, Part, constant, is_subnormal, is_traced, namespace
 
 _TINY = np.finfo(float).tiny
 

@@ -22,6 +22,7 @@ from jaxshield.lowering.graphs import Model, lower
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.gadget import log_of
+from jaxshield.shielding.room import room
 from jaxshield.text import tell
 
 _FEW_SAMPLES = 50
@@ -166,10 +167,12 @@ def _weigh(
     lengths = [sizes[node] for node in nodes]
     # The weights and their squares, summed for each state and last over all, relative to `top`.
     sums, top = np.zeros((2, sum(lengths) + 1)), -math.inf
+    with room(options.memory_limit):
+        steps = steps_of(model)
     for block in blocks_of(samples, len(sizes)):
         states = np.zeros((len(sizes), block.stop - block.start), code_type(sizes))
         batch = Batch(states, random, options, seen)
-        for step in steps_of(model):
+        for step in steps:
             step.draw(batch)
         logs = batch.log_weights
         if (highest := max(top, logs.max())) == -math.inf:

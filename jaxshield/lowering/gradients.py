@@ -69,9 +69,9 @@ def differentiable(
         groups: the positions of the groups that the rows can depend on.
         known: the nodes that all rows observe.
     """
-    base = Base.of(net)
     # The mass without evidence needs all of a shield, not just what the rows show of it.
-    shown = known if lower(net, NO_EVIDENCE, ()).normalised else set()
+    shown = known if lower(net, NO_EVIDENCE, (), options).normalised else set()
+    base = Base.of(net)
     wide = [number for number in groups if base.problems[number].volume > SMALL]
     if all(shown >= set(base.groups[number].shield) for number in wide):
         found = _enumerated(base, groups, None in moving, options, task)
@@ -79,7 +79,9 @@ def differentiable(
             return found
     if not moving & grouped(net):
         try:
-            return with_fixed_shields(net, lower(net, NO_EVIDENCE, range(len(net))).graph, options)
+            return with_fixed_shields(
+                net, lower(net, NO_EVIDENCE, range(len(net)), options).graph, options
+            )
         except TooLarge:
             pass
     return ByTracing(net, moving, known, options, task.at_zeros)

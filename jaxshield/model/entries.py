@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.model.network import Network
-from jaxshield.tracing import Array, Packed, Part, Table, constant, is_subnormal, is_traced, join
+from jaxshield.packing import join
+from jaxshield.tracing import Array, Packed, Part, Table, constant, is_subnormal, is_traced
 
 
 class Distributions:

@@ -19,7 +19,8 @@ from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.records import Binding, Mask, ShieldRecord
 from jaxshield.model.variables import Variables
-from jaxshield.tracing import is_traced, unpack
+from jaxshield.packing import unpack
+from jaxshield.tracing import is_traced
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,13 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Factor, Scope, Task
+from jaxshield.packing import stack, unpack
 from jaxshield.shielding.counter import add_counter
 from jaxshield.shielding.gadget import LOG_RANGE, Gadget
 from jaxshield.shielding.groups import components, tied
 from jaxshield.shielding.problem import UNCOMPILED, Problem
 from jaxshield.shielding.rules import Tally
-from jaxshield.tracing import Array, Table, is_traced, stack, unpack
+from jaxshield.tracing import Array, Table, is_traced
 
 _MOST_STATES = 2**14  # Of the shield nodes of a block of several members.
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxshield.engine.types import Factor, Scope
-from jaxshield.tracing import Array, Packed, Part, Table, constant, is_traced, namespace, unstack
+from jaxshield.packing import unstack
+from jaxshield.tracing import Array, Packed, Part, Table, constant, is_traced, namespace
 
 LOG_RANGE = 600.0
 """How far apart, in logarithms, the entries of one float64 table may lie."""

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.errors import TooLarge
+from jaxshield.packing import unstack
 from jaxshield.shielding import exponentials
 from jaxshield.shielding.anti_factor import log_inverse
 from jaxshield.shielding.blocks import Blocks, by_block, split_count
@@ -25,7 +26,7 @@ from jaxshield.shielding.counter import add_counter, add_table_counter
 from jaxshield.shielding.gadget import LOG_RANGE, Form, Gadget, largest, log_of
 from jaxshield.shielding.problem import Problem
 from jaxshield.shielding.room import NoRoom, reserve
-from jaxshield.tracing import Array, constant, is_traced, namespace, unstack
+from jaxshield.tracing import Array, constant, is_traced, namespace
 
 METHOD = "hidden-state"
 

@@ -9,12 +9,13 @@ from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Factor, Rows, Scope
 from jaxshield.errors import TooLarge
+from jaxshield.packing import unpack
 from jaxshield.shielding.blocks import by_block, split_count
 from jaxshield.shielding.counter import add_table_counter
 from jaxshield.shielding.gadget import Gadget
 from jaxshield.shielding.problem import MASS, MOST_STATES, UNCOMPILED, Problem
 from jaxshield.shielding.rules import Tally
-from jaxshield.tracing import Array, constant, is_traced, namespace, unpack
+from jaxshield.tracing import Array, constant, is_traced, namespace
 
 SMALL = 2**12
 """Joint states of the shield nodes, up to which f is simply enumerated."""

@@ -171,7 +171,7 @@ def test_a_traced_code_out_of_range_gives_nan():
     assert found[0, 1, 1] == pytest.approx(0.15) and np.isnan(found[1]).all()
 
 
-@pytest.mark.parametrize("name", sorted(QUERIES.keys() - {"marginals", "joint"}))
+@pytest.mark.parametrize("name", ["mutual_information", "sensitivity"])
 def test_queries_that_need_values_refuse_tracers(name):
     with pytest.raises(js.OptionError, match="cannot run under"):
         jax.jit(QUERIES[name])(APART)

@@ -24,8 +24,9 @@ from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.types import Rows
 from jaxshield.errors import TooLarge
 from jaxshield.modes import default_platform, numpy_rules, own_settings
+from jaxshield.packing import join
 from jaxshield.progress import progress_bar
-from jaxshield.tracing import Array, is_traced, join, namespace
+from jaxshield.tracing import Array, is_traced, namespace
 
 DAMPING = 0.3
 MAX_ITERATIONS = 500

@@ -26,7 +26,8 @@ from jaxshield.engine.runtime.embedding import as_bits, embed
 from jaxshield.engine.runtime.route import TRACED_CALLS, check_work
 from jaxshield.engine.runtime.solver import Solver
 from jaxshield.engine.types import Result, Rows, Scope
-from jaxshield.tracing import constant, is_traced, join
+from jaxshield.packing import join
+from jaxshield.tracing import constant, is_traced
 
 Derivative = tuple[tuple[tuple[int, int], ...], tuple[int, ...]]
 """The arguments of `adjoint`: pairs of an operand and its length, and the results with a seed."""

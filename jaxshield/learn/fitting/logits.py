@@ -20,7 +20,8 @@ from jaxshield.model.fitted_zeros import fitted_zeros, lifted, marked
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.modes import numpy_rules
-from jaxshield.tracing import Array, Packed, Part, is_traced, join, namespace
+from jaxshield.packing import join
+from jaxshield.tracing import Array, Packed, Part, is_traced, namespace
 
 _FITTED_ZERO = 1e-15
 """Stands for a zero that a fit produced: too small to matter, yet within an optimiser's reach."""

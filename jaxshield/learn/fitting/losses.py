@@ -91,7 +91,7 @@ class BuiltInLoss(Loss):
     ) -> None:
         super().__init__(parameters, options)
         net, self.targets, self._counts = parameters.network(start), targets, cache(counts)
-        self.normalised = lower(net, NO_EVIDENCE, ()).normalised
+        self.normalised = lower(net, NO_EVIDENCE, (), options).normalised
         groups = range(len(groups_of(net)))
         self.derive = differentiable(net, parameters.moving, groups, known, options)
 
