@@ -23,7 +23,7 @@ import numpy as np
 
 import jaxshield as js
 from jaxshield.shielding import fitted
-from jaxshield.shielding.base import Base
+from jaxshield.shielding.groups.base import Base
 
 TOLERANCE = 1e-9
 PEER_PROBLEMS = 24

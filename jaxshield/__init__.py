@@ -16,7 +16,6 @@ from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.encoding import encode
 from jaxshield.evidence.likelihood import Likelihood, one_of
 from jaxshield.formats.files import load, load_evidence, save
-from jaxshield.inference.beliefs import Marginals
 from jaxshield.inference.cutset import CutsetMarginals
 from jaxshield.inference.explanation import Explanation, most_probable
 from jaxshield.inference.information import ByRow, mutual_information
@@ -26,11 +25,12 @@ from jaxshield.inference.loopy import LoopyMarginals
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.mass import log_evidence, log_partition
 from jaxshield.inference.planning import Plan, plan
-from jaxshield.inference.sampling import sample
+from jaxshield.inference.results.beliefs import Marginals
+from jaxshield.inference.sampling.exact import sample
+from jaxshield.inference.sampling.weighting import SampledMarginals
 from jaxshield.inference.sensitivity import sensitivity
 from jaxshield.inference.separation import independent
 from jaxshield.inference.side_effects import Gap, SideEffects, side_effects
-from jaxshield.inference.weighting import SampledMarginals
 from jaxshield.interop.pgmpy_models import from_pgmpy, to_pgmpy
 from jaxshield.interop.pyagrum_models import from_pyagrum, to_pyagrum
 from jaxshield.learn.fitting.calibrate import Calibration, calibrate
@@ -52,8 +52,8 @@ from jaxshield.model.node import Node
 from jaxshield.model.noisy import noisy_max, noisy_or
 from jaxshield.optional import MissingPackage
 from jaxshield.plot import plot
-from jaxshield.shielding.account import GroupAccount, Shielded
-from jaxshield.shielding.conditioning import as_constraint, condition
+from jaxshield.shielding.export.account import GroupAccount, Shielded
+from jaxshield.shielding.export.conditioning import as_constraint, condition
 from jaxshield.shielding.methods import shield, shield_many
 
 __version__ = "0.1.0"

@@ -9,7 +9,7 @@ import orjson
 from jaxshield.cli.cells import number_rows, text_cell
 from jaxshield.display import aligned
 from jaxshield.evidence.frames import Column
-from jaxshield.inference.beliefs import Marginals
+from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.model.findings import given_findings
 from jaxshield.model.labels import check_distinct
 

@@ -10,8 +10,8 @@ from jaxshield.cli.output import report
 from jaxshield.cli.plot import check_picture
 from jaxshield.cli.words import given
 from jaxshield.errors import OptionError
-from jaxshield.learn.columns import target_number
-from jaxshield.learn.comparison import MODELS, USUAL_MODELS, Learner
+from jaxshield.learn.structure.columns import target_number
+from jaxshield.learn.structure.comparison import MODELS, USUAL_MODELS, Learner
 
 _WITHOUT_TARGET = ("spanning_tree", "dependency_network", "remove_loops", "hidden_tree")
 

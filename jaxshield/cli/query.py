@@ -19,8 +19,8 @@ from jaxshield.cli.words import LIMITS, given, node_names, read_evidence
 from jaxshield.errors import EvidenceError, ImpossibleEvidence, OptionError
 from jaxshield.evidence.csv_file import read_chunks
 from jaxshield.evidence.frames import Column, Table
-from jaxshield.inference.beliefs import Marginals
 from jaxshield.inference.query import own_nodes
+from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.model.findings import blame_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.variables import Variables

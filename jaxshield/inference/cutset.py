@@ -10,8 +10,8 @@ from jaxshield.engine.loopy.core import core, strip
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.types import Scope
 from jaxshield.errors import TooLarge, listing
-from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.query import Query
+from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.lowering.graphs import Model
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import Result, Rows
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
-from jaxshield.inference.beliefs import Selection
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced, with_column
+from jaxshield.inference.results.beliefs import Selection
 from jaxshield.lowering.graphs import Model
 
 if TYPE_CHECKING:

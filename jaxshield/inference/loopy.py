@@ -14,13 +14,13 @@ from jaxshield.engine.graph import FactorGraph, scale_to_one
 from jaxshield.engine.loopy.messages import Beliefs, Schedule, propagate
 from jaxshield.engine.types import NO_EVIDENCE, Factor, Result
 from jaxshield.errors import OptionError, ShieldError
-from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.query import Query, total_mass
+from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.labels import plain
 from jaxshield.model.network import Network
-from jaxshield.shielding.base import Base
-from jaxshield.shielding.problem import Problem, log_table
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.problem import Problem, log_table
 from jaxshield.text import tell
 from jaxshield.tracing import Array, is_traced, namespace
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxshield.errors import check_choice
-from jaxshield.inference.beliefs import Marginals, Selection
 from jaxshield.inference.cutset import cutset_marginals
 from jaxshield.inference.loopy import loopy_marginals
 from jaxshield.inference.query import Query, check_model
+from jaxshield.inference.results.beliefs import Marginals, Selection
+from jaxshield.inference.sampling.weighting import sampled_marginals
 from jaxshield.inference.shortcut import Shortcut
-from jaxshield.inference.weighting import sampled_marginals
 from jaxshield.lowering.graphs import Model
 
 _OTHER_METHODS: dict[str, Callable[..., Marginals]] = {

@@ -7,8 +7,8 @@ from jaxshield.display import MOST_ITEMS, Sheet, more, some
 from jaxshield.engine.plan.memory import peak_bytes
 from jaxshield.engine.plan.tree import Tree
 from jaxshield.engine.solve import explain
-from jaxshield.inference.beliefs import Selection
 from jaxshield.inference.query import Query, check_model
+from jaxshield.inference.results.beliefs import Selection
 from jaxshield.lowering.graphs import Model
 
 

@@ -16,7 +16,7 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.progress import progress_bar
-from jaxshield.shielding.groups import groups_of
+from jaxshield.shielding.groups.membership import groups_of
 
 _DERIVATIVES = Task("derivatives", at_zeros=True, skip_barren=True)
 _DIFFERENCE = np.array([1.0, -1.0])

@@ -6,7 +6,7 @@ from typing import Any
 from jaxshield.inference.query import check_model
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network
-from jaxshield.shielding.groups import groups_of
+from jaxshield.shielding.groups.membership import groups_of
 
 
 def independent(net: Model, a: Any, b: Any, given: Any = ()) -> bool:

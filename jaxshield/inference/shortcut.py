@@ -11,7 +11,7 @@ from jaxshield.inference.query import Query
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network
 from jaxshield.modes import forked
-from jaxshield.shielding.shields import Shields
+from jaxshield.shielding.exact.shields import Shields
 
 
 def _holds_for_any_evidence(model: Model, task: Task) -> bool:

@@ -14,9 +14,9 @@ from jaxshield.inference.query import own_nodes
 from jaxshield.model.findings import given_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
-from jaxshield.shielding.conditioning import condition
-from jaxshield.shielding.export import network_of
-from jaxshield.shielding.shields import Shields
+from jaxshield.shielding.exact.shields import Shields
+from jaxshield.shielding.export.conditioning import condition
+from jaxshield.shielding.export.nodes import network_of
 from jaxshield.tracing import is_traced
 
 

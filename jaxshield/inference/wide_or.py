@@ -13,12 +13,12 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.types import Factor, Result, Rows
 from jaxshield.errors import TooLarge
-from jaxshield.inference.forward import NoisyStep
+from jaxshield.inference.sampling.forward import NoisyStep
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.shielding.base import Base
-from jaxshield.shielding.gadget import log_of
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.gadget import log_of
 
 Maximise = Callable[[FactorGraph, Rows, Collection[int]], Result]
 """Takes a graph, rows, and the variables that have one state in each row."""

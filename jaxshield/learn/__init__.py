@@ -1,13 +1,13 @@
 """Learning structure from data: the names of `jaxshield.learn`."""
 
-from jaxshield.learn.columns import read_cases
-from jaxshield.learn.comparison import Comparison, Score, compare
-from jaxshield.learn.hidden import add_hidden, merge_hidden
-from jaxshield.learn.loops import remove_loops
-from jaxshield.learn.measures import Dependence, dependence
-from jaxshield.learn.revision import Revision, Step
-from jaxshield.learn.selection import select_nodes
-from jaxshield.learn.structures import (
+from jaxshield.learn.structure.columns import read_cases
+from jaxshield.learn.structure.comparison import Comparison, Score, compare
+from jaxshield.learn.structure.hidden import add_hidden, merge_hidden
+from jaxshield.learn.structure.loops import remove_loops
+from jaxshield.learn.structure.measures import Dependence, dependence
+from jaxshield.learn.structure.revision import Revision, Step
+from jaxshield.learn.structure.selection import select_nodes
+from jaxshield.learn.structure.structures import (
     dependency_network,
     naive_bayes,
     spanning_tree,

@@ -22,12 +22,12 @@ from jaxshield.model.constraints import Constraint
 from jaxshield.model.entries import Block, blocks_of, entries_of
 from jaxshield.model.network import Network
 from jaxshield.modes import own_settings
-from jaxshield.shielding.base import Base
-from jaxshield.shielding.gadget import LOG_RANGE
-from jaxshield.shielding.groups import groups_of
-from jaxshield.shielding.problem import all_states
-from jaxshield.shielding.shields import Shields
-from jaxshield.shielding.zeros import SMALL
+from jaxshield.shielding.exact.shields import Shields
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.gadget import LOG_RANGE
+from jaxshield.shielding.groups.membership import groups_of
+from jaxshield.shielding.groups.problem import all_states
+from jaxshield.shielding.groups.zeros import SMALL
 from jaxshield.tracing import Array, Packed, Part
 
 DERIVATIVES = Task("derivatives")

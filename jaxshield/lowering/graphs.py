@@ -11,9 +11,9 @@ from jaxshield.engine.types import Factor, Result, RowFactors, Rows, Task
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.modes import numpy_rules
-from jaxshield.shielding.base import Base
-from jaxshield.shielding.room import room
-from jaxshield.shielding.shields import Shields
+from jaxshield.shielding.exact.shields import Shields
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.room import room
 from jaxshield.tracing import is_traced
 
 Model = Network | MarkovNetwork

@@ -12,7 +12,7 @@ from jaxshield.errors import ModelError, TooLarge
 from jaxshield.inference.side_effects import SideEffects
 from jaxshield.learn.fitting.calibrate import Calibration
 from jaxshield.learn.fitting.result import Fit
-from jaxshield.learn.measures import Dependence
+from jaxshield.learn.structure.measures import Dependence
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.variables import Variables

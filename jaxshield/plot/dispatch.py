@@ -5,11 +5,11 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from jaxshield.errors import ModelError, OptionError, check_whole
-from jaxshield.inference.beliefs import Marginals
+from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.inference.side_effects import SideEffects
 from jaxshield.learn.fitting.calibrate import Calibration
 from jaxshield.learn.fitting.result import Fit
-from jaxshield.learn.measures import Dependence
+from jaxshield.learn.structure.measures import Dependence
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.optional import need

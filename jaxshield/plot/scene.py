@@ -10,14 +10,14 @@ from jaxshield.display import clip
 from jaxshield.errors import EvidenceError, ModelError, OptionError, TooLarge
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
-from jaxshield.inference.beliefs import Marginals
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.query import refuse_traced
+from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.inference.rows import rows_of
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.constraints import AnyConstraint, Comparison, Count
 from jaxshield.model.network import Network
-from jaxshield.shielding.conditioning import condition
+from jaxshield.shielding.export.conditioning import condition
 
 MOST_NODES, MOST_LINKS = 1500, 10_000
 MOST_DETAILED = 80

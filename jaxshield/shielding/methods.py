@@ -17,18 +17,18 @@ from jaxshield.errors import (
 )
 from jaxshield.model.network import Network
 from jaxshield.model.records import ShieldRecord
-from jaxshield.shielding.account import Shielded
-from jaxshield.shielding.anti_factor import anti_factor
-from jaxshield.shielding.anti_nodes import anti_nodes
-from jaxshield.shielding.base import Base
-from jaxshield.shielding.choice import cheapest_form, no_exact_form
-from jaxshield.shielding.export import network_of
-from jaxshield.shielding.gadget import LOG_RANGE, Form
-from jaxshield.shielding.hidden_state import closed_form, count_form
-from jaxshield.shielding.problem import MOST_STATES, Problem, enumerate_together
-from jaxshield.shielding.room import room
-from jaxshield.shielding.sequential import chain, clique
-from jaxshield.shielding.shields import Shields
+from jaxshield.shielding.exact.anti_factor import anti_factor
+from jaxshield.shielding.exact.anti_nodes import anti_nodes
+from jaxshield.shielding.exact.choice import cheapest_form, no_exact_form
+from jaxshield.shielding.exact.hidden_state import closed_form, count_form
+from jaxshield.shielding.exact.sequential import chain, clique
+from jaxshield.shielding.exact.shields import Shields
+from jaxshield.shielding.export.account import Shielded
+from jaxshield.shielding.export.nodes import network_of
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.gadget import LOG_RANGE, Form
+from jaxshield.shielding.groups.problem import MOST_STATES, Problem, enumerate_together
+from jaxshield.shielding.groups.room import room
 
 METHODS = ("auto", "anti-factor", "anti-network", "hidden-state", "clique", "chain", "anti-nodes")
 EXACT = 1e-9

@@ -8,7 +8,7 @@ import pytest
 
 import jaxshield as js
 from jaxshield.cli import jaxshield_cli
-from jaxshield.learn.comparison import MODELS
+from jaxshield.learn.structure.comparison import MODELS
 from jaxshield.shielding.methods import METHODS
 
 TEACHING = ["T_A", "T_B", "T_C"]

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chi2
 
 import jaxshield as js
-from jaxshield.inference import group_step
-from jaxshield.inference.dice import Dice
+from jaxshield.inference.sampling import group_step
+from jaxshield.inference.sampling.dice import Dice
 from tests import oracle
 from tests.inference.models import MODELS, binary, each, grid, model, possible_case, wide_group
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxshield as js
-from jaxshield.learn.comparison import MODELS, Learner
+from jaxshield.learn.structure.comparison import MODELS, Learner
 from tests.learn.planted import hidden_cause, with_blanks
 
 

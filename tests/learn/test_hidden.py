@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.learn.study import Study
+from jaxshield.learn.structure.study import Study
 from tests import oracle
 from tests.inference.test_loopy import diamond
 from tests.learn.planted import arcs, hidden_cause, singly_connected, with_blanks

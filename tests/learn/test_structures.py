@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import chi2_contingency, entropy
 
 import jaxshield as js
-from jaxshield.learn import measures
+from jaxshield.learn.structure import measures
 from tests import oracle
 from tests.learn.planted import arcs, hidden_cause, noisy, singly_connected, with_blanks
 

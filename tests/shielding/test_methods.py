@@ -9,8 +9,8 @@ import pytest
 import jaxshield as js
 from jaxshield.engine.solve import solve
 from jaxshield.inference import query
-from jaxshield.shielding.base import Base
-from jaxshield.shielding.hidden_state import closed_form
+from jaxshield.shielding.exact.hidden_state import closed_form
+from jaxshield.shielding.groups.base import Base
 from tests import oracle
 from tests.shielding.models import (
     assert_agrees,

@@ -7,8 +7,9 @@ from scipy.sparse.csgraph import connected_components
 
 import jaxshield as js
 from jaxshield.engine.solve import solve
-from jaxshield.shielding import choice, problem, shields, zeros
-from jaxshield.shielding.groups import components, groups_of
+from jaxshield.shielding.exact import choice, shields
+from jaxshield.shielding.groups import problem, zeros
+from jaxshield.shielding.groups.membership import components, groups_of
 from tests import oracle
 from tests.shielding.models import (
     assert_agrees,

@@ -5,7 +5,7 @@ import pytest
 
 import jaxshield as js
 from benchmarks.wide import KINDS, formula
-from jaxshield.shielding import exponentials
+from jaxshield.shielding.exact import exponentials
 from tests import oracle
 from tests.shielding.models import (
     YES_NO,

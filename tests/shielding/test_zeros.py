@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.shielding.base import Base
+from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.methods import METHODS
 from tests.shielding.models import assert_agrees, between, binary, effects, rare, star
 

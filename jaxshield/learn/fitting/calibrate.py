@@ -25,7 +25,7 @@ from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
-from jaxshield.shielding.gadget import log_of
+from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.text import tell
 
 _ROUNDS = 40

@@ -22,7 +22,7 @@ from jaxshield.lowering.gradients import OnEngine, arrays_of, differentiable, wi
 from jaxshield.lowering.graphs import lower, solve_model
 from jaxshield.model.network import Network
 from jaxshield.modes import own_settings
-from jaxshield.shielding.groups import groups_of
+from jaxshield.shielding.groups.membership import groups_of
 from jaxshield.tracing import Array
 
 

@@ -14,7 +14,7 @@ from jaxshield.lowering.gradients import grouped
 from jaxshield.model.findings import blame_findings
 from jaxshield.model.network import reach
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.shielding.groups import groups_of, tied
+from jaxshield.shielding.groups.membership import groups_of, tied
 
 
 class Problem:

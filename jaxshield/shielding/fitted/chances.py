@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxshield.engine.types import Factor
 from jaxshield.errors import TooLarge
-from jaxshield.shielding.blocks import by_block, split_count
-from jaxshield.shielding.problem import Problem
-from jaxshield.shielding.rules import Tally
+from jaxshield.shielding.groups.blocks import by_block, split_count
+from jaxshield.shielding.groups.problem import Problem
+from jaxshield.shielding.groups.rules import Tally
 from jaxshield.tracing import Array
 
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxshield.engine.types import Scope
 from jaxshield.errors import ShieldError, TooLarge
-from jaxshield.shielding.anti_factor import log_inverse
+from jaxshield.shielding.exact.anti_factor import log_inverse
 from jaxshield.shielding.fitted.clones import Clones, Layout, copying, least_sizes, widenings
 from jaxshield.shielding.fitted.search import MOST_WORK, Search, fit_batch, work
-from jaxshield.shielding.gadget import LOG_RANGE, Form, Gadget
-from jaxshield.shielding.problem import Problem
+from jaxshield.shielding.groups.gadget import LOG_RANGE, Form, Gadget
+from jaxshield.shielding.groups.problem import Problem
 
 _MOST_COPIED = 2**12
 """The most states of a clone that copies its parents. Its table has the square of that."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from jaxshield.shielding.base import Base
 from jaxshield.shielding.fitted.cloned import cloned_forms
 from jaxshield.shielding.fitted.mixture import MOST_LISTED, listing_form, mixture_form
 from jaxshield.shielding.fitted.samples import MOST_ENUMERATED, Sampler
 from jaxshield.shielding.fitted.search import Search
 from jaxshield.shielding.fitted.tally import tally_form
-from jaxshield.shielding.gadget import Form
-from jaxshield.shielding.problem import MOST_STATES, Problem
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.gadget import Form
+from jaxshield.shielding.groups.problem import MOST_STATES, Problem
 
 _FINEST = 1e-7
 """Below this tolerance, the compact forms of a count are tried only where no exact one fits."""

@@ -8,12 +8,12 @@ saddle-point approximation of 1/f is made of.
 import numpy as np
 
 from jaxshield.errors import TooLarge
-from jaxshield.shielding.anti_factor import log_inverse
+from jaxshield.shielding.exact.anti_factor import log_inverse
 from jaxshield.shielding.fitted.projection import MOST_PARAMETERS, Fit, project, refine
 from jaxshield.shielding.fitted.samples import Sampler, Samples
-from jaxshield.shielding.gadget import Form, Gadget
-from jaxshield.shielding.problem import Problem, all_states
-from jaxshield.shielding.rules import Tally
+from jaxshield.shielding.groups.gadget import Form, Gadget
+from jaxshield.shielding.groups.problem import Problem, all_states
+from jaxshield.shielding.groups.rules import Tally
 
 MOST_LISTED = 2**16
 """The most joint states of shield nodes that a hidden state lists one by one."""

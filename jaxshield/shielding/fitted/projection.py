@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxshield.modes import own_settings
 from jaxshield.shielding.fitted.kernels import run
-from jaxshield.shielding.gadget import largest, log_of
+from jaxshield.shielding.groups.gadget import largest, log_of
 from jaxshield.tracing import Array
 
 MOST_PARAMETERS = 128

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxshield.engine.types import Factor, Scope
 from jaxshield.errors import ShieldError
-from jaxshield.shielding.base import Base
 from jaxshield.shielding.fitted.chances import chances_on, log_counts
 from jaxshield.shielding.fitted.kernels import run
-from jaxshield.shielding.gadget import Form
-from jaxshield.shielding.problem import Problem, all_states
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.gadget import Form
+from jaxshield.shielding.groups.problem import Problem, all_states
 
 MOST_ENUMERATED = 2**12
 """Up to this many shield states, a draw is all of them."""

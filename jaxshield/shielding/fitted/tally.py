@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshield.shielding.counter import add_counter
 from jaxshield.shielding.fitted.chances import log_counts
 from jaxshield.shielding.fitted.kernels import run
 from jaxshield.shielding.fitted.projection import Fit, project, refine
 from jaxshield.shielding.fitted.samples import Sampler, Samples
-from jaxshield.shielding.gadget import Form, Gadget
+from jaxshield.shielding.groups.counter import add_counter
+from jaxshield.shielding.groups.gadget import Form, Gadget
 from jaxshield.tracing import Array
 
 _MEAN_COUNTS = (0.1, 0.2, 0.35, 0.6)

@@ -1,0 +1,153 @@
+"""Exact samples from a model, given any evidence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxshield.engine.runtime.machine import this_machine
+from jaxshield.engine.runtime.slicing import row_seeds
+from jaxshield.engine.types import Task
+from jaxshield.errors import OptionError, TooLarge
+from jaxshield.evidence.cases import BLANK, Cases
+from jaxshield.evidence.columns import code_type
+from jaxshield.inference.query import Query, check_model, own_nodes
+from jaxshield.inference.sampling.batch import Batch, Step, blocks_of, check_count, generator
+from jaxshield.inference.sampling.forward import steps_of
+from jaxshield.inference.sampling.traced import traced_samples
+from jaxshield.lowering.graphs import Model
+from jaxshield.model.network import Network
+from jaxshield.progress import progress_bar
+from jaxshield.shielding.groups.membership import groups_of
+from jaxshield.tracing import Array, is_traced, namespace
+
+_SECONDS_A_DRAW = 5e-9
+
+
+def sample(
+    net: Model,
+    n: int,
+    evidence: Any = None,
+    *,
+    seed: "int | jax.Array" = 0,
+    impossible: str = "error",
+    **options: Any,
+) -> Cases:
+    """`n` independent, exact samples of all nodes but the helpers, given the evidence.
+
+    Only the ancestors of evidence and findings need exact inference. The other nodes are drawn
+    from their own tables, in a network of any size. Works under `jax.jit` and `vmap`.
+
+    Args:
+        n: the number of samples. A table of evidence gets `n` for each of its rows, row by row.
+        seed: a whole number or a JAX key. The same call with the same seed gives the same samples.
+            Other options, or tracing, can give others from the same distribution.
+        impossible: "error" raises `ImpossibleEvidence`; "nan" leaves those rows' samples blank.
+
+    The other arguments are those of `marginals`.
+    """
+    model, n, words = check_model(net), check_count("n", n), _seed_words(seed)
+    own = own_nodes(model)
+    query = Query(model, evidence, None, options)
+    names, index = (
+        [model.names[v] for v in own],
+        None if query.index is None else query.index.repeat(n),
+    )
+    if model.traced or query.rows.traced or is_traced(words):
+        codes = traced_samples(query, n, words, _restricted(model))[:, np.array(own, int)]
+        return Cases(names, codes, model.variables, index=index)
+    query.lower(_restricted(model))
+    seed = (
+        int(words[0]) << 32 | int(words[1])
+        if isinstance(seed, jax.Array | np.ndarray)
+        else int(seed)
+    )
+    count, kind = n * query.rows.length, code_type(model.variables.sizes)
+    if (needed := count * len(model.names) * kind.itemsize) > this_machine().free:
+        raise TooLarge(
+            f"{count} samples take {needed:.3g} bytes, more than is free. "
+            "Draw fewer at a time, with a new seed for each call."
+        )
+    states = np.zeros((len(model.names), count), kind)
+    core, steps = _split(query)
+    refused = _draw_core(query, core, states, seed, impossible)
+    if len(refused) == query.rows.length:
+        steps = []
+    random, seconds = generator(seed), _SECONDS_A_DRAW * count * len(steps)
+    with progress_bar(count, query.options.progress, seconds, "sample") as advance:
+        for block in blocks_of(count, len(states)):
+            batch = Batch(states[:, block], random, query.options)
+            for step in steps:
+                step.draw(batch)
+            advance(len(batch))
+    for row in refused:
+        states[:, row * n : (row + 1) * n] = BLANK
+    if len(own) < len(states):
+        states = states[list(own)]
+    return Cases(names, states.T, model.variables, index=index)
+
+
+def _seed_words(seed: Any) -> Array:
+    """A JAX key or a whole number, traced or not, as two 32-bit words."""
+    if not isinstance(seed, jax.Array | np.ndarray):
+        return np.array(divmod(check_count("seed", seed) % 2**64, 2**32), np.uint32)
+    words = (
+        jax.random.key_data(seed)
+        if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
+        else seed
+    )
+    if words.dtype.kind not in "iu" or words.shape not in ((), (2,), (4,)):
+        raise OptionError(
+            f"seed must be a whole number or one JAX key, but is {seed.dtype} of shape "
+            f"{seed.shape}. For several keys, use jax.vmap."
+        )
+    xp = namespace(words)
+    words = xp.asarray(words).astype(np.uint32)
+    return xp.stack([0 * words, words]) if not words.ndim else words[-2:]
+
+
+def _restricted(model: Model) -> list[int]:
+    """The nodes of which the model itself may rule out states, against their own tables."""
+    if not isinstance(model, Network):
+        return list(range(len(model.names)))
+    groups = groups_of(model) if model.unsatisfiable == "exclude" else ()
+    return [*model.variables.select(model.findings), *(n for g in groups for n in g.shield)]
+
+
+def _split(query: Query) -> tuple[list[int], list[Step]]:
+    """The nodes that evidence bears on from below, and the steps that draw the others."""
+    model, rows = query.model, query.rows
+    core = set(np.compress((rows.codes >= 0).any(axis=0), rows.columns).tolist())
+    core.update(_restricted(model), *rows.soft_scopes)
+    if len(core) == len(model.names):
+        return sorted(core), []
+    free = []
+    for step in reversed(steps_of(model)):
+        if core.isdisjoint(step.nodes):
+            free.append(step)
+        else:
+            core.update(step.nodes, step.parents)
+    return sorted(core), free[::-1]
+
+
+def _draw_core(
+    query: Query, core: list[int], states: np.ndarray, seed: int, impossible: str
+) -> Sequence[int]:
+    """Fill in `states[core]` by exact inference. Returns the impossible rows."""
+    length = query.rows.length
+    if not core or not length:
+        return query.impossible_rows(np.zeros(length), impossible)
+    n = states.shape[1] // length
+    seeds = row_seeds(np.random.default_rng(seed), length)
+    query.rows = query.rows._replace(seeds=seeds, draws=max(n, 1))
+    log_mass, values = query.run(Task("sample", tuple([(node,) for node in core])))
+    refused = query.impossible_rows(log_mass, impossible)
+    for node, drawn in zip(core, values.reshape(len(core), -1, length), strict=True):
+        states[node].reshape(length, n)[:] = drawn[:n].T
+    if len(refused):
+        # The later steps need possible states to go on from. These rows are blanked in the end.
+        possible = int(log_mass.argmax())
+        by_row = states.reshape(len(states), length, n)
+        by_row[:, refused] = by_row[:, [possible]]
+    return refused

@@ -1,0 +1,195 @@
+"""Marginals estimated by likelihood weighting, for models beyond exact inference."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxshield.engine.options import Options
+from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, Rows
+from jaxshield.errors import TooLarge, check_choice, listing
+from jaxshield.evidence.columns import code_type
+from jaxshield.inference.query import Query, refuse_traced
+from jaxshield.inference.results.beliefs import Marginals, Selection
+from jaxshield.inference.sampling.batch import Batch, Likelihoods, blocks_of, check_count, generator
+from jaxshield.inference.sampling.forward import steps_of
+from jaxshield.lowering.graphs import Model, lower
+from jaxshield.model.network import Network
+from jaxshield.progress import progress_bar
+from jaxshield.shielding.groups.gadget import log_of
+from jaxshield.shielding.groups.room import room
+from jaxshield.text import tell
+
+_FEW_SAMPLES = 50
+
+
+@jax.tree_util.register_pytree_node_class
+class SampledMarginals(Marginals):
+    """Marginals and log evidence that were estimated from weighted samples.
+
+    Attributes:
+        stderr: the standard error of each probability, indexed like the marginals themselves.
+        effective_samples: how many unweighted samples these are worth, for each case. Where it is
+            small, the standard errors are rough too.
+    """
+
+    def __init__(
+        self, selection: Selection, packed: Any, log_evidence: Any, stderr: Any, effective: Any
+    ) -> None:
+        super().__init__(selection, packed, log_evidence, exact=False)
+        self.stderr = Marginals(selection, stderr, None, exact=False)
+        self.effective_samples = effective
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        leaves = self.packed, self.log_evidence, self.stderr.packed, self.effective_samples
+        return leaves, self.selection
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "SampledMarginals":
+        return cls(static, *leaves)
+
+    def facts(self) -> dict[str, Any]:
+        least = np.min(self.effective_samples, initial=np.inf)
+        return {**super().facts(), "effective samples": f"{least:.0f}"}
+
+
+def sampled_marginals(
+    model: Model,
+    evidence: Any,
+    selection: Selection,
+    impossible: str,
+    *,
+    samples: int = 50_000,
+    seed: int = 0,
+    **options: Any,
+) -> SampledMarginals:
+    """`marginals(method="sampling")`. Each row of evidence gets `samples` of its own."""
+    samples, seed = check_count("samples", samples, least=1), check_count("seed", seed)
+    check_choice("impossible", impossible, ("error", "nan"))
+    query = Query(model, evidence, None, options)
+    rows, settings = query.rows, query.options
+    refuse_traced('method="sampling"', model, rows)
+    with suppress(TooLarge):
+        lower(model, NO_EVIDENCE, ())  # For its checks of the tables and the constraints.
+    quiet, count = replace(settings, progress=False, distributed=False), rows.length
+
+    def weigh(rows: Rows, row: int, nodes: Sequence[int]) -> Estimate:
+        logs = _log_likelihoods(model, rows, row)
+        return _weigh(model, logs, nodes, samples, generator(seed, row), quiet)
+
+    entries = sum(model.variables.sizes[node] for node in selection.numbers)
+    packed, stderr = np.empty((2, count, entries), settings.dtype)
+    log_mass, effective = np.empty((2, count))
+    with progress_bar(count, settings.progress, 2e-8 * count * samples * len(model.names)) as step:
+        for row in range(count):
+            packed[row], stderr[row], log_mass[row], effective[row] = weigh(
+                rows, row, selection.numbers
+            )
+            step(1)
+    whole = isinstance(model, Network) and not model.findings and model.unsatisfiable == "error"
+    log_total = 0.0 if whole else weigh(NO_EVIDENCE, 0, ()).log_mass
+    with np.errstate(invalid="ignore"):
+        log_evidence = log_mass - log_total
+    if len(missed := np.flatnonzero(~np.isfinite(log_evidence))):
+        packed[missed], log_evidence[missed] = _settle(query, missed, selection, impossible)
+        stderr[missed] = 0 * packed[missed]
+    if len(few := np.flatnonzero((effective > 0) & (effective < min(_FEW_SAMPLES, samples / 10)))):
+        tell(
+            f"The samples of {len(few)} of {count} cases are worth fewer than {_FEW_SAMPLES} "
+            "unweighted ones, so their estimates and standard errors are rough. Raise samples=."
+        )
+    parts = packed, log_evidence, stderr, effective
+    return SampledMarginals(selection.for_rows(query.index), *map(query.unbatch, parts))
+
+
+def _settle(
+    query: Query, missed: np.ndarray, selection: Selection, impossible: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Exact answers for the rows that no sample fits: sampling cannot tell rare from impossible."""
+    try:
+        query.lower(selection.numbers)
+        found, values = solve(query.graph, query.rows.take(missed), selection.task, query.options)
+        log_total = query.log_total
+    except TooLarge as error:
+        raise TooLarge(
+            f"No sample fits the evidence (rows counted from 0: {listing(missed.tolist())}). "
+            "It is very rare or impossible, and the model is too large to tell which exactly. "
+            'Raise samples=, or try method="loopy".'
+        ) from error
+    log_mass = np.zeros(query.rows.length)
+    log_mass[missed] = found
+    query.impossible_rows(log_mass, impossible)
+    return np.where(found > -np.inf, values, np.nan).T, found - log_total
+
+
+class Estimate(NamedTuple):
+    """What the samples of one case say. With no sample of any weight, all of it is NaN or 0."""
+
+    marginals: np.ndarray
+    stderr: np.ndarray
+    log_mass: float
+    effective_samples: float
+
+
+def _log_likelihoods(model: Model, rows: Rows, row: int) -> Likelihoods:
+    """One row of evidence and the model's findings, as a log weight for each state of each node."""
+    variables = model.variables
+    seen = {
+        node: np.asarray(weights if log else log_of(weights))
+        for scopes, table, log in rows.soft
+        for (node,), weights in zip(scopes, table[row], strict=True)
+    }
+    cells = zip(rows.columns, rows.codes[row].tolist(), strict=True)
+    hard = [(node, code) for node, code in cells if code >= 0]
+    for name, label in model.findings.items() if isinstance(model, Network) else ():
+        hard.append((number := variables.numbers[name], variables.code(number, label)))
+    for node, code in hard:
+        observed = np.arange(variables.sizes[node]) == code
+        seen[node] = np.where(observed, seen.get(node, 0.0), -np.inf)
+    return seen
+
+
+def _weigh(
+    model: Model,
+    seen: Likelihoods,
+    nodes: Sequence[int],
+    samples: int,
+    random: np.random.Generator,
+    options: Options,
+) -> Estimate:
+    """The marginals of `nodes`, end to end, from so many weighted samples."""
+    sizes = model.variables.sizes
+    lengths = [sizes[node] for node in nodes]
+    # The weights and their squares, summed for each state and last over all, relative to `top`.
+    sums, top = np.zeros((2, sum(lengths) + 1)), -math.inf
+    with room(options.memory_limit):
+        steps = steps_of(model)
+    for block in blocks_of(samples, len(sizes)):
+        states = np.zeros((len(sizes), block.stop - block.start), code_type(sizes))
+        batch = Batch(states, random, options, seen)
+        for step in steps:
+            step.draw(batch)
+        logs = batch.log_weights
+        if (highest := max(top, logs.max())) == -math.inf:
+            continue
+        sums *= np.exp([[top - highest], [2 * (top - highest)]])
+        top, weights = highest, np.exp(logs - highest)
+        for total, terms in zip(sums, (weights, weights**2), strict=True):
+            counts = [np.bincount(states[node], terms, sizes[node]) for node in nodes]
+            total += np.concatenate([*counts, [terms.sum()]])
+    if top == -math.inf:
+        return Estimate(sums[0, :-1] + np.nan, sums[0, :-1] + np.nan, top, 0.0)
+    mass, squares = sums[:, -1]
+    shares, own = (sums[0, :-1] / mass).clip(max=1), sums[1, :-1]
+    spread = own * (1 - shares) ** 2 + (squares - own).clip(min=0) * shares**2
+    effective = mass**2 / squares
+    # A state that no sample took is not known to be impossible, so it gets one sample's worth.
+    stderr = np.sqrt(spread / mass**2 + effective**-2)
+    certain = np.repeat([np.isfinite(seen.get(node, ())).sum() == 1 for node in nodes], lengths)
+    shares, stderr = np.where(certain, shares.round(), shares), np.where(certain, 0, stderr)
+    return Estimate(shares, stderr, top + math.log(mass / samples), effective)

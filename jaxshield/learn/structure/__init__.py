@@ -1,0 +1,1 @@
+"""Learning a network's arcs and hidden nodes from a table."""

@@ -1,0 +1,76 @@
+"""Choosing the cheapest exact shield for a group."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from jaxshield.engine.plan.tree import find_tree
+from jaxshield.engine.types import Scope
+from jaxshield.errors import TooLarge
+from jaxshield.shielding.exact.anti_factor import anti_factor
+from jaxshield.shielding.exact.hidden_state import closed_form, count_form
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.gadget import Form, Gadget
+from jaxshield.shielding.groups.problem import MOST_STATES, Problem
+
+_TRIVIAL = 2**9  # No mixture is cheaper than an anti-factor of this many entries.
+_MODEST = 2**16
+
+Shapes = tuple[tuple[int, ...], tuple[Scope, ...]]
+
+
+def cheapest_form(base: Base, problem: Problem, stable: bool = False) -> Form | None:
+    """The exact form of least plan cost, or None if there is none.
+
+    Args:
+        stable: prefer shapes that other values of the tables would give too.
+    """
+    if problem.volume <= _TRIVIAL:
+        return anti_factor(problem)
+    form = closed_form(problem, stable)
+    if form is None and not (stable and problem.volume <= _MODEST):
+        form = count_form(problem)
+    if problem.volume > MOST_STATES:
+        return form
+    # A traced f takes a pass over the group for each of its entries.
+    if form is None or not problem.traced:
+        own = [problem.constraint]
+        table = _shapes(base, problem, own, [tuple(range(problem.inputs))])
+        if form is None or _cost(table) <= _cost(_shapes(base, problem, [*own, form.gadget])):
+            return anti_factor(problem)
+    return form
+
+
+def no_exact_form(problem: Problem) -> str:
+    """The message for a group that `cheapest_form` has nothing for."""
+    fitted = (
+        'accept an approximation, with shield(net, "hidden-state", tolerance=0.1).network; '
+        if problem.tally is not None and problem.independent
+        else ""
+    )
+    return (
+        f"No exact shield fits {problem}: it has no closed form, and its {problem.inputs} shield "
+        f"nodes have more than {MOST_STATES} joint states. Observe the shield nodes in every row; "
+        f'{fitted}use marginals(method="sampling"); or allow the side effect, with condition(net).'
+    )
+
+
+def _shapes(
+    base: Base, problem: Problem, gadgets: Iterable[Gadget], more: Sequence[Scope] = ()
+) -> Shapes:
+    """The sizes and scopes of a group and its ancestors, with gadgets and `more` scopes."""
+    placed = [(problem, gadget) for gadget in gadgets]
+    sizes, factors, place = base.part(base.above(problem.numbers), placed)
+    scopes = [tuple([place[problem.numbers[v]] for v in scope]) for scope in more]
+    return tuple(sizes), (*[factor.scope for factor in factors], *scopes)
+
+
+def plan_cost(shapes: Shapes) -> float:
+    """Multiply-adds to sum out all the variables."""
+    try:
+        return find_tree(shapes[1], shapes[0]).cost
+    except TooLarge:
+        return math.inf
+
+
+_cost = lru_cache(maxsize=256)(plan_cost)

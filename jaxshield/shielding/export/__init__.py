@@ -1,0 +1,1 @@
+"""Shields and constraints as nodes of an ordinary network."""

@@ -1,0 +1,1 @@
+"""The nodes that constraints tie together, and the problem that each such group poses."""

@@ -1,0 +1,90 @@
+"""Whether a state under which a constraint cannot hold has a probability above 0."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, Task
+from jaxshield.errors import ShieldError
+from jaxshield.shielding.groups.base import Base
+from jaxshield.shielding.groups.problem import MASS, UNCOMPILED, Problem
+from jaxshield.shielding.groups.zeros import Obstacle, moving_nodes
+from jaxshield.tracing import Array, is_traced, namespace
+
+_NEARBY = 32
+_MOST_NAMED = 40
+
+
+def ruled_out_nearby(base: Base, problem: Problem, obstacle: Obstacle) -> bool:
+    """Whether the nearest ancestors show that an obstacle cannot occur. False under tracing.
+
+    They mostly do if anything does, which spares each group a pass over the whole network.
+    """
+    if base.net.traced:
+        return False
+    parents, nodes = base.plain.structure.parents, list(problem.numbers[: problem.inputs])
+    near = set(nodes)
+    for node in nodes:
+        if len(near) < problem.inputs + _NEARBY:
+            nodes += (more := sorted({*parents[node], *base.fellows(node)} - near))
+            near.update(more)
+    return bool(_log_mass(_graph(base, problem, obstacle, near)[0]) == -np.inf)
+
+
+def refuse(base: Base, problem: Problem, obstacle: Obstacle) -> Array:
+    """Raise `ShieldError` if an obstacle can occur, given the findings that are not below it.
+
+    Returns 0, or under tracing NaN in place of the error.
+    """
+    below = base.below(problem.numbers[problem.inputs :]) if base.fixed else set()
+    nodes = base.above([*problem.numbers[: problem.inputs], *base.fixed.keys() - below])
+    graph, place = _graph(base, problem, obstacle, nodes)
+    log_mass = _log_mass(graph)
+    if not is_traced(log_mass) and log_mass != -np.inf:
+        raise ShieldError(
+            f"No shield exists for {problem}: it cannot hold{_witness(base, problem, graph, place)}"
+            ". Change the tables or the constraint, or build the network with "
+            'unsatisfiable="exclude" to rule out such states of the parents.'
+        )
+    return namespace(log_mass).where(log_mass == -np.inf, 0.0, np.nan) if graph.traced else 0.0
+
+
+def _log_mass(graph: FactorGraph) -> Array:
+    return solve(graph, NO_EVIDENCE, MASS, UNCOMPILED).log_mass[0]
+
+
+def _graph(
+    base: Base, problem: Problem, obstacle: Obstacle, nodes: Collection[int]
+) -> tuple[FactorGraph, dict[int, int]]:
+    """The obstacle with the tables, findings and constraints of `nodes`, and its numbers for them.
+
+    Only the zeros matter here, so the groups among them need no shields.
+    """
+    earlier = [base.problems[number] for number in base.groups_among(nodes)]
+    gadgets = [*[(p, p.constraint) for p in earlier], (problem, obstacle.met())]
+    sizes, factors, place = base.part(nodes, gadgets)
+    fixed = {place[node]: base.fixed[node] for node in nodes if node in base.fixed}
+    free = [variable for node, variable in place.items() if node not in nodes]
+    held = {variable for factor in factors for variable in factor.scope}
+    headroom = sum(math.log(sizes[variable]) for variable in held.intersection(free))
+    return FactorGraph(sizes, factors, fixed, headroom=headroom), place
+
+
+def _witness(base: Base, problem: Problem, graph: FactorGraph, place: dict[int, int]) -> str:
+    """A state of the shield nodes that meets the obstacle, in words."""
+    nodes = [problem.numbers[variable] for variable in moving_nodes(problem)]
+    if not nodes:
+        return " under any state of the parents"
+    task = Task("sample", tuple([(place[node],) for node in nodes]))
+    rows = NO_EVIDENCE._replace(seeds=np.zeros((1, 2), np.uint32))
+    codes = solve(graph, rows, task, UNCOMPILED).values[:_MOST_NAMED, 0].tolist()
+    variables = base.net.variables
+    states = [
+        f"{variables.names[node]}={variables.state_indexes[node].labels[code]}"
+        for node, code in zip(nodes, codes, strict=False)
+    ]
+    more = f" (and {len(nodes) - _MOST_NAMED} more)" if len(nodes) > _MOST_NAMED else ""
+    return f" when {', '.join(states)}{more}, which can occur"

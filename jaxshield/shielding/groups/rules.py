@@ -1,0 +1,119 @@
+"""Constraints on numbered variables, and the helper nodes that enforce them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import combinations, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxshield.engine.graph import scale_factors
+from jaxshield.engine.types import Factor, Scope
+from jaxshield.model.constraints import AnyConstraint, Comparison, Count, States
+from jaxshield.shielding.groups.counter import add_counter
+from jaxshield.shielding.groups.gadget import Gadget
+from jaxshield.shielding.groups.room import reserve
+
+
+class Tally(NamedTuple):
+    """From `low` to `high` of the variables are on. Variable `scope[i]` is on where `masks[i]`."""
+
+    scope: Scope
+    masks: tuple[np.ndarray, ...]
+    low: int
+    high: int
+
+    @property
+    def cap(self) -> int:
+        """The count from which on all counts are alike."""
+        return self.high + 1 if self.high < len(self.scope) else self.low
+
+    def shortest(self) -> "Tally":
+        """The same rule, counting the variables that are off if that needs a lower cap."""
+        n = len(self.scope)
+        flipped = self._replace(low=n - self.high, high=n - self.low)
+        if (flipped.cap, flipped.high) >= (self.cap, self.high):
+            return self
+        return flipped._replace(masks=tuple([~mask for mask in self.masks]))
+
+
+class Match(NamedTuple):
+    """The variables are all in one class, or all in different ones."""
+
+    scope: Scope
+    classes: tuple[np.ndarray, ...]
+    equal: bool
+
+
+Rule = Tally | Match | Factor
+
+
+def number_rules(
+    constraints: Sequence[AnyConstraint], states: States, place: Mapping[str, int]
+) -> tuple[Rule, ...]:
+    """Constraints on the variables numbered by `place`. Bounds on one count become one rule."""
+    rules: dict[object, Rule] = {}
+    for position, rule in enumerate(constraints):
+        scope = tuple([place[name] for name in rule.nodes])
+        if isinstance(rule, Count | Comparison):
+            arrays = rule.masks(states) if isinstance(rule, Count) else rule.classes(states)
+            by_variable = dict(zip(scope, arrays, strict=True))
+            scope = tuple(sorted(scope))
+            ordered = tuple([by_variable[variable] for variable in scope])
+        if isinstance(rule, Count):
+            key = scope, np.concatenate(ordered).tobytes()
+            tally = Tally(scope, ordered, rule.low, rule.high)
+            if isinstance(twin := rules.get(key), Tally):
+                tally = tally._replace(low=max(twin.low, rule.low), high=min(twin.high, rule.high))
+            rules[key] = tally
+        elif isinstance(rule, Comparison):
+            rules[position] = Match(scope, ordered, rule.equal)
+        else:
+            rules[position] = Factor(scope, rule.table)
+    return tuple(rules.values())
+
+
+def enforce(sizes: Sequence[int], rules: Sequence[Rule], chain: bool = False) -> Gadget:
+    """Helpers that stand for the product of the rules' weights. `chain` is `add_counter`'s."""
+    gadget = Gadget(sizes)
+    for rule in rules:
+        if isinstance(rule, Tally):
+            add_tally(gadget, rule, chain)
+        elif isinstance(rule, Match):
+            _add_match(gadget, rule, chain)
+        else:
+            scaled, log_top = scale_factors([rule])
+            for factor in scaled:
+                gadget.observe("constraint", rule.scope, factor.table)
+            gadget.log_scale = gadget.log_scale + log_top
+    return gadget
+
+
+def add_tally(gadget: Gadget, tally: Tally, chain: bool = False) -> None:
+    tally = tally.shortest()
+    if tally.low == tally.high == 0:
+        for variable, mask in zip(tally.scope, tally.masks, strict=True):
+            gadget.observe("constraint", (variable,), 1.0 - mask)
+    elif tally.cap:
+        worths = [mask.tolist() for mask in tally.masks]
+        scope, total = add_counter(gadget, tally.scope, worths, tally.cap, chain)
+        gadget.observe("constraint", scope, 1.0 * ((tally.low <= total) & (total <= tally.high)))
+
+
+def _add_match(gadget: Gadget, match: Match, chain: bool) -> None:
+    nodes = list(zip(match.scope, match.classes, strict=True))
+    labels = 1 + max(int(classes.max()) for classes in match.classes)
+    # Comparing every pair joins all the nodes in one clique; counting joins all the labels.
+    if match.equal or math.prod(map(len, match.classes)) <= labels * 3**labels:
+        for (a, first), (b, second) in pairwise(nodes) if match.equal else combinations(nodes, 2):
+            reserve(len(first) * len(second), "comparing nodes", "Give them fewer states.")
+            same = np.equal.outer(first, second)
+            if match.equal or same.any():
+                gadget.observe("constraint", (a, b), 1.0 * (same == match.equal))
+        return
+    holders: dict[int, dict[int, np.ndarray]] = {}
+    for variable, classes in nodes:
+        for label in classes.tolist():
+            holders.setdefault(label, {})[variable] = classes == label
+    for masks in holders.values():
+        add_tally(gadget, Tally(tuple(masks), tuple(masks.values()), 0, 1), chain)
