@@ -5,10 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any, TypeAlias
 
 import jax
 
 from jaxshield.errors import OptionError
+
+Device: TypeAlias = Any
+"""A `jax.Device`, for which JAX declares no type."""
 
 _forked = False
 
@@ -28,23 +32,28 @@ def forked() -> bool:
     return _forked
 
 
+def chosen_device() -> Device | str | None:
+    """The device or platform that `jax.default_device` names."""
+    return jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def default_platform() -> str:
     """Where JAX computes by default, or "cpu" if that device has no float64."""
-    chosen = jax.config.jax_default_device
+    chosen = chosen_device()
     platform = getattr(chosen, "platform", chosen) or jax.default_backend()
     return platform if platform in ("gpu", "cuda", "rocm") else "cpu"
 
 
-def local_devices(platform: str) -> list[jax.Device]:
+def local_devices(platform: str) -> list[Device]:
     """This process's devices, or just the one that `jax.default_device` names."""
-    chosen = jax.config.jax_default_device
+    chosen = chosen_device()
     if getattr(chosen, "platform", None) == platform:
         return [chosen]
     return jax.local_devices(backend=platform)
 
 
 @cache
-def inline_cpu() -> jax.Device:
+def inline_cpu() -> Device:
     """A CPU device that runs a program on the caller's thread.
 
     JAX's own hands all but the smallest to another thread, which takes longer than one case of a
@@ -81,13 +90,13 @@ def own_settings() -> Iterator[None]:
         jax.transfer_guard("allow"),
         jax.debug_nans(False),
         jax.debug_infs(False),
-        jax.default_device(jax.config.jax_default_device or _float64_device()),
+        jax.default_device(chosen_device() or _float64_device()),
         _no_mesh(),
     ):
         yield
 
 
-def _float64_device() -> jax.Device | None:
+def _float64_device() -> Device | None:
     platform = default_platform()
     return None if platform == jax.default_backend() else local_devices(platform)[0]
 

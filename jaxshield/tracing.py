@@ -2,14 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 Array: TypeAlias = np.ndarray | jax.Array
 """A NumPy array, or a JAX tracer under a transformation."""
+
+SameArray = TypeVar("SameArray", np.ndarray, Array)
+"""For a function that gives NumPy arrays for NumPy arrays, and tracers for tracers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +53,25 @@ class Part:
 
 Table: TypeAlias = Array | Part
 
-_TRACED = jax.core.Tracer, Part
+_TRACED = Tracer, Part
 
 
+@overload
+def is_traced(value: Array | float | None) -> "TypeIs[jax.Array]": ...  # pyright: ignore[reportOverlappingOverload]
+@overload
+def is_traced(value: object) -> "TypeIs[jax.Array | Part]": ...
 def is_traced(value: object) -> bool:
-    """Whether `value` stands for an array inside `jit`, `vmap` or `grad`."""
+    """Whether `value` stands for an array inside `jit`, `vmap` or `grad`.
+
+    Concrete JAX arrays become NumPy's as they enter the library, so an `Array` that is not traced
+    is an `np.ndarray`.
+    """
     return type(value) is not np.ndarray and isinstance(value, _TRACED)
+
+
+def concrete(value: Table | None) -> np.ndarray:
+    """`value` itself, typed as the NumPy array that it is in code that is never traced."""
+    return cast(np.ndarray, value)
 
 
 def namespace(*arrays: object) -> Any:

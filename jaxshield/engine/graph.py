@@ -11,7 +11,18 @@ import numpy as np
 from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.types import Factor, Scope
 from jaxshield.packing import unpack
-from jaxshield.tracing import Array, Packed, Part, constant, is_subnormal, is_traced, namespace
+from jaxshield.tracing import (
+    Array,
+    Packed,
+    Part,
+    SameArray,
+    Table,
+    concrete,
+    constant,
+    is_subnormal,
+    is_traced,
+    namespace,
+)
 
 _TINY = np.finfo(float).tiny
 
@@ -56,7 +67,7 @@ class GraphStructure:
         shapes = [[self.sizes[variable] for variable in scope] for scope in self.scopes]
         return [(slice(i, i + math.prod(s)), s) for i, s in zip(self.starts, shapes, strict=True)]
 
-    def part(self, values: Array, factor: int) -> Array:
+    def part(self, values: SameArray, factor: int) -> SameArray:
         """One factor's share of an array that is laid out like `FactorGraph.values`."""
         span, shape = self.spans[factor]
         return values[span].reshape(shape)
@@ -116,7 +127,11 @@ class FactorGraph:
         self._set(structure, values, log_scale, traced)
 
     def _set(
-        self, structure: GraphStructure, values: np.ndarray, log_scale: Any, traced: list[Packed]
+        self,
+        structure: GraphStructure,
+        values: np.ndarray,
+        log_scale: Array | float,
+        traced: list[Packed],
     ) -> None:
         self.structure, self.values, self.log_scale = structure, values, log_scale
         self.sizes, self.fixed, self.traced = structure.sizes, dict(structure.fixed), traced
@@ -169,7 +184,7 @@ class FactorGraph:
         return -math.inf if self.traced else float(np.log(least).sum())
 
 
-def _pack(tables: list[Any], share: bool) -> tuple[np.ndarray, tuple[int, ...], list[Packed]]:
+def _pack(tables: list[Table], share: bool) -> tuple[np.ndarray, tuple[int, ...], list[Packed]]:
     """The vector of values, the start of each table in it, and the traced vectors."""
     sources = [table.packed if isinstance(table, Part) else table for table in tables]
     traced: dict[int, Packed] = {}
@@ -185,9 +200,9 @@ def _pack(tables: list[Any], share: bool) -> tuple[np.ndarray, tuple[int, ...], 
         place[key], length = length, length + len(packed.vector)
     for table, source in zip(tables, sources, strict=True):
         if (key := id(source)) not in place or not (share or key in traced):
-            pieces.append(table.ravel())
+            pieces.append(concrete(table).ravel())
             place[key], length = length, length + table.size
-        starts.append(place[key] + (0 if table is source else table.start))
+        starts.append(place[key] + (table.start if isinstance(table, Part) else 0))
     return np.concatenate([*pieces, np.ones(1)]), tuple(starts), list(traced.values())
 
 

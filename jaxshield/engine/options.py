@@ -1,15 +1,29 @@
 """The options that every query takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+from jax.typing import DTypeLike
 from opt_einsum.paths import get_path_fn
 
 from jaxshield.errors import OptionError, check_choice, listing
 
 WORK_LIMIT = 2e11
 """Multiply-adds for one case, a few minutes' work, past which a query is refused by default."""
+
+
+class RunOptions(TypedDict, total=False):
+    """The fields of `Options`, as the keyword arguments of a call."""
+
+    backend: str
+    dtype: DTypeLike
+    optimize: str | Callable[..., Any] | None
+    memory_limit: float | None
+    work_limit: float
+    progress: bool | None
+    distributed: bool
 
 
 @dataclass(frozen=True)
@@ -64,7 +78,7 @@ class Options:
                 ) from None
 
     @staticmethod
-    def of(given: dict[str, Any]) -> "Options":
+    def of(given: RunOptions) -> "Options":
         """The options in a call's keyword arguments."""
         if not given:
             return DEFAULTS

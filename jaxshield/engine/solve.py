@@ -66,10 +66,11 @@ def _scaled(rows: Rows, log_scale: Array | float) -> tuple[Rows, Array | float]:
     """The rows with each soft factor scaled to a maximum of 1, and the scales added in logs."""
     blocks = []
     for scopes, table, log in rows.soft:
-        if not log and underflows(table, (scaled := scale_to_one(table, keep=2))[0]):
+        scaled = None if log else scale_to_one(table, keep=2)
+        if scaled and underflows(table, scaled[0]):
             with np.errstate(divide="ignore"):
                 table, log = np.log(table), True
-        if log:
+        if log or not scaled:
             top = constant(table).max(axis=tuple(range(2, table.ndim)), keepdims=True)
             top = namespace(top).where(top == -np.inf, 0, top)
             scaled = table - top, top.reshape(top.shape[:2])

@@ -62,6 +62,11 @@ class Rows(NamedTuple):
         return self.codes.shape[0]
 
     @property
+    def weighting(self) -> Array:
+        """The weights, which are all 1 if none were given."""
+        return np.ones(self.length) if self.weights is None else self.weights
+
+    @property
     def soft_scopes(self) -> tuple[Scope, ...]:
         return tuple([scope for block in self.soft for scope in block.scopes])
 

@@ -12,6 +12,7 @@ from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.frames import Column, Table
 from jaxshield.model.labels import LabelIndex, one_or_many
 from jaxshield.text import tell
+from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,7 +100,7 @@ def tell_blanks(name: Any, column: Column, places: list[int]) -> None:
 def own_weights(data: Any, ignore: Any = ()) -> np.ndarray | None:
     """The weights that `Cases` or a Netica case file give their rows, unless they are ignored."""
     if isinstance(data, Cases):
-        return data.weights
+        return None if data.weights is None else concrete(data.weights)
     if not isinstance(data, Table) or data.weight_column is None:
         return None
     names = [name for name, _ in data.columns if name == data.weight_column]

@@ -29,7 +29,7 @@ class Table(NamedTuple):
     rows: int
     columns: list[tuple[Any, Callable[[], Column]]]
     describe_row: Callable[[int], str] = "row {}".format
-    index: Any = None  # pyright: ignore[reportIncompatibleMethodOverride]
+    index: Any = None
     """The index of a pandas frame."""
     path: Any = None
     """The file that the table was read from."""

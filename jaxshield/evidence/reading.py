@@ -1,6 +1,6 @@
 """The options that say how a table is read, which every function that takes one accepts."""
 
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from jaxshield.errors import OptionError, listing
 
@@ -19,11 +19,11 @@ class Reading(TypedDict, total=False):
 _NAMES = tuple(Reading.__annotations__)
 
 
-def take_reading(options: dict[str, Any]) -> Reading:
+def take_reading(options: Reading) -> Reading:
     """Remove the options for reading from a call's keyword arguments, and return them."""
     if not options:
         return {}
-    return Reading(**{name: options.pop(name) for name in _NAMES if name in options})
+    return cast(Reading, {name: options.pop(name) for name in _NAMES if name in options})
 
 
 def check_reading(reading: Reading, is_file: bool) -> None:

@@ -22,6 +22,7 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.tracing import concrete
 
 PLAIN_ENTRIES = 4096
 """A noisy table up to this size is written as one plain table, a larger one as small nodes."""
@@ -118,7 +119,7 @@ def plain_table(table: NoisyMax, states: Sequence[Label]) -> np.ndarray:
         below = np.zeros_like(result)
         below[..., 1:] = result.cumsum(axis=-1)[..., :-1]
         result = result * link.cumsum(axis=-1) + below * link
-    return result[..., ranks]
+    return concrete(result[..., ranks])
 
 
 def without_noisy(net: Network, keep: Callable[[Node], bool] = lambda node: False) -> Network:

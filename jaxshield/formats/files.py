@@ -53,7 +53,7 @@ def load(
     findings: str | None = None,
     encoding: str | None = None,
     shield: str = "keep",
-) -> Any:
+) -> Network | Any:
     """Read a model from a file: a `Network`, or a `MarkovNetwork` if the file holds one.
 
     Args:

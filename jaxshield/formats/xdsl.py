@@ -28,6 +28,7 @@ from jaxshield.formats.xml_tree import DECLARATION, Tree
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
+from jaxshield.tracing import concrete
 
 _TABLES = {"cpt": "probabilities", "deterministic": "resultingstates", "noisymax": "parameters"}
 _GATES = {"noisyadder": "noisy-adder", "demorgan": "De Morgan gate"}
@@ -172,7 +173,7 @@ def _definition(node: Written) -> Iterator[str]:
     if tag == "cpt":
         yield f"\t<probabilities>{' '.join(node.rows())}</probabilities>"
     else:
-        orders = list(map(_row_order, table.links))
+        orders = [_row_order(concrete(link)) for link in table.links]
         rows = [link[order].ravel() for link, order in zip(table.links, orders, strict=True)]
         values = np.concatenate([*rows, table.leak]).tolist()
         yield f"\t<strengths>{' '.join(str(code) for o in orders for code in o)}</strengths>"

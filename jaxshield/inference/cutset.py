@@ -2,7 +2,7 @@
 
 import math
 from heapq import heapify, heappop, heappush
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 
@@ -10,6 +10,7 @@ from jaxshield.engine.loopy.core import core, strip
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.types import Scope
 from jaxshield.errors import TooLarge, listing
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query
 from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.lowering.graphs import Model
@@ -41,7 +42,11 @@ class CutsetMarginals(Marginals):
 
 
 def cutset_marginals(
-    model: Model, evidence: Any, selection: Selection, impossible: str, **options: Any
+    model: Model,
+    evidence: Any,
+    selection: Selection,
+    impossible: str,
+    **options: Unpack[QueryOptions],
 ) -> CutsetMarginals:
     """`marginals(method="cutset")`. Under a JAX transformation nothing is cut."""
     query = Query(model, evidence, selection.numbers, options)
@@ -70,7 +75,7 @@ class LoopCutter:
 
     def __call__(self, plan: Plan) -> Scope:
         scopes = [leaf.scope for leaf in plan.leaves]
-        barred = set(plan.structure.fixed).union(*plan.pattern.soft)
+        barred = set(dict(plan.structure.fixed)).union(*plan.pattern.soft)
         cut = _greedy(scopes, plan.sizes, barred)
         self.cut = tuple(sorted(_needed(scopes, cut)))
         pieces = math.prod([plan.sizes[variable] for variable in self.cut])

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxshield.engine.types import MASS, Result, Rows, Task
 from jaxshield.errors import OptionError, TooLarge, listing
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.row_index import RowIndex
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model, own_nodes
 from jaxshield.inference.wide_or import WideOr, wide_ors
 from jaxshield.lowering.graphs import Model
@@ -104,7 +105,7 @@ def most_probable(
     *,
     nodes: Any = None,
     impossible: str = "error",
-    **options: Any,
+    **options: Unpack[QueryOptions],
 ) -> Explanation:
     """The joint state with the highest posterior probability. Among equals, any one.
 

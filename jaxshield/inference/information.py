@@ -1,6 +1,6 @@
 """How much observing each node would say about one of them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import numpy as np
@@ -8,9 +8,11 @@ import numpy as np
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import Result, Rows
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced, with_column
 from jaxshield.inference.results.beliefs import Selection
 from jaxshield.lowering.graphs import Model
+from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,8 +54,8 @@ def mutual_information(
     *,
     nodes: Any = None,
     impossible: str = "error",
-    **options: Any,
-) -> dict[str, Any]:
+    **options: Unpack[QueryOptions],
+) -> dict[str, float] | ByRow:
     """The mutual information, in nats, of `node` with each other node, given the evidence.
 
     It is the entropy of `node` that observing the other is expected to remove, so the largest
@@ -83,7 +85,7 @@ def mutual_information(
     for start in range(0, count, step):
         span = slice(start, start + step)
         by_state = _given_each_state(query, query.rows.take(span), target, selection)
-        log_mass[span], terms = _divergences(*by_state)
+        log_mass[span], terms = _divergences(*map(concrete, by_state))
         nats[:, span] = np.add.reduceat(terms, starts).clip(min=0)
     nats[:, list(query.impossible_rows(log_mass, impossible))] = np.nan
     if not query.single:

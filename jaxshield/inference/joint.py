@@ -2,7 +2,7 @@
 
 import math
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.types import Task
 from jaxshield.errors import ModelError, TooLarge, listing
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import given_findings, shown_findings
@@ -96,7 +97,12 @@ class Joint:
 
 
 def joint(
-    net: Model, nodes: Any, evidence: Any = None, *, impossible: str = "error", **options: Any
+    net: Model,
+    nodes: Any,
+    evidence: Any = None,
+    *,
+    impossible: str = "error",
+    **options: Unpack[QueryOptions],
 ) -> Joint:
     """The joint posterior of `nodes`, with an axis for each in the order given.
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jaxshield.engine.graph import FactorGraph, scale_to_one
 from jaxshield.engine.loopy.messages import Beliefs, Schedule, propagate
 from jaxshield.engine.types import NO_EVIDENCE, Factor, Result
 from jaxshield.errors import OptionError, ShieldError
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, total_mass
 from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.lowering.graphs import Model
@@ -40,7 +41,12 @@ class LoopyMarginals(Marginals):
     """
 
     def __init__(
-        self, selection: Selection, packed: Any, log_evidence: Any, converged: Any, iterations: Any
+        self,
+        selection: Selection,
+        packed: Array,
+        log_evidence: Array,
+        converged: Array | bool,
+        iterations: Array | int,
     ) -> None:
         super().__init__(selection, packed, log_evidence, exact=False)
         self.converged, self.iterations = converged, iterations
@@ -79,7 +85,7 @@ def loopy_marginals(
     damping: float | None = None,
     max_iterations: int | None = None,
     tolerance: float = 1e-8,
-    **options: Any,
+    **options: Unpack[QueryOptions],
 ) -> LoopyMarginals:
     """`marginals(method="loopy")`."""
     schedule, asked = _check_schedule(damping, max_iterations, tolerance), selection.numbers
@@ -108,7 +114,9 @@ def loopy_marginals(
     return LoopyMarginals(selection, packed, log_evidence, plain(converged), plain(iterations))
 
 
-def _log_total(graph: FactorGraph, schedule: Schedule, query: Query, found: Beliefs) -> Array:
+def _log_total(
+    graph: FactorGraph, schedule: Schedule, query: Query, found: Beliefs
+) -> Array | float:
     """The Bethe estimate of ln of the mass without evidence."""
 
     def compute() -> Array:

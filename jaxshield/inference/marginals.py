@@ -1,14 +1,15 @@
 """The posterior distribution of each node."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from jaxshield.errors import check_choice
-from jaxshield.inference.cutset import cutset_marginals
-from jaxshield.inference.loopy import loopy_marginals
+from jaxshield.inference.cutset import CutsetMarginals, cutset_marginals
+from jaxshield.inference.loopy import LoopyMarginals, loopy_marginals
+from jaxshield.inference.options import LoopyOptions, MethodOptions, QueryOptions, SamplingOptions
 from jaxshield.inference.query import Query, check_model
 from jaxshield.inference.results.beliefs import Marginals, Selection
-from jaxshield.inference.sampling.weighting import sampled_marginals
+from jaxshield.inference.sampling.weighting import SampledMarginals, sampled_marginals
 from jaxshield.inference.shortcut import Shortcut
 from jaxshield.lowering.graphs import Model
 
@@ -20,6 +21,37 @@ _OTHER_METHODS: dict[str, Callable[..., Marginals]] = {
 """Each takes the model, the evidence, the selection, `impossible`, and the options by keyword."""
 
 
+@overload
+def marginals(
+    net: Model,
+    evidence: Any = None,
+    *,
+    nodes: Any = None,
+    method: Literal["cutset"],
+    impossible: str = "error",
+    **options: Unpack[QueryOptions],
+) -> CutsetMarginals: ...
+@overload
+def marginals(
+    net: Model,
+    evidence: Any = None,
+    *,
+    nodes: Any = None,
+    method: Literal["loopy"],
+    impossible: str = "error",
+    **options: Unpack[LoopyOptions],
+) -> LoopyMarginals: ...
+@overload
+def marginals(
+    net: Model,
+    evidence: Any = None,
+    *,
+    nodes: Any = None,
+    method: Literal["sampling"],
+    impossible: str = "error",
+    **options: Unpack[SamplingOptions],
+) -> SampledMarginals: ...
+@overload
 def marginals(
     net: Model,
     evidence: Any = None,
@@ -27,7 +59,16 @@ def marginals(
     nodes: Any = None,
     method: str = "exact",
     impossible: str = "error",
-    **options: Any,
+    **options: Unpack[MethodOptions],
+) -> Marginals: ...
+def marginals(
+    net: Model,
+    evidence: Any = None,
+    *,
+    nodes: Any = None,
+    method: str = "exact",
+    impossible: str = "error",
+    **options: Unpack[MethodOptions],
 ) -> Marginals:
     """The posterior distribution of every node, or of `nodes`, for one case or a table of them.
 

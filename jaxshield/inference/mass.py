@@ -1,14 +1,15 @@
 """How probable the evidence is."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from jaxshield.engine.types import MASS
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model
 from jaxshield.lowering.graphs import Model
 from jaxshield.tracing import Array
 
 
-def log_evidence(net: Model, evidence: Any, **options: Any) -> Array:
+def log_evidence(net: Model, evidence: Any, **options: Unpack[QueryOptions]) -> Array:
     """ln P(evidence given the findings): a number, or one for each row. -inf where impossible.
 
     Blanks are summed out. The arguments are those of `marginals`.
@@ -17,7 +18,7 @@ def log_evidence(net: Model, evidence: Any, **options: Any) -> Array:
     return query.log_evidence(query.run(MASS).log_mass)
 
 
-def log_partition(model: Model, evidence: Any = None, **options: Any) -> Array:
+def log_partition(model: Model, evidence: Any = None, **options: Unpack[QueryOptions]) -> Array:
     """ln of the unnormalised mass that agrees with the evidence, and with a network's findings.
 
     The arguments are those of `marginals`.

@@ -1,12 +1,13 @@
 """What a query would cost, and its junction tree."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from jaxshield.display import MOST_ITEMS, Sheet, more, some
 from jaxshield.engine.plan.memory import peak_bytes
 from jaxshield.engine.plan.tree import Tree
 from jaxshield.engine.solve import explain
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model
 from jaxshield.inference.results.beliefs import Selection
 from jaxshield.lowering.graphs import Model
@@ -55,7 +56,9 @@ class Plan:
         return self._sheet().html()
 
 
-def plan(net: Model, evidence: Any = None, *, nodes: Any = None, **options: Any) -> Plan:
+def plan(
+    net: Model, evidence: Any = None, *, nodes: Any = None, **options: Unpack[QueryOptions]
+) -> Plan:
     """The cost, memory and junction tree of a call to `marginals`, without running it.
 
     The arguments are those of `marginals`.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, Rows, Task
 from jaxshield.errors import ImpossibleEvidence, ModelError, OptionError, check_choice, listing
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.rows import rows_of
 from jaxshield.lowering.graphs import Model, lower
 from jaxshield.model.findings import blame_findings, refuse_columns
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.tracing import Array, SameArray, is_traced, namespace
 
 
 def check_model(model: Any) -> Model:
@@ -79,7 +80,7 @@ def with_column(rows: Rows, variable: int, codes: np.ndarray) -> Rows:
 
 def total_mass(
     model: Model, graph: FactorGraph, key: Hashable, compute: Callable[[], Array]
-) -> Array:
+) -> Array | float:
     """ln of a graph's mass without evidence, computed once. A mass of 0 is the model's fault."""
     if (known := graph.memo.get(key)) is not None:
         return known
@@ -103,7 +104,7 @@ class Query:
     """
 
     def __init__(
-        self, model: Model, evidence: Any, asked: Sequence[int] | None, options: dict[str, Any]
+        self, model: Model, evidence: Any, asked: Sequence[int] | None, options: QueryOptions
     ) -> None:
         self.model = model
         seen = observe(model.variables, evidence, options.pop("ignore", ()), take_reading(options))
@@ -130,7 +131,7 @@ class Query:
         return result
 
     @cached_property
-    def log_total(self) -> Array:
+    def log_total(self) -> Array | float:
         """ln of the mass without evidence: findings and exclusions take some away."""
         if self.lowered.normalised:
             return 0.0
@@ -144,9 +145,9 @@ class Query:
         """ln P(evidence given the findings), for one case or for each row."""
         return self.unbatch(log_mass if self.lowered.normalised else log_mass - self.log_total)
 
-    def unbatch(self, values: Array) -> Array:
+    def unbatch(self, values: SameArray) -> SameArray:
         """Drop the leading axis of rows if the evidence was one case."""
-        return values[0] if self.single else values
+        return cast(SameArray, values[0]) if self.single else values
 
     def possible_values(self, result: Result, impossible: str) -> Array:
         """A result's marginals, with NaN in impossible rows if those are not an error."""
@@ -158,7 +159,7 @@ class Query:
             values[:, rows] = np.nan
         return values
 
-    def impossible_rows(self, log_mass: np.ndarray, impossible: str) -> Sequence[int]:
+    def impossible_rows(self, log_mass: Array, impossible: str) -> Sequence[int]:
         """The rows of probability 0. Raises for them unless `impossible` is "nan"."""
         if impossible != "error":
             check_choice("impossible", impossible, ("error", "nan"))

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.types import RowFactors, Rows, Task
 from jaxshield.errors import ModelError, ShieldError
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_network, refuse_traced, with_column
 from jaxshield.lowering.gradients import ByTracing, OnEngine, differentiable, groups_for
 from jaxshield.model.entries import Distributions, blocks_of, entries_of
@@ -17,6 +18,7 @@ from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.membership import groups_of
+from jaxshield.tracing import concrete
 
 _DERIVATIVES = Task("derivatives", at_zeros=True, skip_barren=True)
 _DIFFERENCE = np.array([1.0, -1.0])
@@ -30,7 +32,7 @@ def sensitivity(
     evidence: Any = None,
     *,
     impossible: str = "error",
-    **options: Any,
+    **options: Unpack[QueryOptions],
 ) -> dict[str, np.ndarray]:
     """The derivative of P(`node` = `state` given the evidence) by each entry of each table.
 
@@ -82,7 +84,7 @@ class _Tables:
 
     def __init__(self, net: Network) -> None:
         self.entries, self.sizes, self.nodes = (
-            entries_of(net),
+            concrete(entries_of(net)),
             net.variables.sizes,
             {*range(len(net))},
         )

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from jaxshield.display import Bar, Sheet, clip, first, more
 from jaxshield.errors import ModelError, listing
 from jaxshield.inference.marginals import Marginals, marginals
+from jaxshield.inference.options import MarginalsOptions
 from jaxshield.inference.query import own_nodes
 from jaxshield.model.findings import given_findings
 from jaxshield.model.labels import Label
@@ -97,7 +98,7 @@ class SideEffects:
 
 
 def side_effects(
-    net: Network, evidence: Any = None, *, nodes: Any = None, **options: Any
+    net: Network, evidence: Any = None, *, nodes: Any = None, **options: Unpack[MarginalsOptions]
 ) -> SideEffects:
     """The marginals with the constraints shielded, beside those with them as observed nodes.
 

@@ -145,9 +145,7 @@ def switch_on(scores: Sequence[np.ndarray], pushes: Sequence[np.ndarray], leak: 
     for parent in np.argsort(rates)[::-1]:
         if not rates[parent] > 0:
             break
-        enough = np.log1p(rates[parent])
-        bound = _log_on(enough) - lost - (enough - push) / rates[parent]
-        kept = np.flatnonzero((push < enough) & (bound > best + _ROUNDING))
+        kept = _promising(lost, push, rates[parent], best)
         if not len(kept):
             break
         if len(kept) > _MOST_CANDIDATES:
@@ -155,11 +153,7 @@ def switch_on(scores: Sequence[np.ndarray], pushes: Sequence[np.ndarray], leak: 
                 "The parents of a wide noisy-or have too many joint states that are nearly the "
                 "best. Observe some of them, or use marginals or sample."
             )
-        lost = np.add.outer(lost[kept], losses[parent]).ravel()
-        push = np.add.outer(push[kept], gains[parent]).ravel()
-        order = np.lexsort((-push, lost))
-        order = order[np.diff(np.maximum.accumulate(push[order]), prepend=-1) > 0]
-        lost, push = lost[order], push[order]
+        lost, push, order = _extend(lost[kept], push[kept], losses[parent], gains[parent])
         origins, chosen = np.divmod(order, len(losses[parent]))
         paths = paths[kept[origins]]
         for moved in np.flatnonzero(chosen != states[parent]):
@@ -170,3 +164,20 @@ def switch_on(scores: Sequence[np.ndarray], pushes: Sequence[np.ndarray], leak: 
         parent, state, winner = winner
         states[parent] = state
     return states
+
+
+def _promising(lost: np.ndarray, push: np.ndarray, rate: float, best: float) -> np.ndarray:
+    """The partial choices that could beat `best` if all further push came at this rate."""
+    enough = np.log1p(rate)
+    bound = _log_on(enough) - lost - (enough - push) / rate
+    return np.flatnonzero((push < enough) & (bound > best + _ROUNDING))
+
+
+def _extend(
+    lost: np.ndarray, push: np.ndarray, losses: np.ndarray, gains: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs of a choice and a parent's state that no other dominates, and their numbers."""
+    lost, push = np.add.outer(lost, losses).ravel(), np.add.outer(push, gains).ravel()
+    order = np.lexsort((-push, lost))
+    order = order[np.diff(np.maximum.accumulate(push[order]), prepend=-1) > 0]
+    return lost[order], push[order], order

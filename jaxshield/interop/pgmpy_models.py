@@ -18,7 +18,7 @@ from jaxshield.optional import need
 _RULES = Rules(bool, lambda state: True, is_title=lambda title: False)
 
 
-def from_pgmpy(model: Any) -> Any:
+def from_pgmpy(model: Any) -> Network | Any:
     """The model of a pgmpy `DiscreteBayesianNetwork` or `DiscreteMarkovNetwork` with its tables.
 
     Names become text. So do states that are not text, integers or booleans.

@@ -21,7 +21,7 @@ from jaxshield.text import tell
 _RULES = Rules(str.isprintable, str.isprintable)
 
 
-def from_pyagrum(model: Any) -> Any:
+def from_pyagrum(model: Any) -> Network | Any:
     """The `Network` of a pyAgrum `BayesNet`, or the `MarkovNetwork` of a `MarkovRandomField`.
 
     Range and integer variables get integer states, and all others their labels as text.

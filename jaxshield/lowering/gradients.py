@@ -28,7 +28,7 @@ from jaxshield.shielding.groups.gadget import LOG_RANGE
 from jaxshield.shielding.groups.membership import groups_of
 from jaxshield.shielding.groups.problem import all_states
 from jaxshield.shielding.groups.zeros import SMALL
-from jaxshield.tracing import Array, Packed, Part
+from jaxshield.tracing import Array, Packed, Part, concrete
 
 DERIVATIVES = Task("derivatives")
 
@@ -75,7 +75,7 @@ def differentiable(
     wide = [number for number in groups if base.problems[number].volume > SMALL]
     if all(shown >= set(base.groups[number].shield) for number in wide):
         found = _enumerated(base, groups, None in moving, options, task)
-        if not groups or found.graph(entries_of(net)) is not None:
+        if not groups or found.graph(concrete(entries_of(net))) is not None:
             return found
     if not moving & grouped(net):
         try:
@@ -176,7 +176,7 @@ class OnEngine:
         for shield, own in zip(self._shields, local, strict=True):
             if shield.factor is None:
                 codes = rows.codes[:, [rows.columns.index(node) for node in shield.nodes]]
-                weights = np.where(log_mass > -np.inf, rows.weights, 0)
+                weights = np.where(log_mass > -np.inf, rows.weighting, 0)
                 states = Rows(tuple(range(len(shield.nodes))), codes, weights=weights)
             else:
                 span = graph.structure.spans[shield.factor][0]
@@ -264,7 +264,7 @@ class ByTracing:
         at_zeros: bool,
     ) -> None:
         self.net, self.moving, self.known, self.options = net, moving, frozenset(known), options
-        self._nonzero = None if at_zeros else entries_of(net) != 0
+        self._nonzero = None if at_zeros else concrete(entries_of(net)) != 0
         self._compiled = jax.jit(jax.grad(self._weighted, has_aux=True), static_argnums=(2, 3))
 
     def _weighted(
@@ -273,7 +273,7 @@ class ByTracing:
         net = traced_network(self.net, Packed(entries, nonzero=self._nonzero), self.moving)
         rows = with_arrays(Rows(columns, arrays[0], soft, complete=self.known), arrays)
         log_mass = solve_model(net, rows, MASS, self.options).log_mass
-        return (log_mass * rows.weights).sum(), log_mass
+        return (log_mass * rows.weighting).sum(), log_mass
 
     def __call__(self, entries: np.ndarray, rows: Rows) -> Derivatives:
         soft = tuple([block._replace(table=None) for block in rows.soft])

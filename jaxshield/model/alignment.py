@@ -336,7 +336,7 @@ def _grid(values: Any, axes: list[_Axis], what: str) -> _Block:
     return _Block([found[number] for number in range(len(axes))], array)
 
 
-def _unpack(values: Any, what: str) -> tuple[np.ndarray, list[Any]]:
+def _unpack(values: Any, what: str) -> tuple[Array, list[Any]]:
     """The numbers, and for each of their dimensions a pandas index or None."""
     import narwhals as nw
     import pandas as pd

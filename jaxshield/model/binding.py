@@ -15,7 +15,7 @@ from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.poison import with_nan_derivative
 from jaxshield.model.records import Binding, Mask, Obstacle, Seal
 from jaxshield.model.support import Allowed, allowed_above, satisfiable
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.tracing import Array, concrete, is_traced, namespace
 
 _NEAREST = 32
 
@@ -54,10 +54,13 @@ def bind(net: Network, cover: Cover) -> Binding:
             seal = seal._replace(group=groups[node], parents=above, helper=helper, finding=finding)
         seals.append(seal)
     if found := _Match(net, seals).tables():
-        for number, sums in zip(found, checksums(list(found.values())), strict=True):
+        for number, sums in zip(found, checksums([*map(concrete, found.values())]), strict=True):
             seals[number] = seals[number]._replace(checksums=sums)
     obstacles = [
-        Obstacle(group, tuple((tuple(place.get(v, v) for v in s), Mask.of(t)) for s, t in factors))
+        Obstacle(
+            group,
+            tuple((tuple(place.get(v, v) for v in s), Mask.of(concrete(t))) for s, t in factors),
+        )
         for group, factors in cover.obstacles
     ]
     return Binding(tuple(seals), tuple(obstacles))
@@ -170,7 +173,7 @@ class _Match:
             if seal.helper and _finding(net, node) != wanted:
                 _refuse(f"the finding on the helper {net.names[node]!r} has changed")
 
-    def check_tables(self) -> Array:
+    def check_tables(self) -> Array | np.bool:
         """True, or a traced boolean in place of an error."""
         found = self.tables()
         recorded = [self.seals[number].checksums for number in found]
@@ -264,7 +267,7 @@ def _check_paths(net: Network, cover: Cover) -> None:
             _refuse(f"a new path leads from {_effects(net, cover, group)} back to their parents")
 
 
-def _ruled_out(net: Network, cover: Cover, group: int, obstacle: Sequence[Allowed]) -> Array:
+def _ruled_out(net: Network, cover: Cover, group: int, obstacle: Sequence[Allowed]) -> Array | bool:
     """Whether zeros, earlier groups and findings that are not below a group rule out an obstacle.
 
     The nearest tables mostly settle it, so they are tried first.

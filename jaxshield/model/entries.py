@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,16 @@ import numpy as np
 
 from jaxshield.model.network import Network
 from jaxshield.packing import join
-from jaxshield.tracing import Array, Packed, Part, Table, constant, is_subnormal, is_traced
+from jaxshield.tracing import (
+    Array,
+    Packed,
+    Part,
+    SameArray,
+    Table,
+    constant,
+    is_subnormal,
+    is_traced,
+)
 
 
 class Distributions:
@@ -31,9 +40,9 @@ class Distributions:
     def row_of(self) -> np.ndarray:
         return np.arange(len(self.lengths), dtype=np.int32).repeat(self.lengths)
 
-    def sums(self, values: Array) -> Array:
+    def sums(self, values: SameArray) -> SameArray:
         """For each entry, the sum of its row. A NumPy array may have leading axes."""
-        return self._spread(np.add, jax.ops.segment_sum, values)
+        return cast(SameArray, self._spread(np.add, jax.ops.segment_sum, values))
 
     def log_softmax(self, logits: Array) -> Array:
         shifted = logits - self._spread(np.maximum, jax.ops.segment_max, constant(logits))

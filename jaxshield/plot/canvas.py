@@ -60,7 +60,7 @@ def check_format(path: str | PathLike) -> None:
 def save(figure: Figure, path: str | PathLike) -> None:
     """Write a picture in one step. An SVG file has searchable text, and is the same every time."""
     kind = Path(path).suffix.lower()[1:]
-    metadata = {"metadata": {"Date": None}} if kind == "svg" else {}
+    metadata = {"Date": None} if kind == "svg" else None
     style = mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxshield"})
     with style, replacing(path) as file:
-        figure.savefig(file, format=kind, **metadata)
+        figure.savefig(file, format=kind, metadata=metadata)

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from jaxshield.errors import ModelError, OptionError, check_whole
+from jaxshield.inference.options import MarginalsOptions
 from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.inference.side_effects import SideEffects
 from jaxshield.learn.fitting.calibrate import Calibration
@@ -33,7 +34,7 @@ def plot(
     positions: bool = True,
     top: int = 15,
     source: Network | None = None,
-    **options: Any,
+    **options: Unpack[MarginalsOptions],
 ) -> "Figure":
     """Draw a network with its beliefs, or a result. Needs the extra `jaxshield[plot]`.
 

@@ -11,6 +11,7 @@ from jaxshield.errors import EvidenceError, ModelError, OptionError, TooLarge
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.marginals import marginals
+from jaxshield.inference.options import MarginalsOptions
 from jaxshield.inference.query import refuse_traced
 from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.inference.rows import rows_of
@@ -65,7 +66,7 @@ def compose(
     depth: int,
     bars: bool,
     conditioned: bool,
-    options: dict[str, Any],
+    options: MarginalsOptions,
 ) -> Scene:
     """The scene of a checked model. The arguments are those of `plot`."""
     count = len(model.names)
@@ -162,10 +163,10 @@ def _helpers(model: Model) -> set[int]:
     return set(model.variables.select(model.helpers)) if isinstance(model, Network) else set()
 
 
-def _kinds(model: Model, evidence: Any, options: dict[str, Any]) -> dict[int, str]:
+def _kinds(model: Model, evidence: Any, options: MarginalsOptions) -> dict[int, str]:
     """The kind of each node that is not an ordinary one."""
     seen = observe(
-        model.variables, evidence, options.get("ignore", ()), take_reading(dict(options))
+        model.variables, evidence, options.get("ignore", ()), take_reading(options.copy())
     )
     refuse_traced("plot", model, rows_of(seen))
     if len(seen.codes) != 1:
@@ -180,7 +181,7 @@ def _kinds(model: Model, evidence: Any, options: dict[str, Any]) -> dict[int, st
 
 
 def _beliefs(
-    model: Model, evidence: Any, names: list[str], conditioned: bool, options: dict[str, Any]
+    model: Model, evidence: Any, names: list[str], conditioned: bool, options: MarginalsOptions
 ) -> list[Marginals]:
     refuse_traced("plot", model)
     models = [model]
@@ -207,7 +208,7 @@ def _rows(states: Sequence[Any], values: np.ndarray) -> list[Row]:
     shown = np.arange(len(states))
     if len(states) > _MOST_STATES:
         shown = np.sort(np.argsort(-values.max(axis=1), kind="stable")[: _MOST_STATES - 1])
-    rows = [Row(clip(states[state], 20), tuple(values[state])) for state in shown]
+    rows = [Row(clip(states[state], 20), tuple(values[state])) for state in shown.tolist()]
     if len(rest := np.delete(values, shown, axis=0)):
         rows.append(Row(f"({len(rest):,} others)", tuple(rest.sum(axis=0))))
     return rows

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from jaxshield.errors import (
     ImpossibleEvidence,
@@ -35,13 +35,28 @@ EXACT = 1e-9
 """The error up to which a certified shield counts as exact."""
 
 _DIRECT = {"anti-factor": anti_factor, "clique": clique, "chain": chain}
-_SEARCH_OPTIONS = ("restarts", "starts", "widen")
 
 T = TypeVar("T")
 
 
+class SearchOptions(TypedDict, total=False):
+    """The fields of `fitted.Search`, as the keyword arguments of a call."""
+
+    restarts: int
+    starts: str
+    widen: bool
+
+
+_SEARCH_OPTIONS = tuple(SearchOptions.__annotations__)
+
+
 def shield(
-    net: Network, method: str = "auto", *, tolerance: float = EXACT, seed: int = 0, **search: Any
+    net: Network,
+    method: str = "auto",
+    *,
+    tolerance: float = EXACT,
+    seed: int = 0,
+    **search: Unpack[SearchOptions],
 ) -> Shielded:
     """An ordinary network with the shielded distribution, for other tools or for inspection.
 
@@ -69,7 +84,7 @@ def shield_many(
     *,
     tolerance: float = EXACT,
     seed: int = 0,
-    **search: Any,
+    **search: Unpack[SearchOptions],
 ) -> list[Shielded]:
     """`shield` for each network, with the fits of one shape solved as one batch."""
     _check_options(method, tolerance, seed, search)
@@ -97,7 +112,7 @@ def _each(step: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
     return done
 
 
-def _check_options(method: str, tolerance: Any, seed: Any, search: dict[str, Any]) -> None:
+def _check_options(method: str, tolerance: Any, seed: Any, search: SearchOptions) -> None:
     check_choice("method", method, METHODS)
     if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
         raise OptionError(f"tolerance must be a number from 0 up, such as 1e-6, not {tolerance!r}.")
@@ -153,7 +168,7 @@ def _fill_in(
     method: str,
     tolerance: float,
     seed: int,
-    search: dict[str, Any],
+    search: SearchOptions,
 ) -> None:
     """Fit the forms that are missing from each network's list, all together."""
     missing = [

@@ -17,6 +17,7 @@ from jaxshield.engine.circuit.circuit import (
     Batch,
     Circuit,
     Input,
+    InputKind,
     Output,
     Readout,
     Stage,
@@ -67,7 +68,9 @@ class _Tape:
         self.slots += count
         return np.arange(self.slots - count, self.slots, dtype=np.int32)
 
-    def _input(self, kind: str, operand: int, places: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    def _input(
+        self, kind: InputKind, operand: int, places: np.ndarray, keys: np.ndarray
+    ) -> np.ndarray:
         slots = self._fresh(len(places))
         if len(slots):
             self.inputs.append(

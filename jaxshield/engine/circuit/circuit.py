@@ -38,6 +38,9 @@ class Batch(NamedTuple):
     """(3, terms): the slot added to, and the two that are multiplied."""
 
 
+InputKind = Literal["shared", "sliced", "row", "mask", "inverse"]
+
+
 class Input(NamedTuple):
     """Consecutive slots, and where each gets its value.
 
@@ -48,7 +51,7 @@ class Input(NamedTuple):
     - "inverse": 1 over the slot `place`.
     """
 
-    kind: Literal["shared", "sliced", "row", "mask", "inverse"]
+    kind: InputKind
     operand: int
     slots: np.ndarray
     places: np.ndarray
@@ -67,7 +70,7 @@ class Output(NamedTuple):
     - "shared", "sliced": a product, summed over the rows at a place that is found as for an input.
     """
 
-    kind: Literal["ratio", "shared", "sliced", "row"]
+    kind: InputKind | Literal["ratio"]
     slots: np.ndarray
     """(2, entries)."""
     places: np.ndarray

@@ -143,7 +143,7 @@ class Pass:
     def derivatives(self) -> Result:
         """On NumPy only."""
         plan, usable = self.plan, np.isfinite(self.log_mass)
-        weights = np.where(usable, self.rows.weights, 0)
+        weights = np.where(usable, self.rows.weighting, 0)
         total = np.zeros(plan.entries)
         for tensor, (value, own) in self._backward():
             if tensor < len(plan.factors):

@@ -16,7 +16,10 @@ from jaxshield.engine.kernels.arithmetic import WideValue, shift, widen
 from jaxshield.tracing import Array
 
 # At level 3 LLVM unrolls a loop over a few lanes before it can vectorise it, and leaves it scalar.
-COMPILER_OPTIONS = {"xla_backend_optimization_level": 2, "xla_cpu_prefer_vector_width": 512}
+COMPILER_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 2,
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def encode(circuit: Circuit, lanes: int) -> tuple[np.ndarray, list[range]]:
@@ -46,7 +49,7 @@ def _pack(batches: list[Batch], accumulators: np.ndarray) -> np.ndarray:
     return packed
 
 
-def _get(arrays: Any, number: Array) -> Any:
+def _get(arrays: Any, number: Array | np.uint32) -> Any:
     get = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
     return jax.tree.map(lambda array: get(array, number), arrays)
 

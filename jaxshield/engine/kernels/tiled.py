@@ -44,10 +44,11 @@ def run(slots: Any, code: Array, stretch: range, maximise: bool = False) -> Any:
             return join(slots, targets, a * b)
         product = widen(a.mantissa * b.mantissa, a.exponent + b.exponent)
         before = pick(slots, targets)
-        exponents = slots.exponent.at[targets].max(product.exponent, **UNCHECKED)
+        mantissas, exponents = map(jnp.asarray, slots)
+        exponents = exponents.at[targets].max(product.exponent, **UNCHECKED)
         after = pick(exponents, targets)
         rescaled = shift(before.mantissa, before.exponent - after)
-        mantissas = slots.mantissa.at[targets].set(rescaled, **UNCHECKED)
+        mantissas = mantissas.at[targets].set(rescaled, **UNCHECKED)
         terms = shift(product.mantissa, product.exponent - after)
         return WideValue(join(mantissas, targets, terms), exponents)
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxshield.engine.kernels.arithmetic import ROW, Tensor, WideValue, broadcastable, rank
 from jaxshield.engine.kernels.dense import Pass
 from jaxshield.engine.types import Result, Scope
+from jaxshield.tracing import concrete
 
 _ENTRIES_AT_ONCE = 1 << 21
 
@@ -19,7 +20,9 @@ def trace_back(done: Pass) -> Result:
     """
     plan, rows = done.plan, done.rows
     draws = rows.draws
-    random = np.random.default_rng(np.ravel(rows.seeds)) if plan.task.kind == "sample" else None
+    random = (
+        np.random.default_rng(concrete(rows.seeds).ravel()) if plan.task.kind == "sample" else None
+    )
     widest = max((plan.tree.volume(step.dropped) for step in plan.tree.steps), default=1)
     origins = np.arange(rows.length).repeat(draws)
     batches = np.array_split(origins, -(-len(origins) * widest // _ENTRIES_AT_ONCE) or 1)

@@ -12,14 +12,13 @@ import numpy as np
 
 from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.types import Scope
-from jaxshield.tracing import Array
 
 
 class Groups(NamedTuple):
     """Consecutive runs along the first axis of an array. None is empty."""
 
-    owners: Array
-    starts: Array
+    owners: np.ndarray
+    starts: np.ndarray
 
     @staticmethod
     def of(lengths: Any) -> "Groups":
@@ -35,23 +34,24 @@ class Indexes(NamedTuple):
     """The states of each variable."""
     edges: Groups
     """The slots of each edge."""
-    shares: Array
+    shares: np.ndarray
     """For each edge, 1 over the number of edges of its factor."""
-    slot_states: Array
-    heard: Array
+    slot_states: np.ndarray
+    incoming: np.ndarray
     """The slots in order of state. A state without any gets the number past the last slot."""
-    hearers: Groups
-    entry_slots: tuple[Array, ...]
+    receivers: Groups
+    """The entries of `incoming` that each state receives."""
+    entry_slots: tuple[np.ndarray, ...]
     """For each number of axes, (axes, entries): the slots that an entry lies in."""
-    entry_places: Array
-    """Where each entry is in `FactorGraph.flat`."""
-    terms: Array
+    entry_places: np.ndarray
+    """Where each entry is in `FactorGraph.values`."""
+    terms: np.ndarray
     """The entries in order of slot. A slot without any gets the number past the last entry."""
     slots: Groups
-    single_states: Array
-    single_places: Array
+    single_states: np.ndarray
+    single_places: np.ndarray
     """The values of factors on one variable, which send no messages: their states and places."""
-    constant_places: Array
+    constant_places: np.ndarray
 
 
 def indexes_of(structure: GraphStructure) -> Indexes:

@@ -8,6 +8,7 @@ every message, which leaves the beliefs as they would be and never takes -inf fr
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +59,7 @@ class Beliefs(NamedTuple):
 
 
 @dataclass
-class Layout:
+class LoopyPlan:
     """What graphs with one structure share."""
 
     indexes: Indexes
@@ -66,9 +67,9 @@ class Layout:
     spent: float = 0.0
 
     @staticmethod
-    def of(structure: GraphStructure) -> "Layout":
+    def of(structure: GraphStructure) -> "LoopyPlan":
         looped, rounds = core([set(scope) for scope in structure.scopes])
-        return Layout(indexes_of(structure), 0 if looped else 2 * rounds + 1)
+        return LoopyPlan(indexes_of(structure), 0 if looped else 2 * rounds + 1)
 
     @property
     def nbytes(self) -> int:
@@ -82,7 +83,7 @@ class Layout:
         return Schedule(float(damping), int(most), float(tolerance), enough)
 
 
-_LAYOUTS: Cache[Layout] = Cache(32, room=2**30)
+_PLANS: Cache[LoopyPlan] = Cache(32, room=2**30)
 
 
 def propagate(graph: FactorGraph, rows: Rows, schedule: Schedule, options: Options) -> Beliefs:
@@ -90,26 +91,29 @@ def propagate(graph: FactorGraph, rows: Rows, schedule: Schedule, options: Optio
 
     A row stops when it has converged, so its answer does not depend on the rows beside it.
     """
-    layout = graph.memo.fetch("loopy", _LAYOUTS.fetch, graph.structure, Layout.of, graph.structure)
-    indexes = layout.indexes
+    plan = graph.memo.fetch("loopy", _PLANS.fetch, graph.structure, LoopyPlan.of, graph.structure)
+    indexes = plan.indexes
     if graph.traced or rows.traced:
         with numpy_rules():
             entries, own, constant = _logs(jnp, indexes, graph)
             start = _enter(jnp, indexes, graph, own, rows)
-            found = _run_traced(indexes, entries, start, layout.settle(schedule, start.dtype))
+            found = _run_traced(indexes, entries, start, plan.settle(schedule, start.dtype))
             return found._replace(log_mass=found.log_mass + constant)
 
-    dtype, terms = options.dtype, len(indexes.terms) + len(indexes.heard)
-    schedule = layout.settle(schedule, dtype)
+    dtype, terms = options.dtype, len(indexes.terms) + len(indexes.incoming)
+    schedule = plan.settle(schedule, dtype)
     entries, own, constant = graph.memo.fetch("loopy logs", _logs, np, indexes, graph)
     entries = entries.astype(dtype, copy=False)
-    layout.spent += (terms + 3000) * min(rows.length, 1) + terms * rows.length
-    pays = options.backend == "auto" and layout.spent > _TERMS_TO_COMPILE
+    plan.spent += (terms + 3000) * min(rows.length, 1) + terms * rows.length
+    pays = options.backend == "auto" and plan.spent > _TERMS_TO_COMPILE
     compiled = (pays or options.backend == "jax") and this_machine().compiles
     lanes, threads = _lanes(terms, rows.length, options, compiled)
     if compiled:
         with own_settings():
-            arrays = graph.memo.fetch(("loopy", dtype), jax.device_put, (indexes, entries))
+            placed = graph.memo.fetch(("loopy", dtype), jax.device_put, (indexes, entries))
+        run = partial(_run_compiled, *placed)
+    else:
+        run = partial(_run_numpy, indexes, entries)
     result = Beliefs(
         np.empty(rows.length, dtype),
         np.empty((len(own), rows.length), dtype),
@@ -122,10 +126,7 @@ def propagate(graph: FactorGraph, rows: Rows, schedule: Schedule, options: Optio
         chosen = first + np.arange(lanes if compiled else count) % count
         with np.errstate(all="ignore"), own_settings() if compiled else nullcontext():
             start = _enter(np, indexes, graph, own, rows.take(chosen)).astype(dtype, copy=False)
-            if compiled:
-                part = _run_compiled(*arrays, start, schedule)
-            else:
-                part = _run_numpy(indexes, entries, start, schedule)
+            part = run(start, schedule)
             for whole, piece in zip(result, part, strict=True):
                 whole[..., first : first + count] = np.asarray(piece)[..., :count]
         return count
@@ -210,7 +211,11 @@ def _reduce(xp: Any, values: Array, groups: Groups, largest: bool = False) -> Ar
 
 
 def _take(xp: Any, values: Array, places: Array) -> Array:
-    return values.take(places, 0) if xp is np else values.at[places].get(mode="promise_in_bounds")
+    return (
+        values.take(places, 0)
+        if xp is np
+        else jnp.asarray(values).at[places].get(mode="promise_in_bounds")
+    )
 
 
 def _log_sum(xp: Any, logs: Array, groups: Groups) -> Array:
@@ -232,8 +237,8 @@ def _normalise(xp: Any, logs: Array, groups: Groups) -> tuple[Array, Array]:
 def _believe(xp: Any, indexes: Indexes, start: Array, messages: Array) -> tuple[Array, Array]:
     """ln of the variables' beliefs, and of what each summed to."""
     padded = xp.concatenate([messages, xp.zeros_like(start[:1])])
-    heard = _reduce(xp, _take(xp, padded, indexes.heard), indexes.hearers)
-    return _normalise(xp, start + heard, indexes.variables)
+    incoming = _reduce(xp, _take(xp, padded, indexes.incoming), indexes.receivers)
+    return _normalise(xp, start + incoming, indexes.variables)
 
 
 class State(NamedTuple):
@@ -261,24 +266,24 @@ def _step(
     log_mass, iterations = variable_totals.sum(axis=0), state.iterations + 1
     if not indexes.entry_slots:
         return State(state.messages, log_mass, xp.ones_like(state.converged), iterations)
-    ours = _take(xp, beliefs, indexes.slot_states)
-    sent = _minus(xp, ours, state.messages)
+    variable_beliefs = _take(xp, beliefs, indexes.slot_states)
+    sent = _minus(xp, variable_beliefs, state.messages)
     products = [sum(_take(xp, sent, axis) for axis in block) for block in indexes.entry_slots]
     products = xp.concatenate([*products, xp.full_like(start[:1], -np.inf)])
     products += xp.concatenate([entries, xp.zeros(1, entries.dtype)])[:, None]
     summed = _log_sum(xp, _take(xp, products, indexes.terms), indexes.slots)
-    theirs, edge_totals = _normalise(xp, summed, indexes.edges)
+    factor_beliefs, edge_totals = _normalise(xp, summed, indexes.edges)
     log_mass += (edge_totals * indexes.shares.astype(start.dtype)[:, None]).sum(axis=0)
 
-    eps, shift = float(np.finfo(start.dtype).eps), _minus(xp, theirs, ours)
+    eps, shift = float(np.finfo(start.dtype).eps), _minus(xp, factor_beliefs, variable_beliefs)
     # Around a loop of certainties a message can double at every turn. Stopping it far below the
     # least positive float keeps it from overflowing to a zero that no table holds.
     moved = xp.maximum(state.messages + (1 - schedule.damping) * shift, -(eps**-0.5))
-    messages = xp.where(theirs == -np.inf, -np.inf, moved)
+    messages = xp.where(factor_beliefs == -np.inf, -np.inf, moved)
     # Without loops even the least probable states must settle: later messages may revive them.
-    settled = (ours == -np.inf) | (xp.abs(shift) <= 64 * eps)
-    close = xp.abs(xp.exp(theirs) - xp.exp(ours)) <= schedule.tolerance
-    close &= (theirs > -np.inf) | (ours == -np.inf)
+    settled = (variable_beliefs == -np.inf) | (xp.abs(shift) <= 64 * eps)
+    close = xp.abs(xp.exp(factor_beliefs) - xp.exp(variable_beliefs)) <= schedule.tolerance
+    close &= (factor_beliefs > -np.inf) | (variable_beliefs == -np.inf)
     converged = xp.where(schedule.enough > 0, settled, close).all(axis=0)
     converged |= (iterations == schedule.enough) | ~(log_mass > -np.inf)
     new, active = State(messages, log_mass, converged, iterations), state.active(schedule)

@@ -15,7 +15,7 @@ from jaxshield.engine.plan.ordering import Elimination, MinFill
 from jaxshield.engine.plan.pruning import needed_factors, possible_states
 from jaxshield.engine.plan.tree import NOTHING, find_tree
 from jaxshield.engine.types import Rows, Scope, Task
-from jaxshield.tracing import Array, is_traced
+from jaxshield.tracing import SameArray, is_traced
 
 # Below this many multiply-adds for each leaf, removing impossible states costs more than it saves.
 _WORTH_PRUNING = 3e-5
@@ -171,7 +171,7 @@ class Plan:
                 self.leaves.append(leaf(Source.ONES, 0, axes))
         return [leaf.scope for leaf in self.leaves]
 
-    def view(self, leaf: Leaf, array: Array) -> Array:
+    def view(self, leaf: Leaf, array: SameArray) -> SameArray:
         """An array with a leaf's `axes` first, cut down to its `scope` and then its `sliced`.
 
         Any further axis stays last.

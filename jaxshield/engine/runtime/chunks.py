@@ -10,6 +10,7 @@ import numpy as np
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.types import Result, Rows
 from jaxshield.progress import progress_bar
+from jaxshield.tracing import concrete
 
 T = TypeVar("T")
 
@@ -85,9 +86,10 @@ def merge_repeats(rows: Rows, share: float) -> tuple[Rows, np.ndarray | None]:
 
     Nothing is merged, and the kinds are None, unless a sample has under `share` of distinct rows.
     """
-    sample = rows.codes[:: rows.length // 2048 + 1]
+    codes = concrete(rows.codes)
+    sample = codes[:: rows.length // 2048 + 1]
     if rows.soft or len(distinct_rows(sample)[0]) >= share * len(sample):
         return rows, None
-    first, kinds = distinct_rows(rows.codes)
+    first, kinds = distinct_rows(codes)
     weights = None if rows.weights is None else np.bincount(kinds, rows.weights)
-    return Rows(rows.columns, rows.codes[first], weights=weights), kinds
+    return Rows(rows.columns, codes[first], weights=weights), kinds

@@ -14,10 +14,10 @@ from jaxshield.engine.kernels import serial
 from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel, RowBlocks
 from jaxshield.engine.runtime.costs import FEW_ROWS, Setup
 from jaxshield.engine.types import Result, Rows
-from jaxshield.modes import inline_cpu, local_devices, own_settings
+from jaxshield.modes import Device, inline_cpu, local_devices, own_settings
 
 
-def _place(arrays: Any, device: jax.Device) -> Any:
+def _place(arrays: Any, device: Device) -> Any:
     """Copy arrays to a device, even inside a caller's transformation."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(arrays, device)
@@ -31,7 +31,7 @@ class Executable:
         few = setup.kernel == "serial" and self.chunk < FEW_ROWS
         self.devices = [inline_cpu()] if few else local_devices(setup.platform)
         self.nbytes = 2**21 + 2 * sum(array.nbytes for array in jax.tree.leaves(kernel.code))
-        self._functions: dict[jax.Device, Callable[..., Any]] = {}
+        self._functions: dict[Device, Callable[..., Any]] = {}
         self._key = object()
         self._lock = threading.Lock()
         # A column that the plan does not read is all blank, and lands in a spare last line.
@@ -61,7 +61,7 @@ class Executable:
         packs = self.chunk == 1 and self.setup.plan.task.kind == "marginals"
         return jnp.concatenate(results).ravel() if packs else results
 
-    def _bind(self, graph: FactorGraph, device: jax.Device, arguments: list[Any]) -> Any:
+    def _bind(self, graph: FactorGraph, device: Device, arguments: list[Any]) -> Any:
         """The compiled function for a device, with its code and the graph's values there."""
         dtype, is_serial = self.setup.precision.dtype, self.setup.kernel == "serial"
         with own_settings(), self._lock:

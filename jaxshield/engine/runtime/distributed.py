@@ -21,7 +21,7 @@ def share_rows(rows: Rows, summed: bool, run: Callable[[Rows], Result]) -> Resul
     # All shares have one length. Past the end the last row stands in, and counts for nothing.
     share = rows.take(np.minimum(numbers, total - 1))
     if summed:
-        share = share._replace(weights=share.weights * (numbers < total))
+        share = share._replace(weights=share.weighting * (numbers < total))
     own = run(share)
     with own_settings():
         log_mass, values = process_allgather(tuple(own))

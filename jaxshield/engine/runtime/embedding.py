@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from jaxshield.engine.circuit.circuit import CODES, SOFT, VALUES
@@ -52,7 +53,7 @@ def embed(context: Any, *arguments: Any, function: "Function") -> Any:
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
     ):
         ins, outs = (
-            [jax.core.ShapedArray(x.shape, x.dtype) for x in own]
+            [ShapedArray(x.shape, x.dtype) for x in own]
             for own in (context.avals_in, context.avals_out)
         )
         return mlir.lower_fun(run, True)(context.replace(avals_in=ins, avals_out=outs), *arguments)

@@ -15,6 +15,7 @@ from jaxshield.engine.plan.ordering import too_large
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.types import Result, Rows, Scope
 from jaxshield.errors import TooLarge
+from jaxshield.tracing import concrete
 
 Run = Callable[[Rows], Result]
 Pieces = Callable[[], Iterator[tuple[np.ndarray, Rows]]]
@@ -143,7 +144,7 @@ def row_seeds(random: np.random.Generator, rows: int) -> np.ndarray:
 
 def _draw(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
     """Each piece in turn takes over each draw, with a chance of its share of the mass so far."""
-    random = np.random.default_rng([*np.ravel(rows.seeds), 1])
+    random = np.random.default_rng([*concrete(rows.seeds).ravel(), 1])
     states = np.zeros((len(plan.task.outputs), rows.draws, rows.length), np.int32)
     for origins, piece in pieces():
         piece = piece._replace(seeds=row_seeds(random, piece.length))

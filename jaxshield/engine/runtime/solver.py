@@ -31,6 +31,7 @@ from jaxshield.engine.types import Result, Rows, Scope, Task
 from jaxshield.modes import default_platform, forked, local_devices
 from jaxshield.progress import progress_bar
 from jaxshield.text import logger
+from jaxshield.tracing import concrete
 
 
 def machine_for(call: Call, platform: str | None = None) -> Machine:
@@ -130,10 +131,10 @@ class Solver:
         if route.by_pattern:
             quiet = call._replace(options=replace(options, backend="numpy", progress=False))
 
-            def run(_: int, own: Rows) -> Result:
+            def run_alike(_: int, own: Rows) -> Result:
                 return self.run(graph, quiet._replace(rows=own, pattern=self.planner.pattern(own)))
 
-            parts: Any = rows_by_pattern(rows)
+            run, parts = run_alike, rows_by_pattern(rows)
         else:
             run = (
                 partial(_on_numpy, setup, graph)
@@ -142,7 +143,9 @@ class Solver:
             )
             grain = 1 if setup.kernel == "numpy" else setup.lanes
             if rows.length <= grain and not options.progress:
-                return Result(*(x if x.flags.writeable else x.copy() for x in run(0, rows)))
+                return Result(
+                    *(x if concrete(x).flags.writeable else x.copy() for x in run(0, rows))
+                )
             threads = setup.threads(rows.length, memory, machine.cores)
             parts = even_chunks(rows.length, setup.chunk, grain, threads)
         progress = options.progress, route.seconds

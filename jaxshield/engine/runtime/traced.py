@@ -186,6 +186,7 @@ def _batch(arguments: Any, axes: Any, *, function: Function) -> Any:
         mapped = {i: x for i, x in enumerate(arguments) if axes[i] is not None}
         results = lax.map(lambda own: function(*map(own.get, range(len(axes)), arguments)), mapped)
         return results, [0] * len(results)
+    rows = 0
     for i in np.flatnonzero(by_row):
         x = (
             arguments[i]

@@ -14,6 +14,7 @@ from jaxshield.errors import ModelError
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import shown_findings
+from jaxshield.model.labels import Label
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array
 
@@ -131,7 +132,7 @@ class Marginals(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self.selection.spans)
 
-    def states(self, name: str) -> tuple[Any, ...]:
+    def states(self, name: str) -> tuple[Label, ...]:
         """The labels along the last axis of `m[name]`."""
         return self.selection.variables[name]
 

@@ -1,9 +1,10 @@
 """Exact samples from a model, given any evidence."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.engine.runtime.machine import this_machine
@@ -12,6 +13,7 @@ from jaxshield.engine.types import Task
 from jaxshield.errors import OptionError, TooLarge
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.columns import code_type
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model, own_nodes
 from jaxshield.inference.sampling.batch import Batch, Step, blocks_of, check_count, generator
 from jaxshield.inference.sampling.forward import steps_of
@@ -32,7 +34,7 @@ def sample(
     *,
     seed: "int | jax.Array" = 0,
     impossible: str = "error",
-    **options: Any,
+    **options: Unpack[QueryOptions],
 ) -> Cases:
     """`n` independent, exact samples of all nodes but the helpers, given the evidence.
 
@@ -92,11 +94,7 @@ def _seed_words(seed: Any) -> Array:
     """A JAX key or a whole number, traced or not, as two 32-bit words."""
     if not isinstance(seed, jax.Array | np.ndarray):
         return np.array(divmod(check_count("seed", seed) % 2**64, 2**32), np.uint32)
-    words = (
-        jax.random.key_data(seed)
-        if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
-        else seed
-    )
+    words = jax.random.key_data(seed) if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) else seed
     if words.dtype.kind not in "iu" or words.shape not in ((), (2,), (4,)):
         raise OptionError(
             f"seed must be a whole number or one JAX key, but is {seed.dtype} of shape "

@@ -15,6 +15,7 @@ from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import log_of
+from jaxshield.tracing import concrete
 
 
 class TableStep:
@@ -38,7 +39,7 @@ class NoisyStep:
         table: NoisyMax = net.tables[node]
         self.ranks = table.ranks(net.nodes[node].states)
         sums = [link[..., np.argsort(self.ranks)] for link in (table.leak[None], *table.links)]
-        self.leak, *self.links = map(_log_cumulative, sums)
+        self.leak, *self.links = map(_log_cumulative, map(concrete, sums))
 
     def draw(self, batch: Batch) -> None:
         (node,), at_most = self.nodes, self.leak.repeat(len(batch), axis=0)

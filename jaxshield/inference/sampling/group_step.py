@@ -13,6 +13,7 @@ from jaxshield.inference.sampling.batch import Batch
 from jaxshield.inference.sampling.dice import Dice, row_numbers
 from jaxshield.model.network import Network
 from jaxshield.shielding.groups.problem import UNCOMPILED, Problem, all_states
+from jaxshield.tracing import concrete
 
 _MOST_ENTRIES = 1 << 16
 
@@ -53,7 +54,7 @@ class GroupStep:
         rows = Rows(self.inputs, all_states(self.problem.shape))
         task = Task("marginals", (self.members,))
         log_f, values = solve(self.problem.graph, rows, task, UNCOMPILED)
-        return Dice(np.where(log_f > -np.inf, values, 1 / len(values)).T), log_f
+        return Dice(np.where(log_f > -np.inf, values, 1 / len(values)).T), concrete(log_f)
 
     def _from_table(self, batch: Batch) -> np.ndarray:
         (dice, log_f), likelihood = self._table, None
@@ -82,4 +83,4 @@ class GroupStep:
         log_f = self.problem.log_f_at(codes) if soft else log_mass
         with np.errstate(invalid="ignore"):
             batch.log_weights += np.where(log_f > -np.inf, log_mass - log_f, 0)
-        return log_f
+        return concrete(log_f)

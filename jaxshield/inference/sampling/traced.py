@@ -39,7 +39,9 @@ def traced_samples(query: Query, n: int, words: Array, restricted: Sequence[int]
     parents = [scope[:-1] for scope in tables]
     core = sorted(reach(wanted, parents))
     with numpy_rules():
-        for_core, for_rest = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+        for_core, for_rest = jax.random.split(
+            jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
+        )
         origins = np.arange(rows.length).repeat(n)
         seeds = jax.random.bits(for_core, (len(origins), 2), np.uint32)
         query.rows = query.rows.take(origins)._replace(seeds=seeds)

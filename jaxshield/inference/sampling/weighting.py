@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack, cast
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Rows
 from jaxshield.errors import TooLarge, check_choice, listing
 from jaxshield.evidence.columns import code_type
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, refuse_traced
 from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.inference.sampling.batch import Batch, Likelihoods, blocks_of, check_count, generator
@@ -24,6 +25,7 @@ from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.shielding.groups.room import room
 from jaxshield.text import tell
+from jaxshield.tracing import Array, concrete
 
 _FEW_SAMPLES = 50
 
@@ -39,10 +41,15 @@ class SampledMarginals(Marginals):
     """
 
     def __init__(
-        self, selection: Selection, packed: Any, log_evidence: Any, stderr: Any, effective: Any
+        self,
+        selection: Selection,
+        packed: Array,
+        log_evidence: Array,
+        stderr: Array,
+        effective: Array,
     ) -> None:
         super().__init__(selection, packed, log_evidence, exact=False)
-        self.stderr = Marginals(selection, stderr, None, exact=False)
+        self.stderr = Marginals(selection, stderr, cast(Array, None), exact=False)
         self.effective_samples = effective
 
     def tree_flatten(self) -> tuple[Any, Any]:
@@ -66,7 +73,7 @@ def sampled_marginals(
     *,
     samples: int = 50_000,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[QueryOptions],
 ) -> SampledMarginals:
     """`marginals(method="sampling")`. Each row of evidence gets `samples` of its own."""
     samples, seed = check_count("samples", samples, least=1), check_count("seed", seed)
@@ -124,7 +131,7 @@ def _settle(
     log_mass = np.zeros(query.rows.length)
     log_mass[missed] = found
     query.impossible_rows(log_mass, impossible)
-    return np.where(found > -np.inf, values, np.nan).T, found - log_total
+    return np.where(found > -np.inf, values, np.nan).T, concrete(found - log_total)
 
 
 class Estimate(NamedTuple):

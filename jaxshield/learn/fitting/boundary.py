@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxshield.learn.fitting.descent import Advance, Landscape
+from jaxshield.learn.fitting.descent import Advance, Objective
 from jaxshield.learn.fitting.result import Run, Stopping
 
 _SMALL = 0.01
@@ -17,28 +17,28 @@ _SHRINK = 8
 
 
 def raise_small(
-    landscape: Landscape, values: np.ndarray, tolerance: float, small: float = _SMALL
+    objective: Objective, values: np.ndarray, tolerance: float, small: float = _SMALL
 ) -> np.ndarray | None:
     """Values that gain more than `tolerance` by raising entries below `small`, if there are any.
 
     This is a backtracking search along the gradient, among the entries that it at least doubles.
     """
-    parameters = landscape.parameters
+    parameters = objective.parameters
     if not (low := parameters.free & (values < small)).any():
         return None
-    slope = landscape(values)
+    slope = objective(values)
     if not slope.finite:
         return None
     pull = np.maximum(-slope.gradient, 0) * low
-    direction = np.minimum(pull / landscape.stiffness(slope), 1)
+    direction = np.minimum(pull / objective.preconditioner(slope), 1)
     if not direction.any():
         return None
-    enough = max(tolerance, 100 * landscape.rounding * abs(slope.value))
+    enough = max(tolerance, 100 * objective.rounding * abs(slope.value))
     step = direction / (2 * direction.max())
     # Where the loss is convex, a step gains no more than its slope promises.
     while (step := step * (step > values)) @ pull > enough:
         moved = parameters.normalised(values + step, values)
-        if (found := landscape(moved)).finite and found.value < slope.value - enough:
+        if (found := objective(moved)).finite and found.value < slope.value - enough:
             return moved
         step /= _SHRINK
     return None
@@ -46,7 +46,7 @@ def raise_small(
 
 def run_to_end(
     optimise: Callable[[np.ndarray, Stopping, Advance], Run],
-    landscape: Landscape,
+    objective: Objective,
     values: np.ndarray,
     stopping: Stopping,
     advance: Advance,
@@ -54,7 +54,7 @@ def run_to_end(
     """Optimise from `values`, and again each time that `raise_small` gains, as one iteration."""
     run = optimise(values, stopping, advance)
     while (left := stopping.iterations + 1 - len(run.history)) > 0 or run.converged:
-        if (moved := raise_small(landscape, run.values, stopping.tolerance)) is None:
+        if (moved := raise_small(objective, run.values, stopping.tolerance)) is None:
             break
         if left <= 0:
             return run._replace(converged=False)

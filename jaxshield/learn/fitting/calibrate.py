@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from jaxshield.engine.options import Options
+from jaxshield.engine.options import Options, RunOptions
 from jaxshield.engine.types import Rows
 from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.marginals import marginals
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.boundary import run_to_end
-from jaxshield.learn.fitting.descent import Landscape, run_lbfgs
+from jaxshield.learn.fitting.descent import Objective, run_lbfgs
 from jaxshield.learn.fitting.fit import concrete_network
-from jaxshield.learn.fitting.losses import BuiltInLoss, Slope
+from jaxshield.learn.fitting.losses import BuiltInLoss, ValueAndGrad
 from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters, axes_of
 from jaxshield.learn.fitting.result import Stopping
 from jaxshield.learn.fitting.settings import check_tolerance
@@ -75,7 +75,7 @@ class _Misses(BuiltInLoss):
         self.roots, self.prices, self.penalty = np.sqrt(wanted), np.zeros(len(wanted)), 100.0
         self.reached = wanted
 
-    def __call__(self, values: np.ndarray, rows: Rows) -> Slope:
+    def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
         logs, _ = self.masses(values, rows._replace(weights=np.zeros(rows.length)))
         self.reached = np.exp(logs[:-1] - logs[-1])
         roots = np.sqrt(self.reached)
@@ -83,7 +83,7 @@ class _Misses(BuiltInLoss):
         pulls = (self.prices + self.penalty * misses) * roots / 2
         weighted = rows._replace(weights=np.append(pulls, -pulls.sum()))
         gradient = self.masses(values, weighted)[1].gradient
-        return Slope(
+        return ValueAndGrad(
             float(misses @ (self.prices + self.penalty * misses / 2)), gradient, 0 * values
         )
 
@@ -100,7 +100,7 @@ def calibrate(
     frozen: Any = (),
     tied: Any = (),
     tolerance: float = 1e-8,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> Calibration:
     """Move a network's tables as little as possible, so that it has the stated marginals.
 
@@ -170,19 +170,19 @@ def _solve(
     rows, wanted = Rows(tuple(columns), codes), np.array(list(stated.values()))
     misses = _Misses(parameters, wanted, replace(options, progress=False))
 
-    def lagrangian(values: np.ndarray) -> Slope:
+    def lagrangian(values: np.ndarray) -> ValueAndGrad:
         (distance, pull), (value, gradient, counts) = (
             _distance(parameters, values),
             misses(values, rows),
         )
         # The 1 tells the search how coarse the rounding is: the terms cancel, but are not small.
-        return Slope(1 + distance + value, gradient + pull, counts)
+        return ValueAndGrad(1 + distance + value, gradient + pull, counts)
 
-    landscape, values = Landscape(parameters, lagrangian), parameters.given
-    descend = partial(run_lbfgs, landscape)
+    objective, values = Objective(parameters, lagrangian), parameters.given
+    descend = partial(run_lbfgs, objective)
     with progress_bar(None, options.progress, unit="iteration") as advance:
         for _ in range(_ROUNDS):
-            values = run_to_end(descend, landscape, values, Stopping(200, 1e-13), advance).values
+            values = run_to_end(descend, objective, values, Stopping(200, 1e-13), advance).values
             misses(values, rows)
             history.append(abs(misses.reached - wanted).max(initial=0))
             stuck = misses.penalty >= 1e6 and history[-1] > 0.99 * history[-2]
@@ -213,7 +213,7 @@ def _read_targets(net: Network, targets: Any) -> dict[tuple[int, int], float]:
             if chances.sum() > 1 + ROUNDING or chances.max(initial=0) > 1:
                 raise ModelError(f"{what} sums to {chances.sum():.6g}. Give probabilities.")
             if np.isnan(row).sum() <= 1 or chances.sum() >= 1:
-                row = check_rows(np.nan_to_num(row, nan=max(1 - chances.sum(), 0)), what)
+                row = check_rows(np.nan_to_num(row, nan=max(1 - float(chances.sum()), 0)), what)
         else:
             row = check_rows(given, what)
         if row.shape != (size,):

@@ -16,6 +16,7 @@ from jaxshield.evidence.reading import Reading
 from jaxshield.inference.rows import rows_of
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.variables import Variables
+from jaxshield.tracing import concrete
 
 
 class Data:
@@ -27,7 +28,7 @@ class Data:
     """
 
     def __init__(self, rows: Rows, positions: np.ndarray) -> None:
-        self.rows, self.positions = rows._replace(codes=_by_column(rows.codes)), positions
+        self.rows, self.positions = rows._replace(codes=_by_column(concrete(rows.codes))), positions
         self.column = dict(zip(rows.columns, self.rows.codes.T, strict=True))
 
     @staticmethod
@@ -63,13 +64,12 @@ class Data:
     @cached_property
     def weighted(self) -> Rows:
         """The rows, with an array of weights."""
-        rows = self.rows
-        return rows._replace(weights=np.ones(rows.length)) if rows.weights is None else rows
+        return self.rows._replace(weights=self.rows.weighting)
 
     @cached_property
     def unit(self) -> float:
         """The weight of one observation: 1, unless the weights are smaller on average."""
-        return min(1.0, self.weighted.weights.mean()) if self.rows.length else 1.0
+        return min(1.0, float(self.rows.weighting.mean())) if self.rows.length else 1.0
 
     @cached_property
     def complete(self) -> set[int]:
@@ -86,7 +86,7 @@ class Data:
     def distinct(self) -> Rows:
         """The weighted rows, with repeats merged if there are many."""
         rows, _ = merge_repeats(self.weighted, 0.95)
-        return rows._replace(codes=_by_column(rows.codes))
+        return rows._replace(codes=_by_column(concrete(rows.codes)))
 
 
 def _by_column(codes: np.ndarray) -> np.ndarray:

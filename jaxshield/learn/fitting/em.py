@@ -11,6 +11,7 @@ from jaxshield.engine.types import Factor, Rows
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.learn.fitting.result import Run, Stopping
 from jaxshield.lowering.gradients import OnEngine
+from jaxshield.tracing import concrete
 
 _STACKED_ROWS = 4096  # Beyond this, a call's overhead is too small to be worth sharing.
 
@@ -37,7 +38,7 @@ class Stack:
     def __init__(self, single: FactorGraph, rows: Rows, layers: int) -> None:
         switch, self.log_scale = len(single.sizes), single.log_scale
         factors = [
-            Factor((switch, *scope), np.stack([table] * layers), conditional)
+            Factor((switch, *scope), np.stack([concrete(table)] * layers), conditional)
             for scope, table, conditional in single.factors
         ]
         graph = FactorGraph(
@@ -59,7 +60,7 @@ class Stack:
         graph = FactorGraph.of_values(self.structure, values.take(self.sources), self.log_scale)
         log_mass, slopes = solve(graph, self.rows, derive.task, derive.options)
         values.put(self.sources, slopes)
-        return log_mass.reshape(len(values), -1), map(derive.whole.gradient, values)
+        return concrete(log_mass).reshape(len(values), -1), map(derive.whole.gradient, values)
 
 
 class Stepper:
@@ -87,7 +88,7 @@ class Stepper:
         else:
             log_mass, gradients = self.stack(self.derive, entries)
         counts = values * np.array([self.parameters.gathered(own) for own in gradients])
-        return ((np.asarray(log_mass) - self.log_total) * self.rows.weights).sum(axis=1), counts
+        return ((np.asarray(log_mass) - self.log_total) * self.rows.weighting).sum(axis=1), counts
 
     def __call__(self, values: np.ndarray) -> Point:
         parameters = self.parameters

@@ -1,12 +1,13 @@
 """Fitting a network's tables to data."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.errors import EvidenceError, ModelError, OptionError, check_choice, listing
 from jaxshield.evidence.reading import take_reading
+from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import check_network
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.data import Data
@@ -43,7 +44,7 @@ def fit(
     restarts: int | None = None,
     max_iterations: int = 1000,
     tolerance: float | None = None,
-    **options: Any,
+    **options: Unpack[QueryOptions],
 ) -> Fit:
     """Learn a network's tables from data, through blanks, hidden nodes and constraints.
 

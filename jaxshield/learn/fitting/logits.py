@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.modes import numpy_rules
 from jaxshield.packing import join
-from jaxshield.tracing import Array, Packed, Part, is_traced, namespace
+from jaxshield.tracing import Array, Packed, Part, concrete, is_traced, namespace
 
 _FITTED_ZERO = 1e-15
 """Stands for a zero that a fit produced: too small to matter, yet within an optimiser's reach."""
@@ -35,7 +35,13 @@ def _constraint_keys(net: Network) -> dict[str, int]:
     }
 
 
-def to_logits(net: Network, packed: bool = False) -> Any:
+@overload
+def to_logits(net: Network, packed: Literal[False] = False) -> dict[str, Any]: ...
+@overload
+def to_logits(net: Network, packed: Literal[True]) -> Array: ...
+@overload
+def to_logits(net: Network, packed: bool) -> dict[str, Any] | Array: ...
+def to_logits(net: Network, packed: bool = False) -> dict[str, Any] | Array:
     """The logarithms of a network's numbers: a pytree for optax, which `from_logits` turns back.
 
     Each node's name holds an array in the shape of its table, or for a noisy table a list of one
@@ -85,7 +91,11 @@ def from_logits(net: Network, logits: Any) -> Network:
         size = sum(map(math.prod, shapes))
         if size:
             logs = xp.concatenate([Distributions.of(shapes).log_softmax(logs[:size]), logs[size:]])
-        source = np.exp(logs) if xp is np else Packed(logs, True, None if net.traced else old > 0)
+        source: np.ndarray | Packed = (
+            np.exp(logs)
+            if xp is np
+            else Packed(logs, True, None if net.traced else concrete(old > 0))
+        )
 
     tables, rules, zeros, start = (
         list(net.packed_tables),
@@ -98,7 +108,9 @@ def from_logits(net: Network, logits: Any) -> Network:
         for _, _, shape in layout.blocks[key]:
             span = slice(start, start := start + math.prod(shape))
             arrays.append(
-                source[span].reshape(shape) if xp is np else Part(source, span.start, shape)
+                Part(source, span.start, shape)
+                if isinstance(source, Packed)
+                else source[span].reshape(shape)
             )
         if key not in net:
             rules[layout.rules[key]] = jax.tree.structure(rules[layout.rules[key]]).unflatten(
@@ -107,7 +119,8 @@ def from_logits(net: Network, logits: Any) -> Network:
             continue
         number = net.variables.numbers[key]
         tables[number] = jax.tree.structure(layout.net.tables[number]).unflatten(arrays)
-        if xp is np:  # A finite logit that underflows is an optimiser's work, not a written zero.
+        if not isinstance(source, Packed):
+            # A finite logit that underflows is an optimiser's work, not a written zero.
             zeros[number] = (source[first:start] == 0) & np.isfinite(logs[first:start])
     if xp is not np:
         return Network.of_parts(net.structure, tuple(tables), tuple(rules))

@@ -6,7 +6,8 @@ gives. They can be traced too, for optimisers that search along a line.
 
 import inspect
 from collections.abc import Callable, Sequence, Set
-from functools import cache
+from functools import cache, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ from jaxshield.shielding.groups.membership import groups_of
 from jaxshield.tracing import Array
 
 
-class Slope(NamedTuple):
+class ValueAndGrad(NamedTuple):
     """A loss at one point."""
 
     value: float
@@ -63,7 +64,7 @@ class Loss:
         """The loss, for a network and rows that may be traced."""
         raise NotImplementedError
 
-    def __call__(self, values: np.ndarray, rows: Rows) -> Slope:
+    def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
         raise NotImplementedError
 
     def traced(self, values: Array, rows: Rows) -> Array:
@@ -77,7 +78,7 @@ class BuiltInLoss(Loss):
         start: a vector with no free entry at 0.
         targets: the nodes that are predicted from the other columns.
         known: the nodes that every row observes, the targets aside.
-        counts: gives `Slope.counts`, where the gradients do not.
+        counts: gives `ValueAndGrad.counts`, where the gradients do not.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class BuiltInLoss(Loss):
         groups = range(len(groups_of(net)))
         self.derive = differentiable(net, parameters.moving, groups, known, options)
 
-    def masses(self, values: np.ndarray, rows: Rows) -> tuple[np.ndarray, Slope]:
+    def masses(self, values: np.ndarray, rows: Rows) -> tuple[np.ndarray, ValueAndGrad]:
         """Each row's log mass, and their weighted sum with its gradient."""
         parameters = self.parameters
         logs, gradient, direct = self.derive(parameters.entries(values), rows)
@@ -103,8 +104,8 @@ class BuiltInLoss(Loss):
             self._counts() + 0 * values if direct is None else values * parameters.gathered(direct)
         )
         with np.errstate(invalid="ignore"):
-            return logs, Slope(
-                float((logs * rows.weights).sum()), parameters.gathered(gradient), counts
+            return logs, ValueAndGrad(
+                float((logs * rows.weighting).sum()), parameters.gathered(gradient), counts
             )
 
     def _inputs(self, rows: Rows) -> Rows:
@@ -121,15 +122,15 @@ class Likelihood(BuiltInLoss):
         logs = run_query(net, rows, (), self.options).log_mass
         if self.targets:
             logs = logs - run_query(net, self._inputs(rows), (), self.options).log_mass
-        return -(logs * rows.weights).sum()
+        return -(logs * rows.weighting).sum()
 
-    def __call__(self, values: np.ndarray, rows: Rows) -> Slope:
+    def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
         _, top = self.masses(values, rows)
         if self.normalised and not self.targets:
-            return Slope(-top.value, -top.gradient, top.counts)
-        nothing = NO_EVIDENCE._replace(weights=rows.weights.sum(keepdims=True))
+            return ValueAndGrad(-top.value, -top.gradient, top.counts)
+        nothing = NO_EVIDENCE._replace(weights=rows.weighting.sum(keepdims=True))
         _, bottom = self.masses(values, self._inputs(rows) if self.targets else nothing)
-        return Slope(bottom.value - top.value, bottom.gradient - top.gradient, top.counts)
+        return ValueAndGrad(bottom.value - top.value, bottom.gradient - top.gradient, top.counts)
 
 
 class SquaredError(BuiltInLoss):
@@ -149,9 +150,11 @@ class SquaredError(BuiltInLoss):
 
     def of_network(self, net: Network, rows: Rows) -> Array:
         posteriors = run_query(net, self._inputs(rows), self.targets, self.options).values
-        return sum((error**2 * rows.weights).sum() for _, error in self._errors(posteriors, rows))
+        return reduce(
+            add, [(error**2 * rows.weighting).sum() for _, error in self._errors(posteriors, rows)]
+        )
 
-    def __call__(self, values: np.ndarray, rows: Rows) -> Slope:
+    def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
         # With c the derivative by the posterior p, the gradient is that of (c . p) times
         # ln(mass with c as a likelihood) - ln(mass). A shift makes c non-negative at no cost.
         inputs, task = self._inputs(rows), Task("marginals", tuple([(n,) for n in self.targets]))
@@ -162,14 +165,14 @@ class SquaredError(BuiltInLoss):
         elif graph := self.derive.graph(self.parameters.entries(values)):
             posteriors = solve(graph, inputs, task, self.options).values
         else:
-            return Slope(np.nan, values * np.nan, values)
+            return ValueAndGrad(np.nan, values * np.nan, values)
         value, gradient, counts, pulls = 0.0, 0 * values, 0 * values, np.zeros(rows.length)
         for node, (posterior, error) in zip(
             self.targets, self._errors(posteriors, rows), strict=True
         ):
-            value += float((error**2 * rows.weights).sum())
+            value += float((error**2 * rows.weighting).sum())
             shifted = 2 * (error - error.min(axis=0)) + 1
-            weights = (shifted * posterior).sum(axis=0) * rows.weights
+            weights = (shifted * posterior).sum(axis=0) * rows.weighting
             soft = (*inputs.soft, RowFactors.of((node,), shifted.T))
             _, part = self.masses(values, inputs._replace(soft=soft, weights=weights))
             gradient, counts, pulls = (
@@ -178,13 +181,17 @@ class SquaredError(BuiltInLoss):
                 pulls + weights,
             )
         _, below = self.masses(values, inputs._replace(weights=pulls))
-        return Slope(value, gradient - below.gradient, counts * (rows.weights.sum() / pulls.sum()))
+        return ValueAndGrad(
+            value, gradient - below.gradient, counts * (rows.weighting.sum() / pulls.sum())
+        )
 
 
 class OwnLoss(Loss):
     """The caller's function of the network, and of the rows and their weights if it takes them."""
 
-    def __init__(self, parameters: Parameters, function: Callable[..., Any], options: Options):
+    def __init__(
+        self, parameters: Parameters, function: Callable[..., Any], options: Options
+    ) -> None:
         super().__init__(parameters, options)
         self._compiled: Callable[..., Any] | None = None
         arguments = inspect.signature(function).parameters.values()
@@ -201,10 +208,10 @@ class OwnLoss(Loss):
             raise OptionError(f"The loss must be one number, but has shape {np.shape(loss)}.")
         return 1.0 * loss
 
-    def __call__(self, values: np.ndarray, rows: Rows) -> Slope:
+    def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
         if self._compiled is None:
             of_batch = jax.value_and_grad(lambda v, batch: self.traced(v, with_arrays(rows, batch)))
             self._compiled = jax.jit(of_batch)
         with own_settings():
             value, gradient = jax.device_get(self._compiled(values, arrays_of(rows)))
-        return Slope(float(value), gradient, values * max(rows.weights.sum(), 1))
+        return ValueAndGrad(float(value), gradient, values * max(rows.weighting.sum(), 1))

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.engine.types import Rows
-from jaxshield.learn.fitting.descent import Advance, Landscape
-from jaxshield.learn.fitting.losses import Loss, Slope
+from jaxshield.learn.fitting.descent import Advance, Objective
+from jaxshield.learn.fitting.losses import Loss, ValueAndGrad
 from jaxshield.learn.fitting.result import Run, Stopping
 from jaxshield.lowering.gradients import arrays_of, with_arrays
 from jaxshield.modes import own_settings
-from jaxshield.tracing import Array
+from jaxshield.tracing import Array, concrete
 
 
 class OptaxDescent:
@@ -33,7 +33,7 @@ class OptaxDescent:
         self.batch_size = batch_size if batch_size and batch_size < rows.length else None
         self.shrinks, self.rng = optimizer is None, np.random.default_rng(seed)
         self.optimizer = optax.with_extra_args_support(optimizer or optax.adam(0.05))
-        self.total = rows.weights.sum() or 1.0
+        self.total = rows.weighting.sum() or 1.0
         self.share = self.batch_size / rows.length if self.batch_size else 1.0
         self._update = jax.jit(self._traced_update)
 
@@ -59,12 +59,12 @@ class OptaxDescent:
 
         return self.optimizer.update(grad, state, logits, value=value, grad=grad, value_fn=value_fn)
 
-    def _landscape(self, rows: Rows, share: float) -> Landscape:
-        def loss(values: np.ndarray) -> Slope:
+    def _objective(self, rows: Rows, share: float) -> Objective:
+        def loss(values: np.ndarray) -> ValueAndGrad:
             value, gradient, counts = self.loss(values, rows)
-            return Slope(value / share, gradient / share, counts)
+            return ValueAndGrad(value / share, gradient / share, counts)
 
-        return Landscape(self.parameters, loss, self.unit)
+        return Objective(self.parameters, loss, self.unit)
 
     def _batches(self) -> Any:
         """One pass. The last batch wraps around, so that all have one shape."""
@@ -75,7 +75,7 @@ class OptaxDescent:
 
     def __call__(self, values: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
         """Returns the best point that was passed, as not every step gains."""
-        whole = self._landscape(self.rows, 1.0)
+        whole = self._objective(self.rows, 1.0)
         slope = whole.start(values)
         best, history, gains = (values, slope), [-slope.value], [np.inf, whole.gain(values, slope)]
         logits, pace = np.log(np.where(self.parameters.free, values, 1)), 1.0
@@ -83,14 +83,14 @@ class OptaxDescent:
             state = self.optimizer.init(jnp.asarray(logits))
         while len(history) <= stopping.iterations and not stopping.done(gains[-1], gains[-2]):
             for batch in self._batches():
-                local = self._landscape(batch, self.share)(values) if self.batch_size else slope
+                local = self._objective(batch, self.share)(values) if self.batch_size else slope
                 mean = local.value / self.total, values * local.gradient / self.total
                 with own_settings():
                     step, state = self._update(logits, state, *mean, arrays_of(batch))
                 logits = logits + pace * np.asarray(step)
                 if not np.isfinite(logits).all():
                     return Run(best[0], history, False, best[1].counts)
-                values = self._softmax(logits, np)
+                values = concrete(self._softmax(logits, np))
             slope = whole(values)
             if not slope.finite:
                 break

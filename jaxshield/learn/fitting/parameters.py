@@ -18,7 +18,7 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
-from jaxshield.tracing import Array, Packed
+from jaxshield.tracing import Array, Packed, SameArray
 
 TINY = 1e-100
 """Stands for 0 in a free entry during a fit: compiled code is only reused for the same zeros."""
@@ -128,7 +128,7 @@ class Parameters:
         self.rows = Distributions.of(shapes)
         self._sources = np.r_[tuple([block.span for block in self.blocks])] if leaders else None
 
-    def entries(self, values: Array) -> Array:
+    def entries(self, values: SameArray) -> SameArray:
         """The network's entries, in which a tied table stands once for each of its nodes."""
         return values if self._sources is None else values[self._sources]
 
@@ -187,7 +187,7 @@ class Parameters:
         return prior
 
     @staticmethod
-    def view(values: Array, block: Block) -> Array:
+    def view(values: SameArray, block: Block) -> SameArray:
         """A block's part of a vector, in the block's shape."""
         return values[block.span].reshape(block.shape)
 
@@ -298,15 +298,15 @@ def _leaders(net: Network, tied: Any, frozen: set[int]) -> dict[int, int]:
 
 
 def _check_alike(net: Network, first: int, second: int) -> None:
-    ours, theirs = (
+    states, others = (
         [net.variables[net.names[n]] for n in (*net.structure.parents[node], node)]
         for node in (first, second)
     )
     orders = [getattr(net.tables[node], "order", None) for node in (first, second)]
-    ranks = [x and list(map(s[-1].index, x)) for x, s in zip(orders, (ours, theirs), strict=True)]
+    ranks = [x and list(map(s[-1].index, x)) for x, s in zip(orders, (states, others), strict=True)]
     if (
-        list(map(len, ours)) != list(map(len, theirs))
-        or any(a != b and set(a) == set(b) for a, b in zip(ours, theirs, strict=True))
+        list(map(len, states)) != list(map(len, others))
+        or any(a != b and set(a) == set(b) for a, b in zip(states, others, strict=True))
         or ranks[0] != ranks[1]
     ):
         raise ModelError(

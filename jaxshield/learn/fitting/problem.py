@@ -15,6 +15,7 @@ from jaxshield.model.findings import blame_findings
 from jaxshield.model.network import reach
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.shielding.groups.membership import groups_of, tied
+from jaxshield.tracing import concrete
 
 
 class Problem:
@@ -52,7 +53,7 @@ class Problem:
         """Counts for the tables whose axes are always observed. Elsewhere all rows may bear."""
         parameters, nodes = self.parameters, countable(self.net, self.data.complete)
         rest = parameters.mask({None, *range(len(self.net))} - nodes) * parameters.given
-        return count(parameters, self.data, nodes) + rest * self.data.weighted.weights.sum()
+        return count(parameters, self.data, nodes) + rest * self.data.weighted.weighting.sum()
 
     @property
     def all_complete(self) -> bool:
@@ -88,13 +89,13 @@ class Problem:
                 return float((np.log(values[self.counts > 0]) * self.counts[self.counts > 0]).sum())
         rows = self.data.distinct
         logs = run_query(self.parameters.network(values), rows, (), self.options).log_mass
-        return float((logs * rows.weights).sum())
+        return float((logs * rows.weighting).sum())
 
     def unseen(self, empty: np.ndarray) -> dict[str, np.ndarray]:
         """For the tables in which `empty` marks an entry, the rows that hold one."""
         net = self.net
         return {
-            net.names[node]: self.parameters.view(empty, blocks[0]).any(axis=-1)
+            net.names[node]: np.any(self.parameters.view(empty, blocks[0]), axis=-1)
             for node, blocks in enumerate(self.parameters.of_node)
             if not isinstance(net.tables[node], NoisyMax) and empty[blocks[0].span].any()
         }
@@ -115,7 +116,7 @@ class Problem:
                 "The model itself has probability 0: its findings, constraints and zeros rule out "
                 "every state. Remove or loosen one of them." + blame_findings(net)
             )
-        bad = run_query(net, data.rows, (), self.options).log_mass == -np.inf
+        bad = concrete(run_query(net, data.rows, (), self.options).log_mass) == -np.inf
         if not bad.any():
             return
         self.dropped = tuple(data.positions[bad].tolist())

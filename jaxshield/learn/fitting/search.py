@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.learn.fitting.boundary import raise_small, run_to_end
-from jaxshield.learn.fitting.descent import Advance, Landscape, run_lbfgs
+from jaxshield.learn.fitting.descent import Advance, Objective, run_lbfgs
 from jaxshield.learn.fitting.em import Stepper, run_em
 from jaxshield.learn.fitting.losses import (
     Likelihood,
     Loss,
     OwnLoss,
-    Slope,
     SquaredError,
+    ValueAndGrad,
     log_mass_of,
 )
 from jaxshield.learn.fitting.optimisers import OptaxDescent
@@ -41,13 +41,13 @@ def search(problem: Problem, method: str, starts: np.ndarray, settings: Settings
     options = replace(problem.options, progress=False)
     unit, stopping = problem.data.unit, settings.stopping(problem.data.unit)
     if method == "em":
-        optimise, landscape = _em(problem, starts, options)
+        optimise, objective = _em(problem, starts, options)
     else:
         loss = _loss(problem, starts[0], settings, options)
-        optimise, landscape = _gradient(problem, loss, settings)
+        optimise, objective = _gradient(problem, loss, settings)
         if isinstance(loss, OwnLoss):
             # Its units are unknown, so the tolerance is at most that share of the first gain.
-            whole = Landscape(problem.parameters, partial(loss, rows=problem.data.weighted))
+            whole = Objective(problem.parameters, partial(loss, rows=problem.data.weighted))
             first = whole.gain(starts[0], whole.start(starts[0]))
             stopping = stopping._replace(tolerance=stopping.tolerance * np.clip(first, 1e-12, 1))
 
@@ -57,28 +57,28 @@ def search(problem: Problem, method: str, starts: np.ndarray, settings: Settings
     if settings.uses_optax and stopping.iterations:
         # Such an optimiser may use up its iterations on the other entries, so these go first.
         for values in starts:
-            moved = raise_small(landscape, values, stopping.tolerance, _STUCK_LOGIT)
+            moved = raise_small(objective, values, stopping.tolerance, _STUCK_LOGIT)
             values[:] = values if moved is None else moved
     with progress_bar(None, problem.options.progress, unit="iteration") as advance:
         if len(starts) == 1:
-            return run_to_end(from_one, landscape, starts[0], stopping, advance)
+            return run_to_end(from_one, objective, starts[0], stopping, advance)
         loose = max(stopping.tolerance, _RACE_TOLERANCE * unit * (not callable(settings.loss)))
         race = optimise(
             starts, Stopping(min(_RACE_ITERATIONS, stopping.iterations), loose), advance
         )
         rest = stopping._replace(iterations=stopping.iterations + 1 - len(race.history))
-        run = run_to_end(from_one, landscape, race.values, rest, advance)
+        run = run_to_end(from_one, objective, race.values, rest, advance)
     return run._replace(history=race.history[:-1] + run.history)
 
 
-def _em(problem: Problem, starts: np.ndarray, options: Options) -> tuple[Optimiser, Landscape]:
+def _em(problem: Problem, starts: np.ndarray, options: Options) -> tuple[Optimiser, Objective]:
     parameters, rows = problem.parameters, problem.data.distinct
     net = parameters.network(starts[0])
     lowered = lower(net, rows, range(len(net)), options)
     derive = with_fixed_shields(net, lowered.graph, options)
     rows = rows._replace(soft=rows.soft + lowered.row_factors)
     # EM only moves tables that shields, and the mass without evidence, do not depend on.
-    log_total = 0.0 if lowered.normalised else log_mass_of(net, options)
+    log_total = 0.0 if lowered.normalised else float(log_mass_of(net, options))
 
     def optimise(starts: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
         step = Stepper(parameters, derive, rows, len(starts), log_total)
@@ -86,11 +86,11 @@ def _em(problem: Problem, starts: np.ndarray, options: Options) -> tuple[Optimis
 
     single = Stepper(parameters, derive, rows, 1, log_total)
 
-    def loss(values: np.ndarray) -> Slope:
+    def loss(values: np.ndarray) -> ValueAndGrad:
         (log_likelihood,), (counts,) = single.expect(values[None])
-        return Slope(-log_likelihood, -counts / np.where(values > 0, values, 1), counts)
+        return ValueAndGrad(-log_likelihood, -counts / np.where(values > 0, values, 1), counts)
 
-    return optimise, Landscape(parameters, loss, problem.data.unit, options.dtype)
+    return optimise, Objective(parameters, loss, problem.data.unit, options.dtype)
 
 
 def _loss(problem: Problem, values: np.ndarray, settings: Settings, options: Options) -> Loss:
@@ -102,22 +102,22 @@ def _loss(problem: Problem, values: np.ndarray, settings: Settings, options: Opt
     return kind(parameters, values, options, settings.targets, known, problem.rough_counts)
 
 
-def _gradient(problem: Problem, loss: Loss, settings: Settings) -> tuple[Optimiser, Landscape]:
+def _gradient(problem: Problem, loss: Loss, settings: Settings) -> tuple[Optimiser, Objective]:
     data = problem.data
     as_given = isinstance(loss, OwnLoss) or settings.batch_size is not None
     rows = data.weighted if as_given else data.distinct
     if isinstance(loss, OwnLoss):
         settings.check_own_loss(loss.arity, data.rows)
-    landscape = Landscape(loss.parameters, partial(loss, rows=rows), data.unit, loss.options.dtype)
+    objective = Objective(loss.parameters, partial(loss, rows=rows), data.unit, loss.options.dtype)
     descend: Any
     if settings.uses_optax:
         optimizer, batch_size = settings.optimizer, settings.batch_size
         descend = OptaxDescent(loss, rows, optimizer, batch_size, data.unit, settings.seed)
     else:
-        descend = partial(run_lbfgs, landscape)
+        descend = partial(run_lbfgs, objective)
 
     def optimise(starts: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
         runs = (descend(values, stopping, advance) for values in starts)
         return max(runs, key=lambda run: max(run.history))
 
-    return optimise, landscape
+    return optimise, objective

@@ -28,6 +28,7 @@ from jaxshield.learn.structure.study import Study
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
+from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -202,7 +203,7 @@ def compare(
     cases = one_row_each(read_cases(data, ignore=ignore, **reading), "compare")
     number = target_number(cases, target)
     truth, target = cases.codes[:, number], cases.names[number]
-    fold_of = _folds(truth, folds, seed)
+    fold_of = _folds(concrete(truth), folds, seed)
     learners = [Learner(cases[fold_of != fold], target, pseudocount, seed) for fold in range(folds)]
     scores = []
     with progress_bar(len(kinds), progress, unit="model") as advance:

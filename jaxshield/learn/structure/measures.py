@@ -13,6 +13,7 @@ from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.reading import Reading
 from jaxshield.learn.structure.columns import column_numbers, read_cases, states_of
 from jaxshield.model.labels import LabelIndex
+from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -140,12 +141,14 @@ def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -
     for left, right in combinations_with_replacement(blocks, 2):
         block = np.zeros((3, len(left), len(right)))
         for rows in _strata_rows(cases, given):
-            weights = None if cases.weights is None else cases.weights[rows]
-            first = Indicators(cases.codes.T[chosen[left]][:, rows], sizes[left], weights)
+            weights = None if cases.weights is None else concrete(cases.weights)[rows]
+            first = Indicators(concrete(cases.codes).T[chosen[left]][:, rows], sizes[left], weights)
             second = (
                 first
                 if right is left
-                else Indicators(cases.codes.T[chosen[right]][:, rows], sizes[right], weights)
+                else Indicators(
+                    concrete(cases.codes).T[chosen[right]][:, rows], sizes[right], weights
+                )
             )
             block += _from_counts(first.counts_with(second), sizes[left], sizes[right])
         sums[:, left[:, None], right] = block
@@ -158,11 +161,11 @@ def one_against(cases: Cases, column: int, others: Sequence[int], given: Sequenc
     """The sums for one column with each of some others."""
     sizes, (stratum, _) = states_of(cases).sizes, strata(cases, given)
     sums = np.zeros((3, len(others)))
-    own, _ = _refine(stratum, cases.codes[:, column], sizes[column])
+    own, _ = _refine(stratum, concrete(cases.codes)[:, column], sizes[column])
     if cases.weights is not None:
         own[cases.weights == 0] = -1
     for place, other in enumerate(others):
-        codes, size = cases.codes[:, other], sizes[other]
+        codes, size = concrete(cases.codes)[:, other], sizes[other]
         cells, count = _refine(own, codes, size)
         counts = np.bincount(cells + 1, cases.weights, minlength=count + 1)[1:]
         # One row of each cell tells which stratum and states the cell stands for.
@@ -181,7 +184,9 @@ def strata(cases: Cases, given: Sequence[int]) -> tuple[np.ndarray, int]:
     """A number for each row's joint state of some columns, -1 for a blank, and how many occur."""
     numbers, count = np.zeros(len(cases), np.intp), 1
     for column in given:
-        numbers, count = _refine(numbers, cases.codes[:, column], states_of(cases).sizes[column])
+        numbers, count = _refine(
+            numbers, concrete(cases.codes)[:, column], states_of(cases).sizes[column]
+        )
     return numbers, count
 
 

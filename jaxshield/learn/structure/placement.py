@@ -14,6 +14,7 @@ from jaxshield.learn.structure.structures import check_size
 from jaxshield.learn.structure.study import Study, clearly_worse
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
+from jaxshield.tracing import concrete
 
 _RARE = 0.005
 _SOFTENING = 0.1
@@ -28,7 +29,7 @@ def summarise(
     Where no more patterns occur, the column loses nothing. `pad` adds unused states up to `most`.
     """
     codes = cases.codes[:, column_numbers(cases, sources)]
-    first, kinds = distinct_rows(codes)
+    first, kinds = distinct_rows(concrete(codes))
     patterns, counts = codes[first], np.bincount(kinds)
     nearest, distance = np.zeros(len(first), int), np.full(len(first), len(sources) + 1)
     # Patterns with blanks become typical only where the whole ones leave some rows far off.

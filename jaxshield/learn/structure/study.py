@@ -29,6 +29,7 @@ from jaxshield.learn.structure.columns import (
 )
 from jaxshield.learn.structure.selection import search_pseudocount
 from jaxshield.model.network import Network
+from jaxshield.tracing import concrete
 
 TRAININGS = ("likelihood", "backward", "forward", "alternating")
 
@@ -131,9 +132,8 @@ class Study:
 
     def scores(self, net: Network, cases: Cases | None = None) -> np.ndarray:
         """ln P(row) for each held-out row."""
-        return log_evidence(
-            net, _columns_of(net, self.cases if cases is None else cases)[self.held]
-        )
+        held = _columns_of(net, self.cases if cases is None else cases)[self.held]
+        return concrete(log_evidence(net, held))
 
     def target_scores(self, net: Network) -> np.ndarray:
         """ln P(target given the rest) for each held-out row."""

@@ -17,6 +17,7 @@ from jaxshield.model.network import Network
 from jaxshield.shielding.exact.shields import Shields
 from jaxshield.shielding.groups.gadget import LOG_RANGE, Form, Gadget
 from jaxshield.shielding.groups.problem import MOST_STATES, UNCOMPILED, Problem
+from jaxshield.tracing import concrete
 
 _PRECISION = 1e-10
 
@@ -29,7 +30,7 @@ def anti_nodes(net: Network) -> list[Form]:
     task = Task("marginals", tuple([(node,) for node in nodes]))
     wanted = solve(shields.factors(NO_EVIDENCE, nodes)[0], NO_EVIDENCE, task, UNCOMPILED)
     conditioned = base.graph([(problem, problem.constraint) for problem in problems])
-    logs, log_mass = _match_marginals(conditioned, task, wanted.values[:, 0])
+    logs, log_mass = _match_marginals(conditioned, task, concrete(wanted.values)[:, 0])
     unused, forms = dict(zip(nodes, logs, strict=True)), []
     for problem in problems:
         gadget = Gadget(problem.sizes)

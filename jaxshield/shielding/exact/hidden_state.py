@@ -102,7 +102,7 @@ def _at_least_one(
     least = _least_positive_sum([-log for log in logs])
     if not is_traced(least) and least < math.exp(-LOG_RANGE):
         return None
-    terms = _TRACED_TERMS if is_traced(least) else exponentials.series_terms(min(least, 1))
+    terms = _TRACED_TERMS if is_traced(least) else exponentials.series_terms(min(float(least), 1))
     mixture = exponentials.series(_round_up(terms, gadget.given) if stable and xp is np else terms)
     _reserve(mixture, batches)
     rates, floor = mixture.rates, -_NEGLIGIBLE - math.log(mixture.weights.sum())
@@ -212,7 +212,7 @@ def _log_none(chances: Array) -> Array:
     return xp.where(rare, xp.log1p(-xp.where(rare, some, 0.0)), log_of(chances[..., 0]))
 
 
-def _least_sum(batches: list[Array]) -> Array:
+def _least_sum(batches: list[Array]) -> Array | float:
     """The sum of each block's least entry."""
     return sum(constant(x).reshape(len(x), -1).min(axis=1).sum() for x in batches)
 

@@ -17,6 +17,7 @@ from jaxshield.shielding.groups.gadget import Form, Gadget
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.room import reserve
 from jaxshield.shielding.groups.rules import enforce
+from jaxshield.tracing import concrete
 
 _MOST_ENTRIES = 2**24
 _TINY = np.finfo(float).tiny
@@ -60,7 +61,7 @@ def _rewrite(problem: Problem, rules: Gadget, order: list[int], method: str) -> 
         buckets[max([rank[v] for v in tensor[1]], default=-1)].append(tensor)
 
     for factor in factors:
-        post((_WIDE.lift(factor.table), factor.scope))
+        post((_WIDE.lift(concrete(factor.table)), factor.scope))
     tables = {factor.scope[-1]: factor for factor in problem.tables}
     one = _WIDE.lift(np.ones(())), ()
     for variable in reversed(order):
@@ -71,7 +72,10 @@ def _rewrite(problem: Problem, rules: Gadget, order: list[int], method: str) -> 
         bucket.clear()
         post(total)
         # A node that its parents settle keeps its table: the rules act on those parents.
-        if variable in tables and np.count_nonzero(tables[variable].table, axis=-1).max() > 1:
+        if (
+            variable in tables
+            and np.count_nonzero(concrete(tables[variable].table), axis=-1).max() > 1
+        ):
             ratio, axes = _WIDE.contract(product, (_WIDE.inverse(total[0]), total[1]), held)
             scope = (*sorted(held - {variable}), variable)
             table = broadcastable(_WIDE.lower(ratio), axes, scope)

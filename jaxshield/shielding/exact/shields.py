@@ -49,7 +49,7 @@ class Shields:
     def __init__(self, base: Base) -> None:
         self.base = base
         self.excluding: dict[int, list[Obstacle]] = {}
-        self._fault: Array = 0.0
+        self._fault: Array | float = 0.0
         self._forms: dict[int, Form | None] = {}
         self._active: Cache[Active] = Cache(64)
         self._graphs: Cache[FactorGraph] = Cache(16)

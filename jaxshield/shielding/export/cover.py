@@ -11,6 +11,7 @@ from jaxshield.shielding.exact.shields import Shields
 from jaxshield.shielding.groups.gadget import Form
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.zeros import Obstacle, obstacles
+from jaxshield.tracing import concrete
 
 
 def cover(
@@ -44,7 +45,10 @@ def cover(
 def _factors(problem: Problem, obstacle: Obstacle) -> list[Allowed]:
     """An obstacle over the shield nodes' numbers in the network, and others from -1 down."""
     return [
-        ([problem.numbers[v] if v < problem.inputs else -1 - v for v in scope], np.asarray(t > 0))
+        (
+            [problem.numbers[v] if v < problem.inputs else -1 - v for v in scope],
+            np.asarray(concrete(t) > 0),
+        )
         for scope, t, _ in obstacle.met().factors()
     ]
 

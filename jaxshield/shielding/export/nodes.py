@@ -10,6 +10,7 @@ from jaxshield.model.expansion import fresh_name
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.records import ShieldRecord
+from jaxshield.packing import unpack
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import Gadget
 from jaxshield.shielding.groups.problem import Problem
@@ -45,7 +46,7 @@ class Export:
             added.append(name)
             self.nodes[name] = Node(name, states, [names[v] for v in parents], table)
         for role, parents, chance in gadget.observed:
-            xp, name = namespace(chance), self._name(role)
+            xp, name, chance = namespace(chance), self._name(role), unpack(chance)
             table = xp.stack([chance, xp.where(chance < 1, 1 - chance, 0.0)], axis=-1)
             self.nodes[name] = Node(name, _FOUND, [names[v] for v in parents], table)
             self.findings[name] = _FOUND[0]

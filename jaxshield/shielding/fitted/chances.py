@@ -11,7 +11,7 @@ from jaxshield.errors import TooLarge
 from jaxshield.shielding.groups.blocks import by_block, split_count
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.rules import Tally
-from jaxshield.tracing import Array
+from jaxshield.tracing import Array, concrete
 
 
 def chances_on(problem: Problem, tally: Tally) -> list[Factor]:
@@ -24,7 +24,9 @@ def chances_on(problem: Problem, tally: Tally) -> list[Factor]:
     def cut(factor: Factor) -> Factor:
         *parents, node = factor.scope
         index = tuple([off.get(parent, slice(None)) for parent in parents])
-        return Factor((*[p for p in parents if p not in off], node), factor.table[index], True)
+        return Factor(
+            (*[p for p in parents if p not in off], node), concrete(factor.table)[index], True
+        )
 
     batches = split_count(replace(problem, tables=tuple(map(cut, problem.tables))), tally)
     if batches is None:

@@ -18,6 +18,7 @@ from jaxshield.shielding.fitted.clones import Clones, Layout, copying, least_siz
 from jaxshield.shielding.fitted.search import MOST_WORK, Search, fit_batch, work
 from jaxshield.shielding.groups.gadget import LOG_RANGE, Form, Gadget
 from jaxshield.shielding.groups.problem import Problem
+from jaxshield.tracing import concrete
 
 _MOST_COPIED = 2**12
 """The most states of a clone that copies its parents. Its table has the square of that."""
@@ -96,7 +97,7 @@ def _ladder(problem: Problem, tolerance: float, search: Search) -> Iterator[Layo
         return
     if work(layout) > MOST_WORK:
         return
-    least = least_sizes(layout, problem.log_f, tolerance)
+    least = least_sizes(layout, concrete(problem.log_f), tolerance)
     if all(map(int.__le__, least, layout.sizes)):
         yield layout
         least = [math.ceil(1.5 * size) for size in layout.sizes]
@@ -165,7 +166,10 @@ def _note(original: Layout, layout: Layout, how: str) -> str:
 
 
 def _insufficient(problem: Problem, clones: Clones, tolerance: float) -> ShieldError:
-    sizes, least = clones.layout.sizes, least_sizes(clones.layout, problem.log_f, tolerance)
+    sizes, least = (
+        clones.layout.sizes,
+        least_sizes(clones.layout, concrete(problem.log_f), tolerance),
+    )
     ranks = [rank for rank, size in zip(least, sizes, strict=True) if rank > size]
     return ShieldError(
         f"Clones of {_states(sizes)} are insufficient for {problem}: the best fit has an error of "

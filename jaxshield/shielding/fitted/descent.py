@@ -88,7 +88,9 @@ def _damped_step(search: _Search) -> Array:
     dual = jacobian.shape[0] <= jacobian.shape[1]
     gram = jacobian @ jacobian.T if dual else jacobian.T @ jacobian
     ridge = search.damping * jnp.sqrt(search.loss) + 1e-15 * (jacobian * jacobian).sum()
-    factor = jax.lax.linalg.cholesky(gram + ridge * np.eye(len(gram)), symmetrize_input=False)
+    factor = jax.lax.linalg.cholesky(
+        jnp.add(gram, ridge * np.eye(len(gram))), symmetrize_input=False
+    )
     solution = jax.scipy.linalg.cho_solve(
         (factor, True), residuals if dual else residuals @ jacobian
     )
@@ -125,7 +127,7 @@ def descend(wiring: Wiring, log_f: Array, starts: Array, problems: Array) -> tup
 
     adam, lanes = optax.adam(_RATE), len(starts)
 
-    def first_order(search: _Search, state: Any) -> tuple[Array, Any]:
+    def first_order(search: _Search, state: Any) -> tuple[Any, Any]:
         return adam.update(jax.vmap(jnp.matmul)(search.residuals, search.jacobian), state)
 
     def second_order(search: _Search, state: Any) -> tuple[Array, Any]:
@@ -145,5 +147,7 @@ def descend(wiring: Wiring, log_f: Array, starts: Array, problems: Array) -> tup
     # With no gradient yet, the first step is 0 and only evaluates the start.
     blank = jnp.zeros_like(log_f), jnp.zeros((*log_f.shape, wiring.parameters)), jnp.ones(lanes)
     search = _Search(starts, *blank, jnp.full(lanes, 0.1, float), jnp.ones(lanes, bool))
-    _, search, _ = jax.lax.while_loop(unfinished, advance, (0, search, adam.init(starts)))
+    _, search, _ = jax.lax.while_loop(
+        unfinished, advance, (jnp.array(0), search, adam.init(starts))
+    )
     return jax.vmap(_log_tables, (None, 0))(wiring, search.logits)

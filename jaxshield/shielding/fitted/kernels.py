@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxshield.engine.runtime.cache import Cache
-from jaxshield.modes import default_platform, own_settings
+from jaxshield.modes import chosen_device, default_platform, own_settings
 
 COMPILED: Cache[Any] = Cache(48)
 
@@ -26,12 +26,12 @@ def run(function: Callable[..., Any], *arguments: Any, brief: bool = False) -> A
     """
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple(np.shape(leaf) for leaf in leaves)
-    key = function, structure, shapes, brief, jax.config.jax_default_device
+    key = function, structure, shapes, brief, chosen_device()
     with own_settings():
         return jax.device_get(COMPILED.fetch(key, _compile, function, arguments, brief)(*arguments))
 
 
 def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], brief: bool) -> Any:
-    options = {"xla_backend_optimization_level": 0} if brief and on_cpu() else None
+    options: Any = {"xla_backend_optimization_level": 0} if brief and on_cpu() else None
     # JAX keeps what it compiled for as long as the function lives, so it gets a short-lived one.
     return jax.jit(partial(function)).lower(*arguments).compile(options)

@@ -75,14 +75,15 @@ def _saddle_points(samples: Samples, tally: Tally) -> np.ndarray:
 
 def _fit(samples: Samples, tally: Tally) -> Fit:
     """Offer the grid's states again after each refinement, since its best use has then changed."""
-    family, log_f, used = Mixture(samples), samples.log_f, np.empty((2, 0))
+    family, log_f = Mixture(samples), samples.log_f
     grid = np.hstack([_GRID, _saddle_points(samples, tally)])
-    for _ in range(_ROUNDS):
-        fit = project(family, np.hstack([used, grid]).ravel(), log_f)
+    fit = project(family, grid.ravel(), log_f)
+    for done in range(_ROUNDS):
+        if done:
+            fit = project(family, np.hstack([_used(fit), grid]).ravel(), log_f)
         if _used(fit).size > MOST_PARAMETERS:
             break
         fit = refine(family, project(family, _used(fit).ravel(), log_f), log_f, _STEPS)
-        used = _used(fit)
     return fit
 
 

@@ -26,9 +26,11 @@ class Family(Protocol):
 
     def log_values(self, parameters: np.ndarray) -> np.ndarray:
         """(samples, functions)."""
+        ...
 
     def pull_back(self, parameters: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """The gradient of `(slopes * log_values).sum()` by the parameters."""
+        ...
 
 
 class Fit(NamedTuple):
@@ -54,7 +56,7 @@ def _nearest_to_one(design: np.ndarray) -> np.ndarray:
 
     # On so few columns BLAS threads only wait for each other, for long if the cores are busy.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        triangle = np.linalg.qr(np.column_stack([design, np.ones(len(design))]), mode="r")
+        triangle = np.asarray(np.linalg.qr(np.column_stack([design, np.ones(len(design))]), "r"))
         return nnls(triangle[:, :-1], triangle[:, -1], maxiter=100 * design.shape[1])[0]
 
 

@@ -12,6 +12,7 @@ from jaxshield.shielding.fitted.kernels import run
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import Form
 from jaxshield.shielding.groups.problem import Problem, all_states
+from jaxshield.tracing import concrete
 
 MOST_ENUMERATED = 2**12
 """Up to this many shield states, a draw is all of them."""
@@ -72,7 +73,7 @@ class Sampler:
         self.tally = problem.tally.shortest()
         self._chances = chances_on(problem, self.tally)
         self.scopes: list[Scope] = [chance.scope for chance in self._chances]
-        self._on = np.concatenate([chance.table.ravel() for chance in self._chances])
+        self._on = np.concatenate([concrete(chance.table).ravel() for chance in self._chances])
         self._starts = np.cumsum([0, *[chance.table.size for chance in self._chances[:-1]]])
 
     def split(self, stacked: np.ndarray) -> list[np.ndarray]:
@@ -98,13 +99,13 @@ class Sampler:
             )
         from_prior = None if from_prior is None else from_prior[possible]
         rows = self._rows(states[possible])
-        return Samples(self._on, self._starts, rows, log_f[possible], from_prior)
+        return Samples(self._on, self._starts, rows, concrete(log_f)[possible], from_prior)
 
     def _log_f(self, states: np.ndarray) -> np.ndarray:
         """Counting independent nodes one by one is far faster than a tree of wide counters."""
         problem, tally = self.problem, self.tally
         if not problem.independent or self._on.max() > 1 - 1e-6:
-            return problem.log_f_at(states)
+            return concrete(problem.log_f_at(states))
         logs = run(log_counts, self._on, self._rows(states).T, np.eye(tally.cap + 1)[0])
         log_f = np.logaddexp.reduce(logs[tally.low : tally.high + 1])
         if (tiny := log_f < -400).any():
@@ -123,7 +124,7 @@ class Sampler:
         needed = self._base.above(shield)
         drawn: dict[int, np.ndarray] = {}
         for node in filter(needed.__contains__, structure.order):
-            below = self._base.factors[node].table.cumsum(axis=-1)[..., :-1]
+            below = concrete(self._base.factors[node].table).cumsum(axis=-1)[..., :-1]
             read = below[tuple([drawn[parent] for parent in structure.parents[node]])]
             drawn[node] = (read <= self._rng.random((length, 1))).sum(axis=1, dtype=np.int32)
         return np.array([drawn[node] for node in shield]).T
@@ -147,5 +148,5 @@ def _effects(shape: tuple[int, ...], chances: list[Factor]) -> list[np.ndarray]:
     effects = [np.zeros(size) for size in shape]
     for scope, table, _ in chances:
         for axis, node in enumerate(scope):
-            effects[node] += table.swapaxes(0, axis).reshape(shape[node], -1).mean(axis=1)
+            effects[node] += concrete(table).swapaxes(0, axis).reshape(shape[node], -1).mean(axis=1)
     return effects

@@ -55,7 +55,7 @@ def fit_batch(
     """The best clones found for each row of `log_f`, (problems, shield states)."""
     wiring, lanes = wire(layout), _lanes(layout, max(len(log_f), restarts))
     brief = lanes * work(layout) < _BRIEF_WORK
-    tables = np.zeros((len(log_f), *wiring.present.shape))
+    tables: np.ndarray = np.zeros((len(log_f), *wiring.present.shape))
     children = np.zeros((len(log_f), wiring.members.shape[1]))
     errors, scales = np.full((2, len(log_f)), np.inf)
     tries = np.zeros(len(log_f), int)

@@ -86,7 +86,7 @@ def tally_form(sampler: Sampler, tolerance: float, widen: bool) -> Form:
             family, fit = min((family, fit), _fit(training, cap, trials), key=_loss)
     on, gadget = family.on(fit.parameters)[:, None], Gadget(sampler.problem.sizes)
     cap, worths = len(family.empty) - 1, np.arange(family.trials + 1)
-    ways = [math.comb(family.trials, worth) for worth in worths]
+    ways = np.array([math.comb(family.trials, worth) for worth in worths])
     tables = sampler.split(ways * on**worths * (1 - on) ** worths[::-1])
     clones = [gadget.add("clone", *pair) for pair in zip(sampler.scopes, tables, strict=True)]
     scope, total = add_counter(gadget, clones, [worths.tolist()] * len(clones), cap, chain=True)

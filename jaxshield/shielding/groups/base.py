@@ -146,7 +146,7 @@ class Base:
             sizes += gadget.sizes[gadget.given :]
         return sizes, factors, place
 
-    def graph(self, gadgets: Iterable[Placed] = (), log_scale: Array = 0.0) -> FactorGraph:
+    def graph(self, gadgets: Iterable[Placed] = (), log_scale: Array | float = 0.0) -> FactorGraph:
         """The network's tables and findings, times these gadgets."""
         sizes, factors = list(self.plain.variables.sizes), list(self.factors)
         for problem, gadget in gadgets:

@@ -1,6 +1,7 @@
 """A count split into blocks of members that are independent given the shield nodes."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ def split_count(problem: Problem, tally: Tally) -> list[Blocks] | None:
     ]
 
 
-def by_block(batches: list[Blocks], arrays: list[Array]) -> list[tuple[Scope, Array]]:
+def by_block(batches: list[Blocks], arrays: Sequence[Array]) -> list[tuple[Scope, Array]]:
     """Each block's scope with its share of `arrays`, in the order of the shield nodes."""
     pairs = [
         pair

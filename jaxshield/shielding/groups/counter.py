@@ -94,7 +94,7 @@ def _runs(level: list[tuple[int, Worths]]) -> list[list[tuple[int, Worths]]]:
 
 
 def _total(worths: tuple[Worths, ...], cap: int) -> np.ndarray:
-    return np.minimum(reduce(np.add.outer, map(np.array, worths)), cap)
+    return np.minimum(sum(np.ix_(*worths)), cap)
 
 
 def _adder(worths: tuple[Worths, ...], cap: int) -> np.ndarray:

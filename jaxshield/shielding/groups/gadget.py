@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxshield.engine.types import Factor, Scope
 from jaxshield.packing import unstack
-from jaxshield.tracing import Array, Packed, Part, Table, constant, is_traced, namespace
+from jaxshield.tracing import Array, Packed, Part, SameArray, Table, constant, is_traced, namespace
 
 LOG_RANGE = 600.0
 """How far apart, in logarithms, the entries of one float64 table may lie."""
@@ -40,9 +40,9 @@ class Gadget:
         self.sizes, self.given = list(sizes), len(sizes)
         self.hidden: list[Helper] = []
         self.observed: list[Helper] = []
-        self.log_scale: Array = 0.0
+        self.log_scale: Array | float = 0.0
 
-    def add(self, role: str, parents: Sequence[int], table: Array) -> int:
+    def add(self, role: str, parents: Sequence[int], table: Table) -> int:
         """Add a hidden node, whose table sums to 1 over its last axis. Returns its number."""
         self.hidden.append(Helper(role, tuple(parents), table))
         self.sizes.append(table.shape[-1])
@@ -149,13 +149,13 @@ class Form(NamedTuple):
     these, and are not added."""
 
 
-def largest(logs: Array, keep: int = 0) -> Array:
+def largest(logs: SameArray, keep: int = 0) -> SameArray:
     """The maximum over all but the first `keep` axes, as a constant: 0 where all are -inf."""
     top = constant(logs).max(axis=tuple(range(keep, logs.ndim)))
     return namespace(top).where(top == -np.inf, 0.0, top)[()]
 
 
-def log_of(values: Array) -> Array:
+def log_of(values: SameArray) -> SameArray:
     """ln, with -inf at 0: no warning, and no NaN in a gradient."""
     xp = namespace(values)
     return xp.where(values == 0, -np.inf, xp.log(xp.where(values == 0, 1.0, values)))

@@ -34,7 +34,7 @@ def ruled_out_nearby(base: Base, problem: Problem, obstacle: Obstacle) -> bool:
     return bool(_log_mass(_graph(base, problem, obstacle, near)[0]) == -np.inf)
 
 
-def refuse(base: Base, problem: Problem, obstacle: Obstacle) -> Array:
+def refuse(base: Base, problem: Problem, obstacle: Obstacle) -> Array | float:
     """Raise `ShieldError` if an obstacle can occur, given the findings that are not below it.
 
     Returns 0, or under tracing NaN in place of the error.

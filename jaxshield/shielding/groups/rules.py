@@ -55,6 +55,7 @@ def number_rules(
     rules: dict[object, Rule] = {}
     for position, rule in enumerate(constraints):
         scope = tuple([place[name] for name in rule.nodes])
+        ordered = ()
         if isinstance(rule, Count | Comparison):
             arrays = rule.masks(states) if isinstance(rule, Count) else rule.classes(states)
             by_variable = dict(zip(scope, arrays, strict=True))

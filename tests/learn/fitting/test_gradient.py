@@ -249,7 +249,7 @@ def test_none_stands_for_no_prior_knowledge():
 
 
 def test_a_loss_that_has_levelled_off_has_converged(monkeypatch):
-    monkeypatch.setattr(descent.Landscape, "gain", lambda *_: 1.0)
+    monkeypatch.setattr(descent.Objective, "gain", lambda *_: 1.0)
     monkeypatch.setattr(descent, "_LEVEL", 3)
     net = oracle.random_network(1)
     cases = draw(net, 300, blanks=0.3)

@@ -1,0 +1,35 @@
+"""The keyword arguments that queries share, declared so that a type checker knows them."""
+
+from typing import Any
+
+from jaxshield.engine.options import RunOptions
+from jaxshield.evidence.reading import Reading
+
+
+class QueryOptions(RunOptions, Reading, total=False):
+    """Those of every call that takes evidence and runs a model."""
+
+    ignore: Any
+    """The columns to skip."""
+
+
+class LoopyOptions(QueryOptions, total=False):
+    damping: float | None
+    max_iterations: int | None
+    tolerance: float
+
+
+class SamplingOptions(QueryOptions, total=False):
+    samples: int
+    seed: int
+
+
+class MethodOptions(LoopyOptions, SamplingOptions):
+    """Those of any method of `marginals`."""
+
+
+class MarginalsOptions(MethodOptions, total=False):
+    """Those of a call that passes them on to `marginals`."""
+
+    method: str
+    impossible: str
