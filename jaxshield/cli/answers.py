@@ -32,8 +32,10 @@ def bars(beliefs: Marginals, notes: Mapping[str, str], decimals: int, encoding: 
     for name in beliefs:
         title = f"{name} ({notes[name]})" if name in notes else name
         for code, (label, p) in enumerate(zip(beliefs.states(name), beliefs[name], strict=True)):
-            whole, rest = divmod(round(2 * _BAR * np.nan_to_num(p)), 2)
-            number = _shown(p, decimals) + (f" +- {errors[name][code]:.1g}" if errors else "")
+            whole, rest = divmod(round(2 * _BAR * float(np.nan_to_num(p))), 2)
+            number = _shown(float(p), decimals) + (
+                f" +- {errors[name][code]:.1g}" if errors else ""
+            )
             rows.append(["" if code else title, str(label), number, full * whole + half * rest])
     lines = aligned(rows) + given_findings(beliefs.selection.findings)
     if "observed" in notes.values():

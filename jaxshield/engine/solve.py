@@ -18,7 +18,7 @@ from jaxshield.engine.runtime.traced import solve_traced
 from jaxshield.engine.types import Result, RowFactors, Rows, Scope, Task
 from jaxshield.errors import TooLarge
 from jaxshield.modes import numpy_rules
-from jaxshield.tracing import Array, constant, namespace
+from jaxshield.tracing import Array, concrete, constant, namespace
 
 Cutter = Callable[[Plan], Scope]
 
@@ -128,7 +128,7 @@ def _solve_in_range(
         )
     if precision.wide or not math.isnan(log_mass[0] if len(log_mass) == 1 else log_mass.max()):
         return Result(log_mass, values)
-    unsure = np.flatnonzero(np.isnan(log_mass))
+    unsure = np.flatnonzero(np.isnan(concrete(log_mass)))
     if not rows.soft and graph.log_least > precision.floor(graph.headroom) + graph.headroom + 100:
         log_mass[unsure] = -np.inf  # No product is small enough to underflow, so these are 0.
         return Result(log_mass, values)

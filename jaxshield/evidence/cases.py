@@ -20,7 +20,7 @@ from jaxshield.model.arrays import check_weights
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, as_tuple, check_states
 from jaxshield.model.variables import Variables
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.tracing import Array, concrete, is_traced, namespace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -215,7 +215,7 @@ def _as_codes(codes: Any, names: Sequence[str]) -> np.ndarray:
         array, labels = last_axis_labels(codes, "column", "The table of codes")
         if labels is not None:
             array = array[..., label_order(labels, "column", names, "The table of codes")]
-        array = np.where(np.isnan(array), BLANK, array)
+        array = np.where(np.isnan(concrete(array)), BLANK, array)
         whole = (abs(array) < 2**31).all() and (array == array.round()).all()
         return array.astype(np.int32) if whole else array
     if type(codes).__name__ == "MaskedArray" and codes.dtype.kind in "iu":

@@ -30,7 +30,7 @@ def plain(value: Any) -> Any:
     if not isinstance(value, np.generic) or isinstance(value, np.datetime64 | np.timedelta64):
         return value
     # Through its text, so that the float32 0.1 is not 0.10000000149.
-    narrow = isinstance(value, np.floating) and value.itemsize < 8 and not value.is_integer()
+    narrow = isinstance(value, np.floating) and value.itemsize < 8 and not float(value).is_integer()
     return float(str(value)) if narrow else value.item()
 
 

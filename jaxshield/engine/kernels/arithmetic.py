@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.engine.types import Scope
-from jaxshield.tracing import Array, constant, is_subnormal
+from jaxshield.tracing import Array, concrete, constant, is_subnormal
 
 ROW = -1
 """The axis of rows, in the scope of a tensor that depends on the evidence. Never summed."""
@@ -223,7 +223,7 @@ def split(array: Array) -> tuple[Array, Array]:
 def shift(array: Array, exponent: Array) -> Array:
     """`ldexp`, likewise. The factor stays finite, so that 0 stays 0."""
     if not isinstance(array, jax.Array):
-        return np.ldexp(array, exponent)
+        return np.ldexp(concrete(array), concrete(exponent))
     info = np.finfo(array.dtype)
     biased = jnp.clip(exponent, info.minexp - 1, info.maxexp - 1) + (1 - info.minexp)
     bits = biased.astype(f"int{info.bits}") << info.nmant

@@ -19,7 +19,7 @@ def encode(circuit: Circuit, lanes: int) -> tuple[np.ndarray, list[range]]:
     depths, levels = np.zeros(circuit.slots, np.int32), dict[tuple[int, int], list[np.ndarray]]()
     for stage, terms in circuit.batches:
         depths[terms[0]] = depth = depths[terms[1:]].max() + 1
-        levels.setdefault((stage, depth), []).append(terms)
+        levels.setdefault((stage, int(depth)), []).append(terms)
     width = max(8, min(_TILE_ENTRIES // lanes, circuit.terms // (2 * len(levels) + 1)))
     padding = np.repeat(np.array([[SPARE], [ZERO], [ZERO]], np.int32), width, axis=1)
     parts, counts = [padding[:, :0]], [0] * len(Stage)

@@ -81,6 +81,7 @@ def _relative(tensor: Tensor, scope: Scope) -> Any:
     if isinstance(value, WideValue):
         ranks = rank(*value)
         axes = tuple(own.index(variable) for variable in scope)
-        value = np.ldexp(value.mantissa, ranks - ranks.max(axis=axes, keepdims=True))
+        ranks = concrete(ranks - ranks.max(axis=axes, keepdims=True))
+        value = np.ldexp(concrete(value.mantissa), ranks)
     value = broadcastable(value, own, (*scope, ROW))
     return value.reshape(-1, value.shape[-1])

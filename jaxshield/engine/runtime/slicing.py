@@ -73,7 +73,7 @@ def run_sliced(plan: Plan, cut: Scope, rows: Rows, run: Run, floor: float, memor
 
     def run_piece(piece: Rows) -> Result:
         log_mass, values = run(piece)
-        return Result(np.where(np.isnan(log_mass), -np.inf, log_mass), values)
+        return Result(np.where(np.isnan(concrete(log_mass)), -np.inf, log_mass), values)
 
     combine = {"marginals": _average, "max": _best, "sample": _draw, "derivatives": _add}
     log_mass = np.full(rows.length, -np.inf)

@@ -29,7 +29,7 @@ class Data:
 
     def __init__(self, rows: Rows, positions: np.ndarray) -> None:
         self.rows, self.positions = rows._replace(codes=_by_column(concrete(rows.codes))), positions
-        self.column = dict(zip(rows.columns, self.rows.codes.T, strict=True))
+        self.column = dict(zip(rows.columns, concrete(self.rows.codes).T, strict=True))
 
     @staticmethod
     def read(

@@ -126,7 +126,7 @@ class Parameters:
             if node is not None:
                 self.of_node[node].append(self.blocks[-1])
         self.rows = Distributions.of(shapes)
-        self._sources = np.r_[tuple([block.span for block in self.blocks])] if leaders else None
+        self._sources = np.hstack([np.r_[block.span] for block in self.blocks]) if leaders else None
 
     def entries(self, values: SameArray) -> SameArray:
         """The network's entries, in which a tied table stands once for each of its nodes."""

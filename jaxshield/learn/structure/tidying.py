@@ -140,7 +140,12 @@ class _Ends(NamedTuple):
         below = [p for p, text in enumerate(texts) if p != first and not _unfilled(text)]
         numbers = all(_NUMBER.fullmatch(texts[p]) for p in below) and counts[below].sum() > 4
         return _Ends(
-            name, texts[first], texts[last], counts[first] == 1, counts[last] == 1, numbers
+            name,
+            texts[first],
+            texts[last],
+            bool(counts[first] == 1),
+            bool(counts[last] == 1),
+            numbers,
         )
 
 

@@ -26,7 +26,7 @@ from jaxshield.shielding.groups.counter import add_counter, add_table_counter
 from jaxshield.shielding.groups.gadget import LOG_RANGE, Form, Gadget, largest, log_of
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.room import NoRoom, reserve
-from jaxshield.tracing import Array, constant, is_traced, namespace
+from jaxshield.tracing import Array, concrete, constant, is_traced, namespace
 
 METHOD = "hidden-state"
 
@@ -78,7 +78,9 @@ def count_form(problem: Problem) -> Form | None:
         return None
     # Both sides are compared, since chances that round to 1 can differ much in their complements.
     pairs = zip(problem.tables, tally.masks, strict=True)
-    chances = np.array([(factor.table @ mask, factor.table @ ~mask) for factor, mask in pairs])
+    chances = np.array(
+        [[concrete(factor.table) @ x for x in (mask, ~mask)] for factor, mask in pairs]
+    )
     if (chances != chances[0]).any():
         return None
     gadget = Gadget(problem.sizes)
