@@ -211,11 +211,9 @@ def _reduce(xp: Any, values: Array, groups: Groups, largest: bool = False) -> Ar
 
 
 def _take(xp: Any, values: Array, places: Array) -> Array:
-    return (
-        values.take(places, 0)
-        if xp is np
-        else jnp.asarray(values).at[places].get(mode="promise_in_bounds")
-    )
+    if xp is np:
+        return values.take(places, 0)
+    return jnp.asarray(values).at[places].get(mode="promise_in_bounds")
 
 
 def _log_sum(xp: Any, logs: Array, groups: Groups) -> Array:
