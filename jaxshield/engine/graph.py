@@ -230,13 +230,16 @@ def underflows(given: Array, scaled: Array) -> bool:
 def scale_to_one(table: Array, keep: int = 0) -> tuple[Array, Array]:
     """A table divided by its largest entry, and ln of that entry, for each of `keep` first axes.
 
-    A traced entry becomes NaN if it is negative, or if its precision cannot hold it once scaled.
+    A negative traced entry becomes NaN. So does one that its precision cannot hold once scaled,
+    unless there is an axis of rows: that table is then left as it is, and a kernel takes care.
     """
     xp = namespace(table)
-    top = constant(table).max(axis=tuple(range(keep, table.ndim)), keepdims=True, initial=0)
+    axes = tuple(range(keep, table.ndim))
+    top = constant(table).max(axis=axes, keepdims=True, initial=0)
     top = xp.where(top > 0, top, 1.0)
     scaled = xp.asarray(table / top)
     if is_traced(table):
-        lost = (scaled == 0) & ((table > 0) | is_subnormal(table))
-        scaled = scaled * xp.where((table < 0) | lost, np.nan, 1)
+        lost = ((scaled == 0) & ((table > 0) | is_subnormal(table))).any(axis=axes, keepdims=True)
+        scaled = xp.where(lost, table if keep else np.nan, scaled)
+        scaled, top = xp.where(table < 0, np.nan, scaled), xp.where(lost, 1, top)
     return scaled, xp.log(top).reshape(table.shape[:keep])

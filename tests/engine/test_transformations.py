@@ -233,3 +233,45 @@ def test_a_derivative_that_cannot_keep_the_memory_limit_is_refused():
 
     with pytest.raises(js.TooLarge, match="memory_limit"):
         jax.grad(posterior)(js.to_logits(NET))
+
+
+def test_a_tiny_marginal_of_an_improbable_row_keeps_its_logarithm():
+    signs = [js.Node(f"X{i}", [0, 1], ["Y"], [[0.005, 0.995], [0.001, 0.999]]) for i in range(110)]
+    net = js.Network([js.Node("Y", [0, 1], table=[0.5, 0.5]), *signs])
+    case = dict.fromkeys(net.names[1:], 0)
+
+    def loss(logits):
+        return -jnp.log(js.marginals(js.from_logits(net, {"Y": logits}), case, nodes="Y")["Y", 1])
+
+    with jax.enable_x64(True):
+        value, gradient = jax.value_and_grad(loss)(np.zeros(2))
+    np.testing.assert_allclose([value, *gradient], [110 * np.log(5), 1, -1])
+
+
+@pytest.mark.parametrize("low", [-800.0, -1e9])
+def test_a_masked_logit_is_harmless(size, low):
+    sign = js.Node("B", YN, ["A"], [[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]])
+    net = js.Network([js.Node("A", range(3), table=[1 / 3] * 3), sign])
+    score = jax.value_and_grad(
+        lambda x: js.log_evidence(js.from_logits(net, {"A": x}), {"B": "yes"})
+    )
+    value, gradient = score(jnp.array([low, 0, 0]))
+    np.testing.assert_allclose([value, *gradient], [np.log(0.4), 0, -0.25, 0.25], atol=1e-6)
+
+
+@pytest.mark.parametrize("weights", [[2e-22, 3e17], [1e-40, 1], [1e-37, 100]])
+def test_float32_weights_of_any_range(weights):
+    net = js.Network([js.Node("A", YN, table=[1, 1e-60])])
+    found = jax.jit(lambda w: js.log_evidence(net, {"A": js.Likelihood(w)}))(np.float32(weights))
+    assert found == pytest.approx(np.log(weights[0] + 1e-60 * weights[1]), rel=1e-5)
+
+
+def test_what_cannot_run_is_refused_before_the_program_starts():
+    def score(cases, **options):
+        return js.log_evidence(NET, cases, **options)
+
+    with pytest.raises(js.TooLarge):
+        jax.jit(lambda cases: score(cases, memory_limit=40))(CASES)
+    with pytest.raises(js.OptionError, match="one platform"):
+        jax.export.export(jax.jit(score), platforms=["cpu", "cuda"])(CASES)
+    assert jax.export.export(jax.jit(score), platforms=["cuda"])(CASES).platforms == ("cuda",)

@@ -56,7 +56,7 @@ def build_circuit(plan: Plan, budget: float) -> tuple[Circuit, Choices | None]:
         choices = choices_of(plan, builder.supports, builder.terms, slots)
     roots = np.array([ONE, *(_scalar(builder.values[root]) for root in plan.tree.roots)], np.int32)
     parts = builder.inputs, builder.strides, builder.batches, roots, results
-    circuit = Circuit(builder.slots, (False, True, True), *parts)
+    circuit = Circuit(builder.slots, (False, True, True, False, True), *parts)
     return adjoint(
         circuit, {VALUES: plan.entries}, [0]
     ) if kind == "derivatives" else circuit, choices

@@ -14,8 +14,9 @@ ZERO, ONE, MINUS_ONE, SPARE = range(4)
 
 FIRST_INPUT = 4
 
-VALUES, CODES, SOFT = range(3)
-"""A circuit's first operands. A derivative's circuit takes cotangents after them."""
+VALUES, CODES, SOFT, KNOWN_VALUES, KNOWN_SOFT = range(5)
+"""A kernel's first operands. A circuit reads the first three; a traced call brings the concrete
+part of the values and of the soft entries in the other two. Cotangents or seeds follow them."""
 
 
 class Stage(IntEnum):

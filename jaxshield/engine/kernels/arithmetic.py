@@ -125,7 +125,7 @@ class WideValue(NamedTuple):
 class Wide:
     """Floats with an integer exponent of their own, which cannot underflow.
 
-    This does the plan of log space. Unlike logarithms it keeps derivatives finite and right at
+    This does the job of log space. Unlike logarithms it keeps derivatives finite and right at
     entries that are 0, and loses no digits at large magnitudes.
     """
 

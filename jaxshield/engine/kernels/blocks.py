@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxshield.engine.circuit.choices import Choices
-from jaxshield.engine.circuit.circuit import CODES, FIRST_INPUT, Circuit, Input, Output, Stage
+from jaxshield.engine.circuit.circuit import CODES, FIRST_INPUT, SOFT, Circuit, Input, Output, Stage
 from jaxshield.engine.kernels import serial, tiled
 from jaxshield.engine.kernels.arithmetic import UNCHECKED, Precision, pick, widen
 from jaxshield.engine.kernels.dense import Pass
@@ -211,6 +211,10 @@ class _Evaluation:
             given = (seen == own.places[:, None]) | (seen < 0)
         else:
             given = pick(operand, self._places(own, codes) if own.kind == "sliced" else own.places)
+        if own.operand == SOFT and self.kernel.redo and not self.precision.wide:
+            # Weights that could not be scaled would break the bound on underflow. With zeros in
+            # their place, the row is done again.
+            given = jnp.where((given > 1).any(axis=0), 0, given)
         return self._held(self.arithmetic.lift(given, own.logs[:, None]))
 
     def _read(self, slots: Any, own: Output) -> Array:
@@ -228,7 +232,10 @@ class _Evaluation:
                 slots = self._store(slots, own, self._load(own, operands))
         slots = self._run(self._run(slots, Stage.SUM), Stage.MAX)
         logs = self.arithmetic.log(pick(slots, circuit.roots))
-        unsure = logs.min(axis=0) < self.precision.floor(plan.structure.headroom)
+        floor = self.precision.floor(plan.structure.headroom)
+        if self.kernel.redo and plan.task.kind == "marginals" and plan.task.outputs:
+            floor = max(floor, floor / 2)  # A loss may take the logarithm of a tiny marginal.
+        unsure = logs.min(axis=0) < floor
         log_mass = jnp.where(unsure, np.nan, logs.sum(axis=0))
         # Every derivative has an inverse as a factor, so a 0 there takes a row out of all sums.
         for own in circuit.inputs:

@@ -230,7 +230,7 @@ class Plan:
 
     @cached_property
     def readers(self) -> dict[int, list[int]]:
-        """For each tensor that is tapped, the numbers of its outputs."""
+        """For each tensor that is read, the numbers of its outputs."""
         readers: dict[int, list[int]] = {}
         for number, output in enumerate(self.outputs):
             readers.setdefault(output.tensor, []).append(number)
@@ -277,8 +277,8 @@ class Plan:
         """Contractions and multiply-adds for one case, forward and back."""
         tree, adjoints = self.tree, self.adjoints
         uses = [1 + (step.left in adjoints) + (step.right in adjoints) for step in tree.steps]
-        tapped = sum(
+        read = sum(
             tree.volumes[output.tensor] for output in self.outputs if output.tensor != NOTHING
         )
         cost = sum(map(int.__mul__, uses, tree.step_costs))
-        return sum(uses) + len(self.outputs), cost + tapped
+        return sum(uses) + len(self.outputs), cost + read

@@ -45,9 +45,9 @@ def run_in_parts(
     Args:
         progress: the option of that name, and an estimate of the seconds.
     """
-    summed, kind = plan.task.kind == "derivatives", plan.task.kind == "marginals"
+    summed, real = plan.task.kind == "derivatives", plan.task.kind == "marginals"
     shape = plan.entries * rows.draws, rows.length
-    values = np.zeros(plan.entries) if summed else np.empty(shape, dtype if kind else np.int32)
+    values = np.zeros(plan.entries) if summed else np.empty(shape, dtype if real else np.int32)
     log_mass = np.empty(rows.length, dtype)
 
     def work(number: int) -> Result:

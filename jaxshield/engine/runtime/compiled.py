@@ -50,7 +50,7 @@ class Executable:
         def take(start: Any) -> list[Any]:
             own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, lanes, 1), floats)
             seen = jax.lax.dynamic_slice_in_dim(codes, start, lanes, 1)
-            return [values, seen, own, None if own is None else own[-1:]]
+            return [values, seen, own, None, None, None if own is None else own[-1:]]
 
         results = self.kernel(
             code,

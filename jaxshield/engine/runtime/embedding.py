@@ -13,13 +13,14 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jaxshield.engine.circuit.circuit import CODES, SOFT, VALUES
+from jaxshield.engine.circuit.circuit import CODES, KNOWN_SOFT, KNOWN_VALUES, SOFT, VALUES
 from jaxshield.engine.graph import FactorGraph
-from jaxshield.engine.kernels.arithmetic import Precision, pick
+from jaxshield.engine.kernels.arithmetic import LEAST_LOG, Precision, pick
 from jaxshield.engine.kernels.blocks import RowBlocks
+from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.runtime.route import Call
-from jaxshield.engine.runtime.solver import machine_for
 from jaxshield.engine.types import RowFactors, Rows, Task
+from jaxshield.errors import OptionError
 from jaxshield.modes import numpy_rules
 from jaxshield.tracing import Array, is_subnormal
 
@@ -29,14 +30,18 @@ if TYPE_CHECKING:
 
 def embed(context: Any, *arguments: Any, function: "Function") -> Any:
     """The primitive's rule for lowering. Only now are the derivative and the platform known."""
-    solver, (platform, *_) = function.solver, context.module_context.platforms
-    count, planner = context.avals_in[2 + CODES].shape[0], solver.planner
-    precision = Precision(
-        "float64", wide=Precision("float64").floor(planner.structure.headroom) >= 0
-    )
-    rows = Rows((), np.zeros((count, 0), np.int8))
+    solver, (platform, *others) = function.solver, context.module_context.platforms
+    count, planner = context.avals_in[CODES].shape[0], solver.planner
+    if others or not isinstance(count, int):
+        raise OptionError("A query is exported for one platform and a fixed number of rows.")
+    wide = Precision("float64").floor(planner.structure.headroom) >= 0
+    rows, precision = Rows((), np.zeros((count, 0), np.int8)), Precision("float64", wide)
     call = Call(planner, rows, function.pattern, precision, function.options, function.derivatives)
-    setup = solver.route(call, machine_for(call, platform)).setup
+    # The device is not asked for its memory, which the caller's program needs too.
+    machine = this_machine()._replace(platform=platform, device_memory=2**32)
+    setup = (route := solver.route(call, machine)).setup
+    if route.sliced:  # Refuse now what would be refused while the program runs.
+        solver.cut_to_fit(call, setup.plan, machine)
     if setup.kernel == "numpy":
         run = partial(_through_host, function, context.avals_out[1].shape)
     else:
@@ -47,15 +52,10 @@ def embed(context: Any, *arguments: Any, function: "Function") -> Any:
     for derivative in function.derivatives if setup.kernel == "dense" else ():
         run = partial(_by_autodiff, run, *derivative)
     # The kernel knows nothing of the caller's mesh, so its types have none.
-    with (
-        jax.enable_x64(True),
-        numpy_rules(),
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-    ):
-        ins, outs = (
-            [ShapedArray(x.shape, x.dtype) for x in own]
-            for own in (context.avals_in, context.avals_out)
-        )
+    ins = [ShapedArray(x.shape, x.dtype) for x in context.avals_in]
+    outs = [ShapedArray(x.shape, x.dtype) for x in context.avals_out]
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with jax.enable_x64(True), numpy_rules(), no_mesh:
         return mlir.lower_fun(run, True)(context.replace(avals_in=ins, avals_out=outs), *arguments)
 
 
@@ -69,15 +69,14 @@ def _joined(traced: jax.Array, bits: jax.Array) -> jax.Array:
 
 
 def _run(kernel: Any, lanes: int, function: "Function", *arguments: jax.Array) -> list[Array]:
-    (values, soft), operands = arguments[:2], list(arguments[2:])
-    real, total = operands[VALUES].dtype, len(operands[CODES])
-    operands[VALUES] = _joined(operands[VALUES], values)
+    operands, real, total = list(arguments), arguments[VALUES].dtype, len(arguments[CODES])
+    operands[VALUES] = operands[KNOWN_VALUES] = _joined(operands[VALUES], operands[KNOWN_VALUES])
     order = np.array([function.columns.index(variable) for variable in kernel.plan.columns], int)
 
     def take(start: Any) -> list[Any]:
         cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=lanes)
         own = [cut(x) if x.ndim > 1 else x for x in operands]
-        own[SOFT] = _joined(own[SOFT], cut(soft))
+        own[SOFT] = _joined(own[SOFT], own[KNOWN_SOFT])
         own[CODES] = pick(own[CODES].T, order).T.astype(np.int32)
         return [x.T for x in own]
 
@@ -89,11 +88,11 @@ def _by_autodiff(run: Callable[..., Any], wanted: Any, seeded: Any, *arguments: 
     given, seeds = arguments[: -len(seeded)], arguments[-len(seeded) :]
 
     def seeded_results(*varied: Array) -> tuple[Any, Array]:
-        chosen = dict(zip([2 + operand for operand, _ in wanted], varied, strict=True))
+        chosen = dict(zip(dict(wanted), varied, strict=True))
         results = run(*map(chosen.get, range(len(given)), given))
         return tuple([results[number] for number in seeded]), results[0]
 
-    _, pull, log_mass = jax.vjp(seeded_results, *[given[2 + i] for i, _ in wanted], has_aux=True)
+    _, pull, log_mass = jax.vjp(seeded_results, *[given[i] for i, _ in wanted], has_aux=True)
     return [log_mass, *pull(seeds)]
 
 
@@ -104,15 +103,14 @@ def _through_host(
 
     Floats travel as bits, since JAX may round a callback's to float32.
     """
-    known, known_soft, values, codes, soft, *last = arguments
+    values, codes, soft, known, known_soft, *last = arguments
     floats = [_joined(values, known), _joined(soft, known_soft)]
     floats += [weights.astype(np.float64) for weights in last if function.derivatives]
     bits = [lax.bitcast_convert_type(array, np.uint32) for array in floats]
     shapes = [jax.ShapeDtypeStruct((*own, 2), np.uint32) for own in ((len(codes), 1), shape)]
     seeds = last[0] if last and not function.derivatives else None
-    found = jax.pure_callback(
-        partial(_on_host, function), shapes, codes.astype(np.int32), seeds, *bits
-    )
+    host = partial(_on_host, function)
+    found = jax.pure_callback(host, shapes, codes.astype(np.int32), seeds, *bits)
     states = function.solver.planner.task.kind != "marginals"
     kinds = values.dtype, np.int32 if states else values.dtype
     return [
@@ -142,8 +140,11 @@ def _on_host(
     log_mass, found = function.solve(FactorGraph.of_values(structure, values), rows, task, options)
     if weights:
         found = np.concatenate([(found * values)[:logs], found[logs:traced]])
-    if ((given[:logs] > -np.inf) & (values[:logs] < np.finfo(float).tiny)).any():
-        log_mass, found = log_mass * np.nan, found * (np.nan if weights else 1)  # One underflowed.
+    # An entry below the range of floats was taken as 0, which only a tiny mass would feel.
+    if ((given[:logs] > LEAST_LOG) & (values[:logs] < np.finfo(float).tiny)).any():
+        unsure = log_mass < Precision("float64").floor(structure.headroom)
+        log_mass = np.where(unsure, np.nan, log_mass)
+        found = found * np.nan if weights and unsure.any() else found
     return [as_bits(log_mass[:, None]), as_bits(found.T)]
 
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jaxshield.engine.circuit.circuit import VALUES
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.ordering import too_large
@@ -213,7 +214,8 @@ def _to_compile(
         return None
     terms, slots = usage.circuits.get((plan, call.derivatives or ())) or (0, 0)
     # Each try has twice the budget of the last, so that failed tries stay a share of the time.
-    if not slots and (budget > 2 * terms or budget == most > 1.2 * terms):
+    # The last may have less, to reach the most that memory allows.
+    if not slots and budget > terms * (1.2 if budget == most else 2):
         return Route(
             setup, 0.0, f"{reason}, if the circuit has under {budget:.2g} terms", budget=budget
         )
@@ -240,4 +242,5 @@ def _dense_pays(call: Call, plan: Plan, seconds: float, on_cpu: bool) -> bool:
 
 def _numpy_gives(derivatives: tuple[Any, ...]) -> bool:
     """Whether NumPy has this derivative: none, or that of the log mass by the graph's values."""
-    return [(dict(wanted).keys(), seeded) for wanted, seeded in derivatives] in ([], [({0}, (0,))])
+    mass_by_values = [([VALUES], (0,))]
+    return [([*dict(wanted)], seeded) for wanted, seeded in derivatives] in ([], mass_by_values)

@@ -31,15 +31,13 @@ from jaxshield.engine.types import Result, Rows, Scope, Task
 from jaxshield.modes import default_platform, forked, local_devices
 from jaxshield.progress import progress_bar
 from jaxshield.text import logger
-from jaxshield.tracing import concrete
 
 
-def machine_for(call: Call, platform: str | None = None) -> Machine:
+def machine_for(call: Call) -> Machine:
     """The machine, with its GPU if the call would gain from one. Asking starts JAX's backends."""
     machine, backend = this_machine(), call.options.backend
     large = backend == "jax" or (backend == "auto" and call.rows.length >= costs.GPU_ROWS)
-    platform = platform or (default_platform() if large and machine.compiles else "cpu")
-    if platform == "cpu":
+    if not (large and machine.compiles) or (platform := default_platform()) == "cpu":
         return machine
     devices = local_devices(platform)
     free = (devices[0].memory_stats() or {}).get("bytes_limit", 2**33)
@@ -56,7 +54,8 @@ class Solver:
         self._circuits: Cache[Any] = Cache(2)
         self.for_any_case: Executable | None = None
         """Code for one row of any labels, if it is too fast to be worth a choice."""
-        self._habits: Cache[Executable] = Cache(64)
+        self._by_blanks: Cache[Executable] = Cache(64)
+        """The same for one or two rows with given columns and blanks."""
         self._lock = threading.RLock()
 
     @property
@@ -82,9 +81,8 @@ class Solver:
             if not derivatives:
                 return build_circuit(plan, budget)
             wanted, seeded = derivatives[-1]
-            return adjoint(
-                self._circuit(plan, derivatives[:-1], budget)[0], dict(wanted), seeded
-            ), None
+            inner, _ = self._circuit(plan, derivatives[:-1], budget)
+            return adjoint(inner, dict(wanted), seeded), None
 
         with self._lock:
             return self._circuits.fetch((plan, derivatives), build)
@@ -93,11 +91,8 @@ class Solver:
         """The pure function of a setup. One for a traced call redoes rows that may underflow."""
         if setup.kernel == "dense":
             return DenseKernel(setup.plan, setup.precision)
-        built, in_tiles = (
-            self._circuit(setup.plan, derivatives or (), math.inf),
-            setup.kernel == "tiled",
-        )
-        redo = derivatives is not None and not setup.precision.wide
+        built = self._circuit(setup.plan, derivatives or (), math.inf)
+        in_tiles, redo = setup.kernel == "tiled", not (derivatives is None or setup.precision.wide)
         return CircuitKernel(setup.plan, built, setup.precision, setup.lanes, in_tiles, redo)
 
     def run(self, graph: FactorGraph, call: Call) -> Result:
@@ -107,16 +102,15 @@ class Solver:
         new = route.setup.kernel != "numpy" and usage.compiled.get(route.setup) is None
         for pattern, key in usage.accounts(call, machine.platform).items():
             seconds, rows = usage.spent.get(key) or (0.0, 0)
-            fresh = new and pattern == route.setup.plan.pattern
-            if route.seconds < math.inf:
-                usage.spent.put(
-                    key, (0.0, 0) if fresh else (seconds + route.seconds, rows + call.rows.length)
-                )
+            if new and pattern == route.setup.plan.pattern:
+                usage.spent.put(key, (0.0, 0))
+            elif route.seconds < math.inf:
+                usage.spent.put(key, (seconds + route.seconds, rows + call.rows.length))
         usage.last = call.pattern
         setup, plain = route.setup, call.precision == Precision("float64") and not call.rows.soft
         small = setup.kernel == "serial" and setup.chunk == call.rows.length <= 2
         if plain and small and route.seconds < costs.NOT_WORTH_CHOOSING:
-            executable = self._habits.put(_blanks(call.rows), self.executable(setup))
+            executable = self._by_blanks.put(_blanks(call.rows), self.executable(setup))
             if setup.chunk == 1 and setup.plan.pattern == self.planner.general(call.pattern):
                 self.for_any_case = executable
         return self.follow(graph, call, route, machine)
@@ -125,9 +119,7 @@ class Solver:
         setup, rows, options = route.setup, call.rows, call.options
         memory, plan, threads = options.memory_limit or machine.memory, setup.plan, 1
         if route.sliced:
-            barred = set(self.planner.unsliceable).union(*plan.pattern.soft)
-            cut = fit_memory(plan, call.precision.wide, memory, options.work_limit, barred)
-            return self.run_cut(graph, call, plan, cut)
+            return self.run_cut(graph, call, plan, self.cut_to_fit(call, plan, machine))
         if route.by_pattern:
             quiet = call._replace(options=replace(options, backend="numpy", progress=False))
 
@@ -136,16 +128,11 @@ class Solver:
 
             run, parts = run_alike, rows_by_pattern(rows)
         else:
-            run = (
-                partial(_on_numpy, setup, graph)
-                if setup.kernel == "numpy"
-                else partial(self.executable(setup).run, graph)
-            )
-            grain = 1 if setup.kernel == "numpy" else setup.lanes
+            run, grain = partial(_on_numpy, setup, graph), 1
+            if setup.kernel != "numpy":
+                run, grain = partial(self.executable(setup).run, graph), setup.lanes
             if rows.length <= grain and not options.progress:
-                return Result(
-                    *(x if concrete(x).flags.writeable else x.copy() for x in run(0, rows))
-                )
+                return Result(*(np.require(x, requirements="W") for x in run(0, rows)))
             threads = setup.threads(rows.length, memory, machine.cores)
             parts = even_chunks(rows.length, setup.chunk, grain, threads)
         progress = options.progress, route.seconds
@@ -162,10 +149,15 @@ class Solver:
         """The code that one or two such rows took before, if it is too fast for a choice."""
         if rows.length > 2 or forked():
             return None
-        general = (
-            rows.length == 1 and max(rows.columns, default=0) < self.planner.structure.observable
-        )
-        return (general and self.for_any_case) or self._habits.get(_blanks(rows))
+        observable = max(rows.columns, default=0) < self.planner.structure.observable
+        general = self.for_any_case if rows.length == 1 and observable else None
+        return general or self._by_blanks.get(_blanks(rows))
+
+    def cut_to_fit(self, call: Call, plan: Plan, machine: Machine) -> Scope:
+        """The variables to slice so that one case fits in memory."""
+        memory, limit = call.options.memory_limit or machine.memory, call.options.work_limit
+        barred = set(self.planner.unsliceable).union(*plan.pattern.soft)
+        return fit_memory(plan, call.precision.wide, memory, limit, barred)
 
     def run_cut(self, graph: FactorGraph, call: Call, plan: Plan, cut: Scope) -> Result:
         """Run a plan with the variables in `cut` fixed to each of their joint states in turn."""

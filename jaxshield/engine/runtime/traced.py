@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxshield.engine.circuit.circuit import CODES, VALUES
+from jaxshield.engine.circuit.circuit import CODES, KNOWN_VALUES, VALUES
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.plan import Pattern
@@ -37,13 +37,14 @@ Derivative = tuple[tuple[tuple[int, int], ...], tuple[int, ...]]
 class Function:
     """What the primitive computes.
 
-    Its arguments are the concrete values and soft entries as raw bits, which no cast can round,
-    and then the kernel's operands: traced values, codes, traced soft entries, and cotangents or
-    seeds. Rows come first. It returns the log masses, (rows, 1), and the results.
+    Its arguments are a kernel's operands, with the rows first: traced values, codes, traced soft
+    entries, and then the concrete values and soft entries as raw bits, which no cast can round.
+    Each derivative adds its cotangents. It returns the log masses, (rows, 1), and the results.
 
     Attributes:
         solve: the engine's plain call, for what is too large for a circuit.
         derivatives: each is taken of the one before.
+        tangent_of: the function whose Jacobian this multiplies by its last arguments, if it does.
     """
 
     solver: Solver
@@ -52,16 +53,17 @@ class Function:
     options: Options
     solve: Callable[..., Result]
     derivatives: tuple[Derivative, ...] = ()
+    tangent_of: "Function | None" = None
 
     def __repr__(self) -> str:
-        return f"{self.solver.planner.task.kind}{chr(39) * len(self.derivatives)}"
+        return self.solver.planner.task.kind + "'" * len(self.derivatives)
 
     def __call__(self, *arguments: Any) -> list[jax.Array]:
         return _PRIMITIVE.bind(*arguments, function=self)
 
     def adjoint(self, arguments: Any, wanted: list[int], seeded: list[int]) -> "Function":
-        lengths = tuple([(operand, _aval(arguments[2 + operand]).shape[-1]) for operand in wanted])
-        return replace(self, derivatives=(*self.derivatives, (lengths, tuple(seeded))))
+        derivative = tuple([(i, arguments[i].shape[-1]) for i in wanted]), tuple(seeded)
+        return replace(self, derivatives=(*self.derivatives, derivative), tangent_of=None)
 
 
 def solve_traced(
@@ -69,22 +71,21 @@ def solve_traced(
 ) -> Result:
     """As `solve`, in the caller's precision. What would be an error gives a log mass of NaN."""
     planner, real = solver.planner, jnp.result_type(float)
-    rows = rows._replace(soft=tuple(sorted(rows.soft, key=lambda x: not is_traced(x.table))))
-    pattern = planner.pattern(rows)
+    traced = rows._replace(soft=tuple([block for block in rows.soft if is_traced(block.table)]))
+    known = rows._replace(soft=tuple([block for block in rows.soft if not is_traced(block.table)]))
+    pattern = planner.pattern(rows._replace(soft=traced.soft + known.soft))
     check_work(planner.plan(pattern, TRACED_CALLS * rows.length).work[1], options)
-    soft = [
-        rows._replace(
-            soft=tuple([x for x in rows.soft if is_traced(x.table) == traced])
-        ).soft_entries()
-        for traced in (False, True)
-    ]
     values = jnp.asarray(join([packed.vector for packed in graph.traced]), real)
-    operands = [values, jnp.asarray(rows.codes), jnp.asarray(soft[1], real)]
+    operands: list[Any] = [
+        values,
+        jnp.asarray(rows.codes),
+        jnp.asarray(traced.soft_entries(), real),
+    ]
+    operands += [as_bits(graph.values[len(values) :]), as_bits(known.soft_entries())]
     if planner.task.kind != "marginals":  # States have no derivative.
         operands = [*map(constant, operands), *[rows.seeds] * (planner.task.kind == "sample")]
-    bits = [as_bits(graph.values[graph.structure.traced :]), as_bits(soft[0])]
-    arguments = _varying_alike([*bits, *operands])
-    log_mass, results = Function(solver, pattern, rows.columns, options, solve)(*arguments)
+    function = Function(solver, pattern, rows.columns, options, solve)
+    log_mass, results = function(*_varying_alike(operands))
     # Pruning must not hide a table that is not a distribution.
     valid = ~jnp.isnan(values).any()
     if is_traced(rows.codes):
@@ -104,13 +105,12 @@ def _varying_alike(arrays: list[Any]) -> list[Any]:
     ]
 
 
-def _aval(argument: Any) -> Any:
-    return argument.aval if ad.is_undefined_primal(argument) else jax.typeof(argument)
-
-
-def _shapes(*arguments: Any, function: Function) -> list[Any]:
-    operands, task = arguments[2:], function.solver.planner.task
-    rows, real = operands[CODES].shape[0], operands[VALUES].dtype
+def _shapes(*operands: Any, function: Function) -> list[Any]:
+    task, rows, real = (
+        function.solver.planner.task,
+        operands[CODES].shape[0],
+        operands[VALUES].dtype,
+    )
     if function.derivatives:
         shapes = [(operands[operand].shape, real) for operand, _ in function.derivatives[-1][0]]
     elif task.kind == "marginals":
@@ -133,68 +133,49 @@ def _jvp(primals: Any, tangents: Any, *, function: Function) -> Any:
     """A vector-Jacobian product is linear in the vector, and its own derivative by that vector is
     the Jacobian-vector product. Neither circuit is built unless the result is used."""
     results = function(*primals)
-    wanted = [i - 2 for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.size]
+    wanted = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.size]
     if not wanted:
         return results, [ad.Zero(jax.typeof(result)) for result in results]
     backward = function.adjoint(primals, wanted, list(range(len(results))))
     arguments = [*primals, *map(jnp.zeros_like, results)]
-    cotangents = list(range(len(primals) - 2, len(arguments) - 2))
+    cotangents = list(range(len(primals), len(arguments)))
     forward = backward.adjoint(arguments, cotangents, [1 + i for i in range(len(wanted))])
-    return results, forward(*arguments, *[tangents[2 + i] for i in wanted])[1:]
+    forward = replace(forward, tangent_of=function)
+    return results, forward(*arguments, *[tangents[i] for i in wanted])[1:]
 
 
 def _transpose(cotangents: Any, *arguments: Any, function: Function) -> list[Any]:
-    linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
-    seeded = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
-    seeds, wanted = [cotangents[i] for i in seeded], [i - 2 for i in linear]
+    """The transpose of a linear function is its vector-Jacobian product, at any point."""
+    wanted = linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
     given = [
-        jnp.zeros(x.aval.shape, x.aval.dtype) if i in linear else x for i, x in enumerate(arguments)
+        ad.instantiate_zeros(ad.Zero(x.aval)) if i in linear else x for i, x in enumerate(arguments)
     ]
-    if len(function.derivatives) > 1:
-        (inner, inner_seeded), (outer, outer_seeded) = function.derivatives[-2:]
-        first = len(arguments) - len(outer_seeded)  # Where the last cotangents begin.
-        start = first - len(inner_seeded)
-        if (
-            linear[0] >= first
-            and [2 + i for i, _ in outer] == [*range(start, first)]
-            and all(outer_seeded)
-        ):
-            # This undoes what `_jvp` did, so the product that it started from serves.
-            wanted = [inner[outer_seeded[i - first] - 1][0] for i in linear]
-            seeds, seeded = (
-                [cotangents[i] for i in seeded if i],
-                [inner_seeded[i - 1] for i in seeded if i],
-            )
-            function, given = (
-                replace(function, derivatives=function.derivatives[:-2]),
-                given[:start],
-            )
-    found = function.adjoint(given, wanted, seeded)(*given, *seeds)[1:] if seeded else []
+    if function.tangent_of is not None:
+        # The arguments are those of `_jvp`: primals, a zero for each result, and tangents.
+        varied = [operand for operand, _ in function.derivatives[-2][0]]
+        if linear[0] >= (first := len(arguments) - len(varied)):
+            function, cotangents = function.tangent_of, cotangents[1:]
+            given, wanted = given[: first - len(cotangents)], [varied[i - first] for i in linear]
+    seeds = {i: x for i, x in enumerate(cotangents) if type(x) is not ad.Zero}
+    found = function.adjoint(given, wanted, [*seeds])(*given, *seeds.values())[1:] if seeds else []
     return list(map(dict(zip(linear, found, strict=False)).get, range(len(arguments))))
 
 
 def _batch(arguments: Any, axes: Any, *, function: Function) -> Any:
     """A batch of rows becomes one longer table. Any other batch is run member by member."""
-    pairs = list(zip(arguments, axes, strict=True))
-    arguments = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    by_row = [i > 0 and x.ndim - (axis is not None) > 1 for i, (x, axis) in enumerate(pairs)]
-    summed = not size or any(
-        not by_row[2 + i] for wanted, _ in function.derivatives[-1:] for i, _ in wanted
-    )
-    if summed or any(axis is not None and not own for axis, own in zip(axes, by_row, strict=True)):
-        mapped = {i: x for i, x in enumerate(arguments) if axes[i] is not None}
+    mapped = {i: jnp.moveaxis(arguments[i], x, 0) for i, x in enumerate(axes) if x is not None}
+    size, shapes = len(next(iter(mapped.values()))), [np.shape(x) for x in arguments]
+    shapes = [mapped[i].shape[1:] if i in mapped else shape for i, shape in enumerate(shapes)]
+    shared = {i for i, shape in enumerate(shapes) if i == KNOWN_VALUES or len(shape) == 1}
+    varied = {i for wanted, _ in function.derivatives[-1:] for i, _ in wanted}
+    if not size or not shared.isdisjoint({*mapped, *varied}):
         results = lax.map(lambda own: function(*map(own.get, range(len(axes)), arguments)), mapped)
         return results, [0] * len(results)
-    rows = 0
-    for i in np.flatnonzero(by_row):
-        x = (
-            arguments[i]
-            if axes[i] is not None
-            else jnp.broadcast_to(arguments[i], (size, *arguments[i].shape))
-        )
-        arguments[i], rows = x.reshape(size * x.shape[1], *x.shape[2:]), x.shape[1]
-    results = [x.reshape(size, rows, x.shape[1]) for x in function(*arguments)]
+    merged, rows = list(arguments), shapes[CODES][0]
+    for i in set(range(len(axes))) - shared:
+        whole = jnp.broadcast_to(mapped[i] if i in mapped else merged[i], (size, *shapes[i]))
+        merged[i] = whole.reshape(size * rows, *shapes[i][1:])
+    results = [x.reshape(size, rows, x.shape[1]) for x in function(*merged)]
     return results, [0] * len(results)
 
 
