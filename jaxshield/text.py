@@ -28,6 +28,8 @@ def find_encoding(data: bytes, encoding: str | None = None) -> str | None:
         found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
         if (encoding := found["encoding"]) is None:
             return None
+        if codecs.lookup(encoding).name == "cp1252":
+            tell("The file is not UTF-8, and is read as Windows-1252. encoding= names another.")
     try:
         "".encode(encoding)
     except (LookupError, TypeError, ValueError):

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxshield.errors import OptionError
-from jaxshield.model.labels import LabelIndex, as_label, is_missing, one_or_many
+from jaxshield.model.labels import TRUTH_VALUES, LabelIndex, as_label, is_missing, one_or_many
 
 _SPREADSHEET_ERRORS = "#n/a #na #div/0! #value! #ref! #name? #num! #null! #spill! #calc!"
 _IN_ANY_CASE = frozenset(["?", "*", "n/a", "<na>", "\\n", *_SPREADSHEET_ERRORS.split()])
+_TYPED = frozenset(["?", "*", "na", "n/a", "#n/a", "nan"])
+_REGIONS = frozenset(["EU", "EMEA", "APAC", "LATAM"])
 # Na, Nan, Nat and Null are names.
 _AS_SPELLED = frozenset(["NA", "na", "NaN", "nan", "NAN", "NaT", "NULL", "null"])
 
@@ -22,6 +24,25 @@ def is_blank_word(value: Any) -> bool:
     if not isinstance(value, str):
         return False
     return (text := value.strip()) in _AS_SPELLED or text.lower() in _IN_ANY_CASE
+
+
+def is_typed_blank(word: str) -> bool:
+    """Whether a mark for a blank is one that a person would give as the value of one case."""
+    return word.strip().lower() in _TYPED
+
+
+def may_be_state(word: str, states: Sequence[Any]) -> bool:
+    """Whether a mark for a blank resembles the states: * among ** and ***, NA among EU and US."""
+    others = [str(state).strip() for state in states]
+    if not word.isalpha():
+        return len(word) == 1 and any(set(other) == {word} for other in others)
+    if any(other.lower() == word.lower() for other in others):
+        return True
+    if len(word) > 2 or not others:
+        return False
+    pairs = [o for o in others if len(o) == 2 and o.isalpha() and o.lower() not in TRUTH_VALUES]
+    codes = sum(map(str.isupper if word.isupper() else str.islower, pairs))
+    return 2 * codes >= len(others) or not _REGIONS.isdisjoint(others)
 
 
 def is_named(value: Any, blanks: Sequence[Any]) -> bool:

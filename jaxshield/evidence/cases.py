@@ -17,6 +17,7 @@ from jaxshield.model.alignment import (
     last_axis_labels,
 )
 from jaxshield.model.arrays import check_weights
+from jaxshield.model.findings import given_findings
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, as_tuple, check_states
 from jaxshield.model.variables import Variables
@@ -52,6 +53,8 @@ class Cases(Frozen):
     index: "pd.Index | None" = None
     _keys: tuple[Key, ...] = ()
     _likelihoods: tuple[Likelihood | OneOf, ...] = ()
+    _findings: str = ""
+    """For samples, the network's findings as they are printed."""
 
     def __init__(
         self,
@@ -146,6 +149,7 @@ class Cases(Frozen):
             states=self.states,
             codes=codes,
             _keys=self._keys,
+            _findings=self._findings,
             _likelihoods=jax.tree.map(lambda values: values[rows], self._likelihoods),
             weights=None if self.weights is None else self.weights[rows],
             index=self.index[rows] if indexed and self.index is not None else None,
@@ -154,7 +158,8 @@ class Cases(Frozen):
     def __repr__(self) -> str:
         nodes = sum(len(key) if isinstance(key, tuple) else 1 for key in self._keys)
         uncertain = f", likelihoods: {nodes}" if nodes else ""
-        return f"Cases(rows: {len(self)}, columns: {len(self.names)}{uncertain})"
+        title = f"Cases(rows: {len(self)}, columns: {len(self.names)}{uncertain})"
+        return "\n".join([title, *given_findings(self._findings)])
 
     def to_frame(self) -> "pd.DataFrame":
         """The rows as labels, in a pandas table of categorical columns."""

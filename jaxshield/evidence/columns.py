@@ -1,16 +1,23 @@
 """One column of a table, as the codes of a node's states or as the weights of the rows."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxshield.errors import EvidenceError
-from jaxshield.evidence.blanks import is_blank_word, is_empty, is_named
+from jaxshield.errors import EvidenceError, listing
+from jaxshield.evidence.blanks import (
+    is_blank_word,
+    is_empty,
+    is_named,
+    is_typed_blank,
+    may_be_state,
+)
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.frames import Column, Table
-from jaxshield.model.labels import LabelIndex, one_or_many
+from jaxshield.model.labels import LabelIndex, is_one_word, one_or_many
 from jaxshield.text import tell
 from jaxshield.tracing import concrete
 
@@ -37,8 +44,8 @@ def encode_column(
     doubts = {
         place: doubt
         for place, code in enumerate(lookup)
-        if code >= 0 and (doubt := _doubt(column, place, code, name, states, named is None))
-    }
+        if code >= BLANK and (doubt := _doubt(column, place, code, name, states, named is None))
+    } | _doubts_of_case(column, lookup, name, states)
     faults = [*doubts, *(place for place, code in enumerate(lookup) if code == _UNKNOWN)]
     if faults and (rows := np.flatnonzero(np.isin(column.positions, faults))).size:
         where, place = table.describe_row(int(rows[0])), int(column.positions[rows[0]])
@@ -46,9 +53,17 @@ def encode_column(
             f"is not a state of {name!r}. {states.advice(column.values[place])} {remedy}"
         )
         raise EvidenceError(f"In {where}, {column.values[place]!r} {fault}")
-    if named is None and table.path is not None:
+    if named is None:
         tell_blanks(name, column, [place for place, code in enumerate(lookup) if code == BLANK])
     return np.array([*lookup, BLANK], code_type([len(states.labels)]))[column.positions]
+
+
+def encode_word(name: str, word: str, states: LabelIndex) -> int:
+    """The code of one case's value that is a mark for a blank, unless it is a state."""
+    table, column = Table(1, [], lambda _: "the evidence"), Column([word], np.zeros(1, np.intp))
+    if not is_typed_blank(word):
+        table = table._replace(blanks={name: ()})
+    return int(encode_column(table, name, column, states, "For a blank, give None.")[0])
 
 
 def _code(value: Any, states: LabelIndex, named: tuple[Any, ...] | None) -> int:
@@ -65,14 +80,17 @@ def _doubt(
     """Why it would be a guess to take a value for the state `code`, if it would."""
     if not isinstance(value := column.values[place], str):
         return None
-    text, state = value.strip(), states.labels[code]
+    text, state = value.strip(), None if code == BLANK else states.labels[code]
     if text == str(state):
         return None
-    if usual_blanks and is_blank_word(text):
+    if usual_blanks and is_blank_word(text) and (code >= 0 or may_be_state(text, states.labels)):
         return (
-            f"may be a blank, or the state {state!r} of {name!r}. Say which with "
-            f"blanks={{{name!r}: [{text!r}]}} or blanks={{{name!r}: []}}."
+            f"may be a blank, or a state of {name!r} like {listing(states.labels, 3)}. Leave a "
+            "blank empty or None, and spell a state as the node does. For a table, "
+            f"blanks={{{name!r}: [{text!r}]}} or blanks={{{name!r}: []}} says which it is."
         )
+    if code == BLANK:
+        return None
     if _THOUSANDS.fullmatch(text) and (other := states.find(text.replace(".", ""))) is not None:
         return (
             f"may be the state {state!r} or {states.labels[other]!r} of {name!r}. Write numbers "
@@ -85,6 +103,30 @@ def _doubt(
             "too. Spell them alike, or give the node a state for each."
         )
     return None
+
+
+def _doubts_of_case(
+    column: Column, lookup: list[int], name: Any, states: LabelIndex
+) -> dict[int, str]:
+    """The values whose letter case may carry meaning, as the column has them in several: AA, Aa."""
+    groups: dict[str, dict[int, str]] = defaultdict(dict)
+    for place, (value, code) in enumerate(zip(column.values, lookup, strict=True)):
+        if code >= 0 and isinstance(value, str):
+            groups[value.strip().casefold()][place] = value.strip()
+    varied = [group for group in groups.values() if len(group) > 1]
+    loose = {p for group in varied for p in group if group[p] != str(states.labels[lookup[p]])}
+    if not loose:
+        return {}
+    counts, doubts = column.counts(), {}
+    for group in varied:
+        held = {text for place, text in group.items() if counts[place]}
+        if held and not is_one_word(held):
+            doubts |= dict.fromkeys(
+                loose.intersection(group),
+                f"is not a state of {name!r}, and the column's {listing(sorted(held))} may differ. "
+                "Spell them alike, or give the node a state for each.",
+            )
+    return doubts
 
 
 def tell_blanks(name: Any, column: Column, places: list[int]) -> None:

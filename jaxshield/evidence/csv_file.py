@@ -19,6 +19,7 @@ from jaxshield.evidence.csv_rows import Rows, open_text
 from jaxshield.evidence.frames import Column, Table
 from jaxshield.evidence.reading import Reading, check_reading
 from jaxshield.model.variables import Variables
+from jaxshield.text import tell
 
 _BATCH_CELLS = 2**14
 """Cells are held as text this many at a time, which keeps them in the processor's cache."""
@@ -35,6 +36,8 @@ def read_csv(
             if a model is to be learned from it.
     """
     (table,) = read_chunks(path, variables, rows=None, **reading)
+    if (index := table.column("")) is not None and len(index.values) < table.rows:
+        tell("The first column of %s has no name, and is skipped. To use it, name it.", path)
     return table._replace(columns=[(name, read) for name, read in table.columns if name])
 
 

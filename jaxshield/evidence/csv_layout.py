@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxshield.errors import EvidenceError, listing
 from jaxshield.model.variables import Variables
+from jaxshield.text import tell
 
 SPACES = " "
 """The separator that stands for any run of spaces and tabs."""
@@ -104,6 +105,9 @@ def _choose(path: Any, layouts: dict[str, Layout], netica: bool) -> Layout:
     if not found or (commas.nodes > best[0] and commas.width == 1):
         if commas.nodes or not spaced.plausible or spaced.titled or spaced.fit < len(spaced.rows):
             return commas
+        if spaced.width == 2 and all("  " not in row[0].strip() for row in commas.rows):
+            tell('%s is read as one column. If spaces part its cells, pass separator=" ".', path)
+            return commas
         found = [spaced, commas]
     else:
         found = [layout for layout in found if (layout.nodes, layout.fit) == best]
@@ -170,7 +174,7 @@ def _may_be_title(layout: Layout, sample: str) -> bool:
     width = layout.width
     if len(layout.rows) < 3 or layout.rows[1][width:] or len(layout.rows[1]) < width:
         return False
-    names, second, *rest = ([cell.strip() for cell in row[:width]] for row in layout.rows)
+    second, *rest = ([cell.strip() for cell in row[:width]] for row in layout.rows[1:])
     columns = [Counter(row[n] for row in rest if len(row) > n) for n in range(width)]
     if any(
         not cell or _is_number(cell) or cell in c for cell, c in zip(second, columns, strict=True)
@@ -179,11 +183,10 @@ def _may_be_title(layout: Layout, sample: str) -> bool:
     repeating = sum(2 * len(column) <= len(rest) for column in columns)
     if len(rest) >= _ROWS_TO_TELL and repeating >= 2:
         return True
-    # A sentence has many words, a year, or a space behind its commas that the rows below lack.
+    # A sentence has a space behind its commas that the rows below lack.
     lines = io.StringIO(sample, newline="").readlines()[layout.line - 1 :]
     spaced = [f"{layout.separator} " in line for line in lines if line.strip()][:2] == [True, False]
-    prose = spaced or any(name.count(" ") > 1 or _is_number(name) for name in names)
-    return prose and width > 1 and any(len(column) < len(rest) for column in columns)
+    return spaced and width > 1 and any(len(column) < len(rest) for column in columns)
 
 
 def _is_number(text: str) -> bool:

@@ -104,9 +104,18 @@ def read_column(labels: Any) -> Column:
     return _from_narwhals(series)
 
 
+def _listed(values: Any) -> list[Any]:
+    """The items of a pandas index, an Arrow array or a narwhals Series. A float32 0.1 stays 0.1."""
+    kind = values.type if hasattr(values, "to_pylist") else values.dtype
+    items = values.to_pylist() if hasattr(values, "to_pylist") else values.to_list()
+    if str(kind).lower() in ("float32", "float", "float[pyarrow]"):
+        return [plain(np.float32(item)) for item in items]
+    return items
+
+
 def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
     kinds = frame.dtypes.items()
-    return {name: kind.categories.tolist() for name, kind in kinds if hasattr(kind, "categories")}
+    return {name: _listed(kind.categories) for name, kind in kinds if hasattr(kind, "categories")}
 
 
 def _arrow_table(table: Any) -> Table:
@@ -129,7 +138,7 @@ def _from_arrow(column: Any) -> Column:
     if pa.types.is_dictionary(kind):
         # Few of Arrow's functions take the string views that Polars hands over.
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-        values = [value for chunk in chunks for value in chunk.dictionary.to_pylist()]
+        values = [value for chunk in chunks for value in _listed(chunk.dictionary)]
         merged, parts, start = _from_cells(values), [np.empty(0, np.intp)], 0
         for chunk in chunks:
             own = np.append(merged.positions[start : start + len(chunk.dictionary)], -1)
@@ -160,12 +169,12 @@ def _from_pandas(series: Any) -> Column:
     import pandas as pd
 
     if isinstance(series.dtype, pd.CategoricalDtype):
-        return Column(series.array.categories.tolist(), series.array.codes)
+        return Column(_listed(series.array.categories), series.array.codes)
     # pandas takes True for 1, so a column of objects other than text is read cell by cell.
     if series.dtype == object and pd.api.types.infer_dtype(series) != "string":
         return _from_cells(series)
     positions, values = series.factorize()
-    return Column(values.tolist(), positions)
+    return Column(_listed(values), positions)
 
 
 def _from_narwhals(series: Any) -> Column:
@@ -177,8 +186,8 @@ def _from_narwhals(series: Any) -> Column:
         series = series.cast(nw.String)
     if series.null_count() == len(series):
         return Column([], np.full(len(series), -1))
-    values = series.drop_nulls().unique(maintain_order=True).to_list()
-    keys = values
+    distinct = series.drop_nulls().unique(maintain_order=True)
+    values, keys = _listed(distinct), distinct.to_list()
     if series.dtype.is_temporal():  # Python's types do not keep the column's unit of time.
         series = series.cast(nw.Int64)
         keys = series.drop_nulls().unique(maintain_order=True).to_list()

@@ -10,7 +10,7 @@ import numpy as np
 from jaxshield.errors import EvidenceError
 from jaxshield.evidence.blanks import is_blank_word, is_empty
 from jaxshield.evidence.cases import BLANK
-from jaxshield.evidence.columns import encode_column
+from jaxshield.evidence.columns import encode_column, encode_word
 from jaxshield.evidence.frames import Table, read_column
 from jaxshield.evidence.likelihood import Likelihood, OneOf, check_uncertain
 from jaxshield.evidence.observations import Observations, bind_likelihoods, match_columns
@@ -73,7 +73,10 @@ def _from_any_values(
         if number in extents:
             column = encode_column(Table(len(value), []), name, read_column(value), index, _REMEDY)
             known[number] = column[rows.order(extents[number])]
-        elif index.find(value) is not None or not (is_empty(value) or is_blank_word(value)):
+        elif is_blank_word(value):
+            if (code := encode_word(name, value, index)) != BLANK:
+                known[number] = code
+        elif index.find(value) is not None or not is_empty(value):
             known[number] = variables.code(number, value)
     codes = np.empty((len(known), 1 if rows.count is None else rows.count), np.int32)
     for position, column in enumerate(known.values()):

@@ -2,6 +2,7 @@
 
 A shield makes the probability of its findings the same in every state of the causes, and the
 record has that probability. So it is computed again, and an edit within a group shows as a change.
+A clique or chain has no such findings, and the file lacks its rule, so it cannot be checked.
 """
 
 import math
@@ -49,7 +50,7 @@ def bind_after_check(net: Network, record: ShieldRecord) -> ShieldRecord:
     effects = reach(effects, [[p for p in above if p in marked] for above in parents])
     if any(table is None for table in net.tables):
         return record._replace(certified=False)
-    if record.certified and marked:
+    if record.certified:
         try:
             holds = _holds(net, record, found, effects | helpers)
         except TooLarge:
@@ -58,8 +59,11 @@ def bind_after_check(net: Network, record: ShieldRecord) -> ShieldRecord:
         whole = {p for node in effects for p in parents[node]} <= effects | served
         if holds is False and whole:
             return record.bound(Binding(fault="a table or a finding that it covers has changed"))
-        if not holds:
-            tell("The file's shield cannot be confirmed from its tables. Shield its source again.")
+        if not holds or all(net.names[node].startswith("satisfiable_") for node in found):
+            tell(
+                "The file's shield cannot be confirmed from its tables, so it is not certified. "
+                "Shield its source again, and save the result, to renew it."
+            )
             return ShieldRecord(math.inf, False, record.log_findings)
     # Which group a node is in is not known, so each counts as one.
     return record.bound(bind(net, Cover({node: node for node in effects | helpers}, helpers)))

@@ -1,10 +1,12 @@
 """How much observing each node would say about one of them."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import numpy as np
 
+from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import Result, Rows
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
@@ -12,12 +14,14 @@ from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced, with_column
 from jaxshield.inference.results.beliefs import Selection
 from jaxshield.lowering.graphs import Model
+from jaxshield.model.findings import given_findings
 from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _ENTRIES_AT_ONCE = 1 << 22
+_BYTES_AN_ENTRY = 56  # A marginal, and the terms that are made from it.
 
 
 @jax.tree_util.register_pytree_node_class
@@ -25,15 +29,19 @@ class ByRow(dict[str, np.ndarray]):
     """`{name: array}`, with a number for each row of a table."""
 
     _row_index = NO_INDEX
+    _findings = ""
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "ByRow":
         made = cls(zip(static[0], leaves, strict=True))
-        made._row_index = static[1]
+        made._row_index, made._findings = static[1:]
         return made
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return tuple(self.values()), (tuple(self), self._row_index)
+        return tuple(self.values()), (tuple(self), self._row_index, self._findings)
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *given_findings(self._findings)])
 
     @property
     def index(self) -> "pd.Index | None":
@@ -78,10 +86,15 @@ def mutual_information(
     refuse_traced("mutual_information", model, query.rows)
 
     count, sizes = query.rows.length, model.variables.sizes
-    nats, log_mass = np.empty((len(selection.numbers), count)), np.empty(count)
+    query.check_room(len(selection.numbers) + 2)
+    nats = np.empty((len(selection.numbers), count), float if query.single else query.options.dtype)
+    log_mass = np.empty(count)
     starts = np.array([span.start for span in selection.spans.values()], dtype=int)
     entries = sizes[target] * sum(sizes[number] for number in selection.numbers)
-    step = _ENTRIES_AT_ONCE // (entries + 1) + 1
+    room = query.options.memory_limit or default_limit()
+    if count > 1 and query.options.memory_limit:
+        query.options = replace(query.options, memory_limit=room / 2)
+    step = int(min(_ENTRIES_AT_ONCE, room / 2 / _BYTES_AN_ENTRY)) // (entries + 1) + 1
     for start in range(0, count, step):
         span = slice(start, start + step)
         by_state = _given_each_state(query, query.rows.take(span), target, selection)
@@ -89,8 +102,8 @@ def mutual_information(
         nats[:, span] = np.add.reduceat(terms, starts).clip(min=0)
     nats[:, list(query.impossible_rows(log_mass, impossible))] = np.nan
     if not query.single:
-        static = tuple(selection.spans), RowIndex(query.index)
-        return ByRow.tree_unflatten(static, nats.astype(query.options.dtype))
+        static = tuple(selection.spans), RowIndex(query.index), selection.findings
+        return ByRow.tree_unflatten(static, nats)
     pairs = zip(selection.spans, nats[:, 0].tolist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: -pair[1]))
 

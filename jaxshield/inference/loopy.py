@@ -90,6 +90,7 @@ def loopy_marginals(
     """`marginals(method="loopy")`."""
     schedule, asked = _check_schedule(damping, max_iterations, tolerance), selection.numbers
     query = Query(model, evidence, asked, options)
+    query.check_room(sum(model.variables.sizes[number] for number in asked))
     graph, normalised = _shielded_graph(query, asked)
     rows = query.rows
     rows = rows._replace(soft=rows.soft[: len(rows.soft) - len(query.lowered.row_factors)])

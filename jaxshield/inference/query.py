@@ -1,5 +1,6 @@
 """What all queries share: checking the arguments, lowering the model, and impossible rows."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,9 +10,17 @@ import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
+from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.solve import Cutter, solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, Rows, Task
-from jaxshield.errors import ImpossibleEvidence, ModelError, OptionError, check_choice, listing
+from jaxshield.errors import (
+    ImpossibleEvidence,
+    ModelError,
+    OptionError,
+    TooLarge,
+    check_choice,
+    listing,
+)
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.options import QueryOptions
@@ -121,7 +130,21 @@ class Query:
         if self.lowered.row_factors:
             self.rows = self.rows._replace(soft=self.rows.soft + self.lowered.row_factors)
 
+    def check_room(self, entries: int) -> None:
+        """Refuse a table whose result, of so many numbers a row, does not fit in free memory."""
+        if self.single or self.rows.traced or self.model.traced:
+            return
+        needed = self.rows.length * entries * np.dtype(self.options.dtype).itemsize
+        if needed > this_machine().free:
+            raise TooLarge(
+                f"The result for {self.rows.length} rows takes {needed:.3g} bytes, more than is "
+                "free. Pass fewer rows at a time, or ask for fewer nodes."
+            )
+
     def run(self, task: Task, cutter: Cutter | None = None) -> Result:
+        if not self.single and task.kind == "marginals":
+            size = self.graph.sizes.__getitem__
+            self.check_room(sum([math.prod(map(size, scope)) for scope in task.outputs]))
         result = solve(self.graph, self.rows, task, self.options, cutter)
         blank = self.single and not (self.rows.columns or self.rows.soft)
         if blank and task.kind == "marginals" and self.options.dtype == "float64":

@@ -22,7 +22,9 @@ _SPACE = re.compile(r"(?<!\d)\s+|\s+(?!\d)")
 _INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(z|[+-][\d:]{2,5})?")
 _NO_TIME = re.compile(r"(?<=days) \+?00:00:00$|(?<=:\d\d:\d\d)\.0+$")
+_FRACTION = re.compile(r"[+-]?\d*\.\d*[1-9]0*")
 _FLOAT32_DIGITS = 9
+TRUTH_VALUES = frozenset(["yes", "no", "true", "false", "on", "off", "ok"])
 
 
 def plain(value: Any) -> Any:
@@ -107,6 +109,22 @@ def _moment(text: str) -> str:
         return text
 
 
+def is_one_word(spellings: Iterable[str]) -> bool:
+    """Whether these are a word as people type it: in small letters, capitals or with a capital."""
+    spellings = {" ".join(text.split()) for text in spellings}
+    word = min(spellings).lower()
+    usual = spellings <= {word, word.upper(), word.title(), word.capitalize()}
+    long = len(set(filter(str.isalpha, word))) > 2 or word in TRUTH_VALUES
+    return len(spellings) == 1 or (usual and long)
+
+
+def _may_be_two_codes(first: str, second: Label) -> bool:
+    """Whether two texts differ as 1.1 and 1.10 do, which may be sections or versions."""
+    if not (isinstance(second, str) and _FRACTION.fullmatch(first := first.strip())):
+        return False
+    return first != (second := second.strip()) and first.rstrip("0") == second.rstrip("0")
+
+
 class LabelIndex:
     """The position of each label in a sequence."""
 
@@ -127,6 +145,7 @@ class LabelIndex:
         if isinstance(label, Enum):
             spellings = (as_label(label), label.name, label.value, str(label))
             return next((p for p in map(self.find, spellings) if p is not None), None)
+        written = isinstance(label, str)
         if type(label) is not str:
             if is_missing(label):
                 return None
@@ -135,7 +154,11 @@ class LabelIndex:
         if position is None:
             # Among "1" and "01", both " 1" and the number 1 mean the first.
             position = self.by_value.get(unicodedata.normalize("NFC", str(label)).strip())
-        return self._by_text.get(text_key(label)) if position is None else position
+        if position is None:
+            position = self._by_text.get(text_key(label))
+            if written and position is not None:
+                return None if _may_be_two_codes(str(label), self.labels[position]) else position
+        return position
 
     def advice(self, label: Any) -> str:
         """A sentence with the valid choices, the nearest to `label` first."""

@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxshield.display import MOST_ITEMS, MOST_ROWS, Sheet, clip, more, some
 from jaxshield.errors import ModelError, check_choice, listing
-from jaxshield.model.constraints import AnyConstraint
+from jaxshield.model.constraints import AnyConstraint, Constraint
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, check_distinct
 from jaxshield.model.node import Node
-from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.noisy import NoisyMax, NoisyOr
 from jaxshield.model.records import Binding, Mask, ShieldRecord
 from jaxshield.model.variables import Variables
 from jaxshield.packing import unpack
@@ -155,6 +155,7 @@ class Network(Frozen):
         rules = _all_of(constraints, AnyConstraint, "constraints")
         for rule in rules:
             _numbers(variables, rule.nodes, "A constraint names an unknown node")
+        _refuse_either_order(nodes, rules)
         self.__dict__.update(
             structure=structure,
             tables=tables,
@@ -335,6 +336,28 @@ def with_fitted_zeros(net: Network, masks: Mapping[int, Mask]) -> Network:
     structure = replace(net.structure, fitted_zeros=tuple(sorted(masks.items())))
     fields = {"tables": net.tables, "constraints": net.constraints}
     return Network._unchecked(structure=structure, _checked=net._checked is True, **fields)
+
+
+def _refuse_either_order(nodes: Sequence[Node], rules: Sequence[AnyConstraint]) -> None:
+    """Refuse a table that goes by position over states which `Node.replace` has moved."""
+    if not (moved := {node.name: node for node in nodes if node._former_states}):
+        return
+    tables = [
+        (f"The table of {node.name!r}", node.parents, node._parent_states)
+        for node in nodes
+        if not isinstance(node.table, NoisyOr | None)
+    ]
+    tables += [(repr(r), r.nodes, r._states) for r in rules if isinstance(r, Constraint)]
+    for what, names, labels in tables:
+        for axis, name in enumerate(names):
+            if name in moved and (labels is None or labels[axis] is None):
+                raise ModelError(
+                    f"{what} has no labels for {name!r}, whose states were reordered from "
+                    f"{listing(moved[name]._former_states or ())}, and may be meant for either "
+                    "order. For the former, build the network first and reorder the node in it. "
+                    "For the new one, give the table by labels, or build the reordered node anew: "
+                    "Node(n.name, n.states, n.parents, n.table)."
+                )
 
 
 def _same_table(first: Any, second: Any) -> bool:

@@ -44,6 +44,8 @@ class Node(Frozen):
     """Whether those labels came with the table, and not from a network that the node was in."""
     _fitted_zeros: Mask | None = None
     """The entries that a fit left at 0, with the table's arrays laid end to end."""
+    _former_states: tuple[Label, ...] | None = None
+    """The states in the order that they had before `replace` moved them, if it did."""
 
     def __init__(
         self,
@@ -90,8 +92,20 @@ class Node(Frozen):
         """A copy with some of the constructor's arguments changed.
 
         The table follows parents or states that are given in another order, so the model stays
-        the same. New names or labels take the places of the old ones.
+        the same. New names or labels take the places of the old ones. A network refuses a table
+        without labels over a node whose states were moved, as it may be meant for either order.
         """
+        node, former = self._replaced(changes), self._former_states or self.states
+        if set(node.states) != set(self.states):
+            if len(node.states) != len(self.states):
+                return node
+            renamed = dict(zip(self.states, node.states, strict=True))
+            former = tuple([renamed[state] for state in former])
+        if former != node.states:
+            node.__dict__.update(_former_states=former)
+        return node
+
+    def _replaced(self, changes: dict[str, Any]) -> "Node":
         fields = ("name", "states", "parents", "table", "title", "position")
         arguments = {name: getattr(self, name) for name in fields} | changes
         if "table" in changes or self.table is None:

@@ -132,7 +132,8 @@ def test_marks_for_a_blank_are_counted(file, caplog):
         (["Na", "K"], ["NA"], "may be a blank"),
         (["K", "Ca"], ["Na"], "not a state"),
         ([2, 2000], ["2.000"], "thousands"),
-        (["4.1", "4.2"], ["4.1", "4.10"], "may differ"),
+        (["4.1", "4.2"], ["4.1", "4.10"], "not a state"),
+        (["4", "5"], ["4", "04"], "may differ"),
     ],
 )
 def test_a_query_does_not_guess(states, cells, message, file):
@@ -246,3 +247,89 @@ def test_weights_that_cannot_be_held_out_one_by_one():
         assert prior.tolist() == pytest.approx([0.25, 0.75])
         with pytest.raises(error, match="holds out"):
             js.learn.compare(cases, "X")
+
+
+def test_words_read_as_blanks_get_a_notice_from_every_source(caplog):
+    net = model(X=["down", "up"])
+    for data in pd.DataFrame({"X": ["NULL"]}), [{"X": "#REF!"}], {"X": ["null"]}, {"X": "N/A"}:
+        caplog.clear()
+        assert js.log_evidence(net, data) == pytest.approx(0)
+        assert "read as blank" in caplog.text
+    for word in "NULL", "#REF!":
+        with pytest.raises(js.EvidenceError, match="not a state"):
+            js.marginals(net, {"X": word})
+
+
+@pytest.mark.parametrize(
+    ("states", "value"),
+    [
+        (["US", "DE"], "NA"),
+        (["Na", "K"], "NA"),
+        (["EMEA", "APAC"], ["NA"]),
+        (["3.1", "3.2"], "3.10"),
+        (["3.10", "3.2"], ["3.1"]),
+        (["Bb", "cc"], ["BB", "Bb"]),
+        (["Bb", "cc"], ["BB", "bb"]),
+    ],
+)
+def test_a_dictionary_is_not_matched_on_a_guess(states, value):
+    with pytest.raises(js.EvidenceError):
+        js.encode(model(X=states), {"X": value})
+
+
+def test_another_letter_case_or_a_number_still_matches():
+    net = model(X=["Bb", "Cc"], Y=["high", "low"], Z=["0.50", "2.0"])
+    data = {"X": ["BB", "CC"], "Y": ["HIGH", "High"], "Z": [0.5, "2"]}
+    assert js.encode(net, data).codes.tolist() == [[0, 0, 0], [1, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "rows"),
+    [
+        ("Level\nLOW\nHIGH\nNA\n", 1, 3),
+        ("Do you swim,How far is it\nno,near\nyes,far\nyes,far\nrarely,far\n", 2, 4),
+        ("2030,2031\nno,near\nyes,far\nyes,far\n", 2, 3),
+        ("Coat colour\ndark red\npale grey\ndark red\n", 1, 3),
+        ("Cats,Home\n4+,barn\n" + "1,flat\n2,farm\n" * 3, 2, 7),
+    ],
+)
+def test_ordinary_files_are_learned_from(text, names, rows, file):
+    assert read_cases(file(text)).codes.shape == (rows, names)
+
+
+@pytest.mark.parametrize(
+    ("text", "notice"),
+    [
+        ("Pets,Devon\n" + ROWS, "below a title"),
+        (ROWS + "Total,farm\ncat,flat\nTotal,flat\n", "'Total' may mark totals"),
+        (ROWS + "All,farm\n", "'All' may mark totals"),
+    ],
+)
+def test_what_may_be_no_case_gets_a_notice(text, notice, file, caplog):
+    for data in (path := file(text)), pd.read_csv(path):
+        caplog.clear()
+        read_cases(data)
+        assert notice in caplog.text
+
+
+def test_a_grand_total_is_refused_anywhere(file):
+    for data in (path := file(ROWS + "Grand Total,4\ncat,flat\n")), pd.read_csv(path):
+        with pytest.raises(js.EvidenceError, match="totals"):
+            read_cases(data)
+
+
+def test_notices_of_a_skipped_column_and_a_guessed_encoding(file, caplog):
+    read_cases(file(",Home\n0,flat\n1,café\n"))
+    read_cases(path := file("Home\ncafé\n", encoding="cp1252"), encoding="cp1252")
+    assert not caplog.text
+    read_cases(path)
+    assert caplog.text.count("encoding=") == 1
+    read_cases(file(ROWS.removeprefix("Pet")))
+    assert "has no name" in caplog.text
+
+
+def test_float32_labels_have_their_short_spelling():
+    frame = pd.DataFrame({"X": np.float32([0.1, 0.7])})
+    others = frame.astype("category"), frame.astype("Float32"), pl.from_pandas(frame)
+    for data in frame, pa.table(frame), *others:
+        assert read_cases(data).states["X"] == ("0.1", "0.7")

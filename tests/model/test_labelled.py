@@ -166,3 +166,23 @@ def test_every_rounding_of_a_distribution_loads():
     rows = np.random.default_rng(0).dirichlet([0.4] * 5, 500)
     for form in "{:.3f}", "{:.4f}", "{:.3g}", "{:.6g}":
         js.Node("A", range(5), ["B"], [[float(form.format(p)) for p in row] for row in rows])
+
+
+def test_a_table_without_labels_over_a_reordered_node_is_refused():
+    coin, other = js.Node("Coin", YN, table=[0.2, 0.8]), js.Node("Other", YN, table=[0.5, 0.5])
+    turned, rows = coin.replace(states=YN[::-1]), [[0.9, 0.1], [0.3, 0.7]]
+    child = js.Node("Lamp", YN, ["Coin"], rows)
+    for node in turned, turned.replace(title="A coin"), turned.replace(states=["off", "on"]):
+        with pytest.raises(js.ModelError, match="either order"):
+            js.Network([node, child])
+    with pytest.raises(js.ModelError, match="either order"):
+        js.Network([turned, other], [js.Constraint(["Coin", "Other"], [[1, 0], [1, 1]])])
+    for nodes, wanted in [
+        ([turned, js.Network([coin, child])["Lamp"]], 0.9),
+        ([turned, child.replace(table=dict(zip(YN, rows, strict=True)))], 0.9),
+        ([turned, child.replace(table=js.noisy_or([0.9]))], 0.9),
+        ([turned.replace(states=YN), child], 0.9),
+        ([js.Node("Coin", turned.states, table=turned.table), child], 0.3),
+    ]:
+        found = js.marginals(js.Network(nodes), {"Coin": "yes"})["Lamp", "yes"]
+        assert found == pytest.approx(wanted)

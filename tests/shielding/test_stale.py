@@ -250,9 +250,18 @@ def version_1(net, path):
 @pytest.mark.parametrize("seed", [*range(12), 15, 39])
 def test_version_1_is_read_whole(seed, tmp_path):
     source = models.random_constrained(seed)
-    net = js.shield(source, ["auto", "chain", "anti-factor"][seed // 2 % 3]).network
+    net = js.shield(source, method := ["auto", "chain", "anti-factor"][seed // 2 % 3]).network
     loaded = version_1(net, tmp_path / "a.json")
-    assert loaded.shielded == net.shielded
+    checked = method != "chain" and net.helpers & net.findings.keys()
+    assert loaded.shielded == net.shielded if checked else not loaded.shielded.certified
+    assert_agrees(loaded, source)
+
+
+@pytest.mark.parametrize("method", ["clique", "chain"])
+def test_version_1_cannot_certify_a_shield_without_findings(method, tmp_path, caplog):
+    source = fan(3, [0.6, 0.2], js.at_least_one)
+    loaded = version_1(js.shield(source, method).network, tmp_path / "a.json")
+    assert not loaded.shielded.certified and "Shield its source again" in caplog.text
     assert_agrees(loaded, source)
 
 

@@ -19,6 +19,7 @@ from jaxshield.inference.sampling.batch import Batch, Step, blocks_of, check_cou
 from jaxshield.inference.sampling.forward import steps_of
 from jaxshield.inference.sampling.traced import traced_samples
 from jaxshield.lowering.graphs import Model
+from jaxshield.model.findings import shown_findings
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.membership import groups_of
@@ -87,7 +88,9 @@ def sample(
         states[:, row * n : (row + 1) * n] = BLANK
     if len(own) < len(states):
         states = states[list(own)]
-    return Cases(names, states.T, model.variables, index=index)
+    samples = Cases(names, states.T, model.variables, index=index)
+    samples.__dict__["_findings"] = shown_findings(model)
+    return samples
 
 
 def _seed_words(seed: Any) -> Array:

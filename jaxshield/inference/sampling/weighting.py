@@ -81,6 +81,7 @@ def sampled_marginals(
     query = Query(model, evidence, None, options)
     rows, settings = query.rows, query.options
     refuse_traced('method="sampling"', model, rows)
+    query.check_room(2 * sum(model.variables.sizes[number] for number in selection.numbers))
     with suppress(TooLarge):
         lower(model, NO_EVIDENCE, ())  # For its checks of the tables and the constraints.
     quiet, count = replace(settings, progress=False, distributed=False), rows.length

@@ -15,7 +15,13 @@ from jaxshield.evidence.columns import code_type, encode_column, own_weights, ro
 from jaxshield.evidence.encoding import observe, open_evidence
 from jaxshield.evidence.frames import Column, Table
 from jaxshield.evidence.reading import Reading
-from jaxshield.learn.structure.tidying import one_spelling, refuse_other_rows, without_blanks
+from jaxshield.learn.structure.tidying import (
+    check_totals,
+    one_spelling,
+    refuse_other_rows,
+    tell_header_below_title,
+    without_blanks,
+)
 from jaxshield.model.labels import (
     Label,
     LabelIndex,
@@ -97,10 +103,13 @@ def read_cases(
                 _distinct(text, column, weights),
                 table._replace(blanks={name: ()}),
             )
+            check_totals(table, name, column)
         else:
             listed = as_tuple(declared, f"The states of {text!r}")
             found[text] = check_states(list(map(as_label, listed)), text)
         columns.append(encode_column(source, name, column, LabelIndex(found[text])))
+    if not (given or known or reading.get("header")):
+        tell_header_below_title(table, found, columns)
     codes = np.array(columns, code_type([len(labels) for labels in found.values()])).T
     return Cases(list(found), codes, found, weights=weights, index=row_labels(table))
 
@@ -224,7 +233,7 @@ def _distinct(name: str, column: Column, weights: np.ndarray | None) -> tuple[La
     if alike := [pair for pair in pairwise(labels) if text_key(pair[0]) == text_key(pair[1])]:
         tell(
             "The column %r has both %r and %r, which are kept as two states. If they mean the "
-            "same, spell them alike, or declare them with learn.read_cases(data, states=...).",
+            "same, spell them alike.",
             name,
             *alike[0],
         )

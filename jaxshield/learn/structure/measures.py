@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
+from jaxshield.engine.runtime.machine import default_limit, this_machine
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.reading import Reading
@@ -22,6 +23,7 @@ MOST_COLUMNS = 10_000
 """The most columns whose pairs are all measured."""
 
 _BLOCK_STATES = 4096
+_BYTES_A_PAIR = 64  # Of columns or of states: the sums, and what is made from them.
 _INDICATORS_AT_ONCE = 2**24  # Also keeps a chunk's counts exact in float32.
 _MANY_STATES = 32  # From here on, counting a column's pairs one by one beats a matrix product.
 
@@ -130,13 +132,19 @@ def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -
             f"The data has {len(numbers)} columns, and all pairs are measured for at most "
             f"{MOST_COLUMNS}. Leave some out with ignore=."
         )
+    if (needed := _BYTES_A_PAIR * len(numbers) ** 2) > this_machine().free:
+        raise TooLarge(
+            f"All pairs of {len(numbers)} columns take {needed:.3g} bytes, more than is free. "
+            "Leave some out with ignore=."
+        )
+    block_states = int(min(_BLOCK_STATES, math.sqrt(default_limit() / 2 / _BYTES_A_PAIR)))
     chosen = np.array(numbers, int)
     sizes = np.array(states_of(cases).sizes)[chosen]
     sums = np.zeros((3, len(chosen), len(chosen)))
     for wide in np.flatnonzero(sizes > _MANY_STATES):
         sums[:, wide] = sums[:, :, wide] = one_against(cases, chosen[wide], numbers, given)
     narrow = np.flatnonzero(sizes <= _MANY_STATES)
-    cuts = np.flatnonzero(np.diff(np.cumsum(sizes[narrow]) // _BLOCK_STATES)) + 1
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes[narrow]) // block_states)) + 1
     blocks = np.split(narrow, cuts) if len(narrow) else []
     for left, right in combinations_with_replacement(blocks, 2):
         block = np.zeros((3, len(left), len(right)))
@@ -244,7 +252,7 @@ class Indicators:
     def counts_with(self, other: "Indicators") -> np.ndarray:
         """The number of rows with each pair of states, (own states, the other's states)."""
         counts = np.zeros((len(self.kept) + 1, len(other.kept) + 1))
-        step = math.ceil(_INDICATORS_AT_ONCE / max(counts.shape))
+        step = math.ceil(min(_INDICATORS_AT_ONCE, default_limit() / 64) / max(counts.shape))
         for start in range(0, self.codes.shape[1], step):
             matrix = self.matrix(rows := slice(start, start + step))
             second = matrix if other is self else other.matrix(rows)

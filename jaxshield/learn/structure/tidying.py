@@ -3,16 +3,17 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxshield.errors import EvidenceError, listing
-from jaxshield.evidence.blanks import is_blank_word, is_empty, is_named
+from jaxshield.evidence.blanks import is_blank_word, is_empty, is_named, may_be_state
 from jaxshield.evidence.columns import tell_blanks
 from jaxshield.evidence.frames import Column, Table
+from jaxshield.model.labels import Label, is_one_word
 from jaxshield.text import tell
 
 _WHOLE = re.compile(r"-?\d+(\.0)?")
@@ -21,7 +22,8 @@ _TOTAL = re.compile(
     r"((grand|sub|overall|column)[ -]?)?totals?( ?\(.*\)| general| général)?|totale|totaal"
     r"|sum|summe|gesamt(summe|ergebnis)?"
 )
-_TRUTH_VALUES = frozenset(["yes", "no", "true", "false", "on", "off", "ok"])
+_BOUND = re.compile(r"[<>≤≥~=+ .,-]*\d")
+"""The start of a number, or of a state such as 5+ or <1."""
 
 
 def without_blanks(table: Table, name: Any, column: Column) -> Column:
@@ -46,7 +48,7 @@ def _refuse_doubtful_blanks(name: Any, column: Column, places: list[int], rest: 
     words = {p: column.values[p].strip() for p in places if not is_empty(column.values[p])}
     others = [str(value).strip() for value in rest]
     for place, word in words.items():
-        if _is_one_of_a_kind(word, others):
+        if may_be_state(word, others):
             surely = [other for other in words.values() if other != word]
             raise EvidenceError(
                 f"In the column {name!r}, {column.counts()[place]:,} cells hold {word!r}, which "
@@ -54,20 +56,6 @@ def _refuse_doubtful_blanks(name: Any, column: Column, places: list[int], rest: 
                 f"blanks={{{name!r}: {surely}}} makes it a state, and "
                 f"blanks={{{name!r}: {[*surely, word]}}} a blank."
             )
-
-
-def _is_one_of_a_kind(word: str, others: list[str]) -> bool:
-    """Whether a mark for a blank resembles the other values: * among ** and ***, NA among EU."""
-    if not word.isalpha():
-        return len(word) == 1 and any(set(other) == {word} for other in others)
-    if any(other.lower() == word.lower() for other in others):
-        return True
-    if len(word) > 2 or not others:
-        return False
-    # Codes are in capitals, or else have two letters, as for countries and elements.
-    codes = [o for o in others if o.isalpha() and o.lower() not in _TRUTH_VALUES and len(o) > 1]
-    alike = [c for c in codes if (c.isupper() if word.isupper() else c.islower() and len(c) == 2)]
-    return 2 * len(alike) >= len(others)
 
 
 def one_spelling(name: Any, column: Column) -> Column:
@@ -87,7 +75,7 @@ def one_spelling(name: Any, column: Column) -> Column:
     for text, _ in counts.most_common():
         groups[" ".join(text.casefold().split())].append(text)
     varied = [group for group in groups.values() if len(group) > 1]
-    if varied and len(groups) > 1 and all(map(_is_one_word, varied)):
+    if varied and len(groups) > 1 and all(map(is_one_word, varied)):
         commonest = {text: group[0] for group in varied for text in group[1:]}
         tell("In %r, read as other spellings of its values: %s.", name, listing(commonest))
         texts = [commonest.get(text, text) for text in texts]
@@ -96,13 +84,44 @@ def one_spelling(name: Any, column: Column) -> Column:
     return Column(list(tidied), np.array([*codes, -1], np.intp)[column.positions])
 
 
-def _is_one_word(spellings: Collection[str]) -> bool:
-    """Whether these are a word as people type it: in small letters, capitals or with a capital."""
-    spellings = {" ".join(text.split()) for text in spellings}
-    word = min(spellings).lower()
-    usual = spellings <= {word, word.upper(), word.title(), word.capitalize()}
-    long = len(set(filter(str.isalpha, word))) > 2 or word in _TRUTH_VALUES
-    return len(spellings) == 1 or (usual and long)
+def check_totals(table: Table, name: Any, column: Column) -> None:
+    """Refuse a grand total, and give notice of a word that may mark totals or be a state."""
+    for place, value in enumerate(column.values):
+        word = value.strip(" :*=").lower() if isinstance(value, str) else ""
+        if not (_TOTAL.fullmatch(word) or word == "all"):
+            continue
+        rows = np.flatnonzero(column.positions == place)
+        if not len(rows) or (word == "all" and len(rows) > 1):
+            continue
+        message = (
+            f"In {table.describe_row(int(rows[0]))}, {value!r} may mark totals, which are no case. "
+            f"Remove such rows, or if that is a state of {name!r}, declare its states with "
+            "learn.read_cases(data, states=...)."
+        )
+        if word.startswith("grand"):
+            raise EvidenceError(message)
+        tell("%s", message)
+
+
+def tell_header_below_title(
+    table: Table, states: Mapping[str, Sequence[Label]], columns: list[np.ndarray]
+) -> None:
+    """Give notice of a first row of words that never occur again, in a table whose others do."""
+    first = []
+    for labels, codes in zip(states.values(), columns, strict=True):
+        label = labels[codes[0]]
+        if not isinstance(label, str) or _BOUND.match(label):
+            return
+        if codes[0] < 0 or (codes[1:] == codes[0]).any():
+            return
+        first.append(label)
+    if len(first) > 1 and min(map(len, states.values())) < table.rows:
+        tell(
+            "In %s, no value occurs again: %s. It is read as a case. If these are the columns' "
+            "names, below a title, read the file with header=.",
+            table.describe_row(0),
+            listing(first, 4),
+        )
 
 
 def refuse_other_rows(table: Table, declared: Collection[Any]) -> None:
@@ -158,7 +177,7 @@ def _units(ends: list[_Ends]) -> _Ends | None:
     filled = [end for end in ends if not _unfilled(end.first)]
     if len(ends) < 2 or not all(end.first_alone for end in filled):
         return None
-    return next((e for e in filled if e.numbers_below and not _NUMBER.fullmatch(e.first)), None)
+    return next((e for e in filled if e.numbers_below and not _BOUND.match(e.first)), None)
 
 
 def _footer(ends: list[_Ends]) -> tuple[str, _Ends | None]:

@@ -1,0 +1,49 @@
+"""The memory that results take, and the findings that they name."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import jaxshield as js
+from jaxshield.engine.runtime import machine
+
+STATES = range(4)
+NET = js.Network(
+    [js.Node("Hub", STATES, table=[0.25] * 4)]
+    + [js.Node(f"N{n}", STATES, ["Hub"], 0.1 + 0.6 * np.eye(4)) for n in range(12)]
+)
+
+
+def cases(rows):
+    return js.Cases(["N0", "N1"], np.random.default_rng(0).integers(4, size=(rows, 2)))
+
+
+def test_mutual_information_keeps_to_the_memory_limit():
+    data = cases(4000)
+    wanted = js.mutual_information(NET, "Hub", data, backend="numpy")
+    tracemalloc.start()
+    found = js.mutual_information(NET, "Hub", data, backend="numpy", memory_limit=4e6)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+    np.testing.assert_allclose(found["N5"], wanted["N5"])
+
+
+def test_what_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(machine, "_read", lambda *_: machine.Machine(1, 2**20, False))
+    data, wide = cases(20_000), js.Cases([f"C{n}" for n in range(200)], np.eye(200, dtype=int))
+    for call in (
+        *[lambda m=m: js.marginals(NET, data, method=m) for m in ("exact", "loopy", "sampling")],
+        lambda: js.joint(NET, ["N2", "N3"], data),
+        lambda: js.mutual_information(NET, "Hub", data),
+        lambda: js.learn.spanning_tree(wide),
+    ):
+        with pytest.raises(js.TooLarge, match="more than is free"):
+            call()
+
+
+def test_printed_results_name_the_findings():
+    net = NET.replace(findings={"N9": 2})
+    for result in js.sample(net, 3), js.mutual_information(net, "Hub", cases(2)):
+        assert "findings N9=2" in str(result)
