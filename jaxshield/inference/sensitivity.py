@@ -83,11 +83,9 @@ class _Tables:
     """A network's tables end to end, and how the entries of a row move together."""
 
     def __init__(self, net: Network) -> None:
-        self.entries, self.sizes, self.nodes = (
-            concrete(entries_of(net)),
-            net.variables.sizes,
-            {*range(len(net))},
-        )
+        self.entries = concrete(entries_of(net))
+        self.sizes = net.variables.sizes
+        self.nodes = {*range(len(net))}
         self.entries.flags.writeable = False
         self.ways: Cache[OnEngine | ByTracing] = Cache(8)
         blocks = [block for block in blocks_of(net) if block.node is not None]
@@ -98,10 +96,8 @@ class _Tables:
             shape = ((stop - start) // size, size) if noisy else net.tables[node].shape
             alike.setdefault(shape, []).append((node, np.arange(start, stop).reshape(shape)))
         stacks = [np.array([places for _, places in own]) for own in alike.values()]
-        self._places, ends = (
-            np.concatenate(stacks, axis=None),
-            np.cumsum([x.size for x in stacks]).tolist(),
-        )
+        self._places = np.concatenate(stacks, axis=None)
+        ends = np.cumsum([x.size for x in stacks]).tolist()
         self._stacks = [
             (slice(end - x.size, end), x.shape) for x, end in zip(stacks, ends, strict=True)
         ]

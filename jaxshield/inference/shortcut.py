@@ -27,10 +27,8 @@ class Shortcut:
     """Code that is compiled for any one case, and the place of each name and label in its input."""
 
     def __init__(self, query: Query, executable: Executable) -> None:
-        variables, self._shift = (
-            query.model.variables,
-            float(query.graph.log_scale - query.log_total),
-        )
+        variables = query.model.variables
+        self._shift = float(query.graph.log_scale - query.log_total)
         self._blank, self._call = executable.blank, executable.for_cases(query.graph)
         lines, self._exact = executable.lines.tolist(), query.lowered.exact
         self._places = {

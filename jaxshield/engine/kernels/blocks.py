@@ -262,10 +262,8 @@ class _Evaluation:
             keys = jax.random.wrap_key_data(operands[-1].T, impl="threefry2x32")
             draw = partial(jax.random.uniform, shape=(len(self.choices.steps),), dtype=float)
             uniforms = jax.vmap(draw, out_axes=1)(keys)
-        call, tree = (
-            partial(walk, self.arithmetic),
-            self.choices._replace(outputs=None, states=None),
-        )
+        call = partial(walk, self.arithmetic)
+        tree = self.choices._replace(outputs=None, states=None)
         if self.kernel.machine is serial and len(tree.steps):
             call = partial(serial.as_one_function, call)
         return states_of(self.choices, call(tree, slots, uniforms), operands[CODES])

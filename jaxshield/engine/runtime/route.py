@@ -201,11 +201,9 @@ def _to_compile(
     call: Call, plan: Plan, seconds: float, machine: Machine, usage: Usage, reason: str
 ) -> Route | None:
     """New code for a plan, if there is any that can be made in `seconds` and fits in memory."""
-    on_cpu, count, traced = (
-        machine.platform == "cpu",
-        call.rows.length,
-        call.derivatives is not None,
-    )
+    on_cpu = machine.platform == "cpu"
+    count = call.rows.length
+    traced = call.derivatives is not None
     memory = call.options.memory_limit or (machine.memory if on_cpu else machine.device_memory)
     most = min(machine.memory if traced else memory, 2**32) / costs.BUILD_BYTES_A_TERM
     budget = min(seconds / costs.BUILD_A_TERM + 2e4, most)

@@ -106,11 +106,9 @@ def _varying_alike(arrays: list[Any]) -> list[Any]:
 
 
 def _shapes(*operands: Any, function: Function) -> list[Any]:
-    task, rows, real = (
-        function.solver.planner.task,
-        operands[CODES].shape[0],
-        operands[VALUES].dtype,
-    )
+    task = function.solver.planner.task
+    rows = operands[CODES].shape[0]
+    real = operands[VALUES].dtype
     if function.derivatives:
         shapes = [(operands[operand].shape, real) for operand, _ in function.derivatives[-1][0]]
     elif task.kind == "marginals":
