@@ -62,6 +62,7 @@ def sensitivity(
         )
     arguments = net, tables.nodes, groups, known - {target}, quiet, _DERIVATIVES
     derive = tables.ways.fetch(arguments[2:5], differentiable, *arguments)
+    query.check_room(tables.size)
     slopes, log_mass = np.empty((count, tables.size), quiet.dtype), np.empty(count)
     with progress_bar(count, count > 1 and query.options.progress, 0.01 * count) as advance:
         for row in range(count):

@@ -163,10 +163,8 @@ class Node(Frozen):
         """For each parent whose states are in another order now, their former positions."""
         if self._parent_states is None:
             return {}
-        axes, what = (
-            {parent: states[parent] for parent in self.parents},
-            f"The table of {self.name!r}",
-        )
+        axes = {parent: states[parent] for parent in self.parents}
+        what = f"The table of {self.name!r}"
         return axis_orders(self._parent_states, axes, what, renaming=not self._labelled)
 
     def _moved_zeros(self, move: Callable[[Any], Any]) -> Mask | None:

@@ -53,10 +53,8 @@ def sample(
     model, n, words = check_model(net), check_count("n", n), _seed_words(seed)
     own = own_nodes(model)
     query = Query(model, evidence, None, options)
-    names, index = (
-        [model.names[v] for v in own],
-        None if query.index is None else query.index.repeat(n),
-    )
+    names = [model.names[v] for v in own]
+    index = None if query.index is None else query.index.repeat(n)
     if model.traced or query.rows.traced or is_traced(words):
         codes = traced_samples(query, n, words, _restricted(model))[:, np.array(own, int)]
         return Cases(names, codes, model.variables, index=index)

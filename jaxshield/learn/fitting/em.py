@@ -69,12 +69,10 @@ class Stepper:
     def __init__(
         self, parameters: Parameters, derive: OnEngine, rows: Rows, starts: int, log_total: float
     ) -> None:
-        self.parameters, self.derive, self.rows, self.log_total = (
-            parameters,
-            derive,
-            rows,
-            log_total,
-        )
+        self.parameters = parameters
+        self.derive = derive
+        self.rows = rows
+        self.log_total = log_total
         stacked = starts > 1 and starts * rows.length <= _STACKED_ROWS
         self.stack = Stack(derive.whole.like, rows, starts) if stacked else None
 

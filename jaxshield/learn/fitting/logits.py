@@ -97,12 +97,10 @@ def from_logits(net: Network, logits: Any) -> Network:
             else Packed(logs, True, None if net.traced else concrete(old > 0))
         )
 
-    tables, rules, zeros, start = (
-        list(net.packed_tables),
-        list(net.constraints),
-        fitted_zeros(net),
-        0,
-    )
+    tables = list(net.packed_tables)
+    rules = list(net.constraints)
+    zeros = fitted_zeros(net)
+    start = 0
     for key in keys:
         first, arrays = start, []
         for _, _, shape in layout.blocks[key]:

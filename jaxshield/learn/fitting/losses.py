@@ -175,11 +175,9 @@ class SquaredError(BuiltInLoss):
             weights = (shifted * posterior).sum(axis=0) * rows.weighting
             soft = (*inputs.soft, RowFactors.of((node,), shifted.T))
             _, part = self.masses(values, inputs._replace(soft=soft, weights=weights))
-            gradient, counts, pulls = (
-                gradient + part.gradient,
-                counts + part.counts,
-                pulls + weights,
-            )
+            gradient = gradient + part.gradient
+            counts = counts + part.counts
+            pulls = pulls + weights
         _, below = self.masses(values, inputs._replace(weights=pulls))
         return ValueAndGrad(
             value, gradient - below.gradient, counts * (rows.weighting.sum() / pulls.sum())

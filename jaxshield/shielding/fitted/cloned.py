@@ -166,10 +166,8 @@ def _note(original: Layout, layout: Layout, how: str) -> str:
 
 
 def _insufficient(problem: Problem, clones: Clones, tolerance: float) -> ShieldError:
-    sizes, least = (
-        clones.layout.sizes,
-        least_sizes(clones.layout, concrete(problem.log_f), tolerance),
-    )
+    sizes = clones.layout.sizes
+    least = least_sizes(clones.layout, concrete(problem.log_f), tolerance)
     ranks = [rank for rank, size in zip(least, sizes, strict=True) if rank > size]
     return ShieldError(
         f"Clones of {_states(sizes)} are insufficient for {problem}: the best fit has an error of "
