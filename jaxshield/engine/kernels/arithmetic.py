@@ -186,6 +186,10 @@ UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices
 def pick(arrays: Any, positions: Any) -> Any:
     """`array[positions]` for each array of a pytree, without checking the positions' range."""
 
+    listed = type(positions) is np.ndarray and positions.ndim == 1 and len(positions)
+    if listed and (np.diff(positions) == 1).all():  # A slice is much faster.
+        return jax.tree.map(lambda array: array[positions[0] : positions[-1] + 1], arrays)
+
     def gather(array: jax.Array) -> jax.Array:
         if np.size(positions if not isinstance(positions, tuple) else positions[0]):
             return array.at[positions].get(**UNCHECKED)

@@ -190,12 +190,15 @@ class _Evaluation:
         """The slots, with all that is the same in every row in place and zeros elsewhere."""
         lift, size = self.arithmetic.lift, self.circuit.slots
         first = lax.optimization_barrier(jnp.array([0.0, 1, -1, 0]))  # Or XLA folds all slots.
-        column = self._held(lift(jnp.pad(first, (0, size - FIRST_INPUT))))
-        for own in self.circuit.inputs:
-            if own.kind == "shared":
-                value = self._held(lift(pick(shared[own.operand], own.places), own.logs))
-                column = self._store(column, own, value)
-        slots = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], (size, lanes)), column)
+        parts, stop = [lift(first)], FIRST_INPUT
+        for own in (own for own in self.circuit.inputs if own.kind == "shared"):
+            value = lift(pick(shared[own.operand], own.places), own.logs)
+            parts += [lift(jnp.zeros(own.slots[0] - stop)), value]
+            stop = own.slots[-1] + 1
+        column = jax.tree.map(lambda *x: jnp.concatenate(x)[:, None], *parts)
+        column = self._held(jax.tree.map(lambda x: jnp.pad(x, [(0, size - stop), (0, 0)]), column))
+        column = lax.optimization_barrier(column)  # Or XLA works it out anew for each lane.
+        slots = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, lanes)), column)
         return self._run(slots, Stage.SHARED)
 
     def _places(self, own: Input | Output, codes: Array) -> Array:
@@ -211,7 +214,7 @@ class _Evaluation:
             given = (seen == own.places[:, None]) | (seen < 0)
         else:
             given = pick(operand, self._places(own, codes) if own.kind == "sliced" else own.places)
-        if own.operand == SOFT and self.kernel.redo and not self.precision.wide:
+        if own.operand == SOFT and self.kernel.redo and not (self.precision.wide or own.logs.all()):
             # Weights that could not be scaled would break the bound on underflow. With zeros in
             # their place, the row is done again.
             given = jnp.where((given > 1).any(axis=0), 0, given)
