@@ -69,13 +69,7 @@ def bind(net: Network, cover: Cover) -> Binding:
 def cover_of(net: Network) -> Cover:
     """What the shield of a network covers, if it has one. Its tables are not checked."""
     binding = net.structure.binding
-    match = _Match(net, binding.seals)
-    sealed = list(zip(match.nodes, binding.seals, strict=True))
-    return Cover(
-        {node: seal.group for node, seal in sealed if seal.group is not None},
-        {node for node, seal in sealed if seal.helper},
-        [(group, [match.factor(*f) for f in factors]) for group, factors in binding.obstacles],
-    )
+    return _Match(net, binding.seals).cover(binding.obstacles)
 
 
 def check_shield(net: Network) -> tuple[Array, ...]:
@@ -87,7 +81,8 @@ def check_shield(net: Network) -> tuple[Array, ...]:
     binding = net.structure.binding
     if binding.fault:
         _refuse(binding.fault)
-    match, cover = _Match(net, binding.seals), cover_of(net)
+    match = _Match(net, binding.seals)
+    cover = match.cover(binding.obstacles)
     if not cover.groups:
         return net.tables
     match.check_structure()
@@ -154,6 +149,14 @@ class _Match:
             self.nodes.append(node)
             self.orders.append(_positions(states if numbered else seal.states, states))
 
+    def cover(self, obstacles: Sequence[Obstacle]) -> Cover:
+        """The seals and their obstacles, in the network's present numbers."""
+        return Cover(
+            {node: seal.group for node, seal in self._sealed() if seal.group is not None},
+            {node for node, seal in self._sealed() if seal.helper},
+            [(group, [self._factor(*f) for f in factors]) for group, factors in obstacles],
+        )
+
     def check_structure(self) -> None:
         net, covered = self.net, {n for n, s in self._sealed() if s.group is not None}
         for node, seal in self._sealed():
@@ -204,7 +207,7 @@ class _Match:
         table = _take(table, [*orders, own])
         return table if seal.finding is None else table[..., seal.finding]
 
-    def factor(self, scope: Sequence[int], mask: Mask) -> Allowed:
+    def _factor(self, scope: Sequence[int], mask: Mask) -> Allowed:
         """A factor of an obstacle, in the network's present numbers and order of states."""
         orders = [np.argsort(self.orders[v]).tolist() if v >= 0 else [] for v in scope]
         return [self.nodes[v] if v >= 0 else v for v in scope], _take(mask.array(), orders)
