@@ -1,6 +1,7 @@
 """What the engine is given beside a graph, and what it gives back."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -105,6 +106,12 @@ class Task:
     at_zeros: bool = False
     skip_barren: bool = False
     """For derivatives: give 0 for the conditional tables that no evidence depends on."""
+
+    def entries(self, sizes: Sequence[int]) -> int:
+        """The length of one row's marginals or states, for variables of these sizes."""
+        if self.kind != "marginals":
+            return len(self.outputs)
+        return sum([math.prod(map(sizes.__getitem__, scope)) for scope in self.outputs])
 
     @cached_property
     def _hash(self) -> int:

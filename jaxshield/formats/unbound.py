@@ -13,7 +13,7 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
-from jaxshield.engine.types import NO_EVIDENCE, Factor, Task
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor
 from jaxshield.errors import TooLarge
 from jaxshield.model.binding import Cover, bind
 from jaxshield.model.expansion import expand_noisy
@@ -79,7 +79,7 @@ def _holds(net: Network, record: ShieldRecord, found: dict[int, int], covered: s
             for node, parents in enumerate(plain.structure.parents)
         ]
         graph = FactorGraph(plain.variables.sizes, factors, found)
-        log_mass = solve(graph, NO_EVIDENCE, Task("marginals"), _QUICKLY).log_mass[0]
+        log_mass = solve(graph, NO_EVIDENCE, MASS, _QUICKLY).log_mass[0]
         return bool(abs(log_mass - record.log_findings) <= slack)
 
     tables = list(plain.tables)

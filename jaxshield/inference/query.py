@@ -1,6 +1,5 @@
 """What all queries share: checking the arguments, lowering the model, and impossible rows."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -143,8 +142,7 @@ class Query:
 
     def run(self, task: Task, cutter: Cutter | None = None) -> Result:
         if not self.single and task.kind == "marginals":
-            size = self.graph.sizes.__getitem__
-            self.check_room(sum([math.prod(map(size, scope)) for scope in task.outputs]))
+            self.check_room(task.entries(self.graph.sizes))
         result = solve(self.graph, self.rows, task, self.options, cutter)
         blank = self.single and not (self.rows.columns or self.rows.soft)
         if blank and task.kind == "marginals" and self.options.dtype == "float64":

@@ -267,10 +267,7 @@ class Plan:
         """The length of the first axis of a result's values."""
         if self.task.kind == "derivatives":
             return self.structure.length
-        if self.task.kind != "marginals":
-            return len(self.task.outputs)
-        size_of = self.structure.sizes.__getitem__
-        return sum(math.prod(map(size_of, scope)) for scope in self.task.outputs)
+        return self.task.entries(self.structure.sizes)
 
     @cached_property
     def work(self) -> tuple[int, int]:

@@ -84,15 +84,15 @@ class Executable:
         count, kind = rows.length, self.setup.plan.task.kind
         codes = self.blank.repeat(self.chunk, 1)
         codes[self.lines.take(rows.columns), :count] = rows.codes.T
-        arguments: list[Any] = [codes]
+        floats = None
         if rows.soft or kind == "derivatives":
             floats = np.zeros(
                 (self.setup.plan.soft_starts[-1] + 1, self.chunk), self.setup.precision.dtype
             )
             floats[:-1, :count], floats[-1, :count] = rows.soft_entries().T, rows.weights
-            arguments.append(floats)
+        arguments: list[Any] = [codes] if floats is None else [codes, floats]
         if self.chunk > self.setup.lanes:
-            arguments = [codes, (*arguments, None)[1], np.int32(count)]
+            arguments = [codes, floats, np.int32(count)]
         device = self.devices[number % len(self.devices)]
         function = graph.memo.fetch((self._key, device), self._bind, graph, device, arguments)
         try:

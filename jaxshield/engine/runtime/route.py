@@ -41,6 +41,10 @@ class Call(NamedTuple):
     options: Options
     derivatives: tuple[Any, ...] | None = None
 
+    def memory(self, machine: Machine) -> float:
+        """The bytes of main memory that the call may work in."""
+        return self.options.memory_limit or machine.memory
+
 
 class Route(NamedTuple):
     """How a call runs, and why.
@@ -148,7 +152,7 @@ def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
 
 def _compiled(call: Call, machine: Machine, usage: Usage) -> Route | None:
     """The fastest code that is compiled already and takes such rows."""
-    memory, count = call.options.memory_limit or machine.memory, call.rows.length
+    memory, count = call.memory(machine), call.rows.length
     routes = [
         Route(setup, setup.seconds(count, machine.cores), "it is compiled already")
         for setup in usage.compiled.keys()  # noqa: SIM118
@@ -162,7 +166,7 @@ def _compiled(call: Call, machine: Machine, usage: Usage) -> Route | None:
 def _on_numpy(call: Call, machine: Machine, rival: float) -> Route:
     """Dense arrays on NumPy. `rival` is the time of the best other route."""
     planner, rows, options = call.planner, call.rows, call.options
-    memory, plan = options.memory_limit or machine.memory, planner.plan_for(rows, call.pattern)
+    memory, plan = call.memory(machine), planner.plan_for(rows, call.pattern)
     setup = Setup("numpy", plan, call.precision).sized(rows.length, memory, machine.cores)
     planning = costs.PLAN_A_FACTOR * len(planner.structure.scopes)
     seconds = setup.seconds(rows.length) if plan.work[1] <= options.work_limit else math.inf

@@ -117,7 +117,7 @@ class Solver:
 
     def follow(self, graph: FactorGraph, call: Call, route: Route, machine: Machine) -> Result:
         setup, rows, options = route.setup, call.rows, call.options
-        memory, plan, threads = options.memory_limit or machine.memory, setup.plan, 1
+        memory, plan, threads = call.memory(machine), setup.plan, 1
         if route.sliced:
             return self.run_cut(graph, call, plan, self.cut_to_fit(call, plan, machine))
         if route.by_pattern:
@@ -155,14 +155,14 @@ class Solver:
 
     def cut_to_fit(self, call: Call, plan: Plan, machine: Machine) -> Scope:
         """The variables to slice so that one case fits in memory."""
-        memory, limit = call.options.memory_limit or machine.memory, call.options.work_limit
+        memory, limit = call.memory(machine), call.options.work_limit
         barred = set(self.planner.unsliceable).union(*plan.pattern.soft)
         return fit_memory(plan, call.precision.wide, memory, limit, barred)
 
     def run_cut(self, graph: FactorGraph, call: Call, plan: Plan, cut: Scope) -> Result:
         """Run a plan with the variables in `cut` fixed to each of their joint states in turn."""
         machine, (_, rows, _, precision, options, _) = this_machine(), call
-        memory = options.memory_limit or machine.memory
+        memory = call.memory(machine)
         smaller = without(plan, cut, precision.wide, memory)
         pieces = math.prod([plan.sizes[variable] for variable in cut])
         each = smaller.work[1] + repeated_work(smaller) + 20 * len(smaller.leaves)

@@ -5,7 +5,6 @@ another circuit or on more rows. JAX never looks inside, so the time to trace do
 the network, and the kernel can work in float64 whatever the caller's precision.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -111,11 +110,9 @@ def _shapes(*operands: Any, function: Function) -> list[Any]:
     real = operands[VALUES].dtype
     if function.derivatives:
         shapes = [(operands[operand].shape, real) for operand, _ in function.derivatives[-1][0]]
-    elif task.kind == "marginals":
-        sizes = function.solver.planner.structure.sizes
-        shapes = [((rows, sum(math.prod([sizes[v] for v in s]) for s in task.outputs)), real)]
     else:
-        shapes = [((rows, len(task.outputs)), np.int32)]
+        entries = task.entries(function.solver.planner.structure.sizes)
+        shapes = [((rows, entries), real if task.kind == "marginals" else np.int32)]
     return [
         operands[VALUES].update(shape=x, dtype=y, weak_type=False)
         for x, y in [((rows, 1), real), *shapes]
