@@ -55,12 +55,16 @@ def entry(name: str, thing: Any) -> str:
     return f"## {name}\n\n`js.{name}{signature(thing)}`\n\n{text}\n{listed}"
 
 
-def reference() -> str:
+def public() -> dict[str, Any]:
+    """Every public function and class, by the name that follows `js.`."""
     names = [name for name in [*js.__all__, "NetworkClassifier"] if name != "learn"]
     things = {name: getattr(js, name) for name in sorted(names, key=str.lower)}
-    things |= {f"learn.{name}": getattr(js.learn, name) for name in js.learn.__all__}
+    return things | {f"learn.{name}": getattr(js.learn, name) for name in js.learn.__all__}
+
+
+def reference() -> str:
     head = "# Reference\n\nMade from the docstrings by `python docs/make_reference.py`.\n"
-    return "\n".join([head, *(entry(*item) for item in things.items())])
+    return "\n".join([head, *(entry(*item) for item in public().items())])
 
 
 if __name__ == "__main__":
