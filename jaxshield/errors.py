@@ -75,10 +75,12 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown if len(shown) <= most else [*shown[:most], "..."])
 
 
-def check_whole(option: str, value: object, least: int) -> None:
-    """Refuse a value of an option that is not a whole number of at least `least`."""
-    if not isinstance(value, Integral) or int(value) < least:
+def check_whole(option: str, value: Any, least: int = 0) -> int:
+    """An option's value as an integer of at least `least`. A float such as 1e6 is taken as one."""
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or int(value) < least:
         raise OptionError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 def check_share(option: str, value: object, example: float) -> None:
