@@ -12,11 +12,10 @@ import psutil
 
 import jaxshield as js
 
-SCRIPT = "import jaxshield_cli; sys.exit(jaxshield_cli.main())"
+SCRIPT = "import sys; sys.argv[0] = 'jaxshield'; from jaxshield.cli import main; sys.exit(main())"
 """What the installed script runs."""
 
-FOLDER = str(Path(js.__file__).parent / "cli")
-COMMAND = [sys.executable, "-c", f"import sys; sys.path.append({FOLDER!r}); {SCRIPT}"]
+COMMAND = [sys.executable, "-c", SCRIPT]
 
 BLOCK = 250_000
 BLANKS = 0.7

@@ -23,7 +23,7 @@ import psutil
 
 import jaxshield as js
 from benchmarks.sweep_entries import ENTRIES, RESULTS, Entry, band, blanked, case_of
-from jaxshield.cli import jaxshield_cli
+from jaxshield.cli.parser import COMMANDS
 
 PRELOADED = "pandas scipy.optimize scipy.sparse optax matplotlib.figure sklearn.base pgmpy.models"
 """Imported once for all entries, so that no figure includes them."""
@@ -108,7 +108,7 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 def check_coverage(wanted: set[str]) -> None:
     public = {*js.__all__, "NetworkClassifier", *(f"learn.{name}" for name in js.learn.__all__)}
     errors = {name for name in js.__all__ if _is_error(getattr(js, name))}
-    commands = {f"jaxshield {declare.__name__[1:]}" for declare in jaxshield_cli._ABOUT}
+    commands = {f"jaxshield {name}" for name in COMMANDS}
     known = {entry.name for entry in ENTRIES}
     if missing := (public | commands) - errors - RESULTS - known:
         sys.exit(f"benchmarks/sweep_entries.py has no entry for: {', '.join(sorted(missing))}.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jaxshield as js
-from jaxshield.cli import jaxshield_cli
+from jaxshield.cli import main
 
 STATES = ["low", "mid", "high"]
 RESULTS = {"learn", "learn.Comparison", "learn.Dependence", "learn.Revision", "learn.Step"}
@@ -42,7 +42,7 @@ def add_command(line: str, large: int, unit: str) -> None:
     """An entry for a command, whose model or table of cases grows."""
 
     def run() -> None:
-        if jaxshield_cli.main(line.split()):
+        if main(line.split()):
             raise RuntimeError(f"jaxshield {line} failed.")
 
     def prepare(size: int) -> Callable[[], None]:

@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxshield.cli.jaxshield_cli import main
+from jaxshield.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

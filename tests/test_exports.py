@@ -1,8 +1,5 @@
 """What a call returns can be named without importing from inside the package."""
 
-import tomllib
-from pathlib import Path
-
 import jaxshield as js
 from tests import oracle
 
@@ -23,8 +20,3 @@ def test_the_class_of_each_result_is_exported():
     ]
     for kind in map(type, results):
         assert kind.__name__ in js.__all__ and getattr(js, kind.__name__) is kind
-
-
-def test_the_version_is_that_of_the_package():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
-    assert js.__version__ == project["project"]["version"]

@@ -1,12 +1,15 @@
 """Marginals as belief bars, CSV or JSON."""
 
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import starmap
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from jaxshield.cli.cells import number_rows, text_cell
+from jaxshield.cli.output import open_output
 from jaxshield.display import aligned, probability_text
 from jaxshield.evidence.frames import Column
 from jaxshield.inference.results.beliefs import Marginals
@@ -15,18 +18,32 @@ from jaxshield.model.findings import given_findings
 from jaxshield.model.labels import check_distinct
 
 _BAR = 30
+"""The characters in a bar of probability 1."""
 _BLOCK = 2**15
 """Numbers are turned into text this many at a time, which keeps it in the processor's cache."""
 _MOMENTS = ("mean", "std")
 
-Carried = list[tuple[str, Column]]
+TextColumns = list[tuple[str, Column]]
+"""Named columns of text, such as the ids that are copied from a file of cases."""
+
+
+class Columns(NamedTuple):
+    """Some rows of a CSV file: columns of text, then the columns of `numbers`, (rows, columns)."""
+
+    header: list[str]
+    numbers: np.ndarray
+    texts: TextColumns
+
+    def after(self, texts: TextColumns) -> "Columns":
+        """The same, with more columns of text in front."""
+        return self._replace(texts=texts + self.texts)
 
 
 class Answers(NamedTuple):
     """The marginals of some rows, and the named columns that are copied beside them."""
 
     beliefs: Marginals
-    carried: Carried
+    carried: TextColumns
 
 
 def bars(beliefs: Marginals, notes: Mapping[str, str], decimals: int, encoding: str) -> str:
@@ -52,22 +69,33 @@ def bars(beliefs: Marginals, notes: Mapping[str, str], decimals: int, encoding: 
     return "\n".join(lines)
 
 
+def write_rows(
+    chunks: Iterable[Answers], kind: str, args: Namespace, shared: dict[str, Any]
+) -> None:
+    """Write each case's beliefs as a row of CSV or, if `kind` is "json", as an object."""
+    with open_output(args.output) as file:
+        if kind == "json":
+            write_json_rows(file, chunks, args.decimals, shared)
+        else:
+            write_csv(file, chunks, args.decimals)
+
+
 def write_csv(file: IO[bytes], chunks: Iterable[Answers], decimals: int | None) -> None:
     """A row for each case: the carried cells, NAME=STATE for each state, and log_evidence."""
 
-    def columns(beliefs: Marginals) -> tuple[list[str], np.ndarray]:
+    def columns(beliefs: Marginals, carried: TextColumns) -> Columns:
         parts, measured = _numbers(beliefs, decimals), _measured(beliefs)
         states = [f"{name}={label}" for name in beliefs for label in beliefs.states(name)]
-        spread = {"marginals": states, "stderr": [f"{state} stderr" for state in states]}
-        spread |= {key: [f"{name} {key}" for name in measured] for key in _MOMENTS}
-        header = [name for key in parts for name in spread.get(key, [key])]
-        return header, np.column_stack(list(parts.values()))
+        titles = {"marginals": states, "stderr": [f"{state} stderr" for state in states]}
+        titles |= {key: [f"{name} {key}" for name in measured] for key in _MOMENTS}
+        header = [name for key in parts for name in titles.get(key, [key])]
+        return Columns(header, np.column_stack(list(parts.values())), carried)
 
-    write_columns(file, ((*columns(beliefs), carried) for beliefs, carried in chunks))
+    write_columns(file, starmap(columns, chunks))
 
 
-def write_columns(file: IO[bytes], chunks: Iterable[tuple[list[str], np.ndarray, Carried]]) -> None:
-    """CSV, from chunks of a header, its numbers (rows, columns), and the cells that go first."""
+def write_columns(file: IO[bytes], chunks: Iterable[Columns]) -> None:
+    """CSV, from chunks of rows. The header is that of the first."""
     for number, (header, numbers, carried) in enumerate(chunks):
         if number == 0:
             file.write(b",".join(map(text_cell, [*(name for name, _ in carried), *header])) + b"\n")
@@ -145,7 +173,8 @@ def _rounded(numbers: np.ndarray, decimals: int, keep_rare: bool) -> np.ndarray:
     if keep_rare and (lost := (rounded == 0) & (numbers > 0)).any():
         logs = np.log10(numbers[lost])
         powers = np.floor(logs) - 1
-        # Few pairs of digits and power occur, and only parsing gives the float nearest to each.
+        # Only parsing, as of "25e-9", gives the nearest float. Each distinct pair of digits and
+        # power is parsed once.
         pairs = 1000 * powers + np.rint(10 ** (logs - powers))
         kinds, places = np.unique(pairs.astype(int), return_inverse=True)
         rounded[lost] = np.array([float(f"{x % 1000}e{x // 1000}") for x in kinds.tolist()])[places]

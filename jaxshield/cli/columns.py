@@ -1,12 +1,15 @@
 """What each column of a CSV file is for: evidence, a copy in the output, or nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
 
 from jaxshield.cli.words import split_names
 from jaxshield.errors import EvidenceError
-from jaxshield.evidence.frames import Table
+from jaxshield.evidence.frames import Column, Table
 from jaxshield.learn.structure.measurements import ID_NAME
-from jaxshield.model.labels import LabelIndex
+from jaxshield.model.labels import Label, LabelIndex
 from jaxshield.model.variables import Variables
 
 
@@ -34,3 +37,13 @@ def without(table: Table, names: Sequence[str]) -> Table:
         weight_column=None if table.weight_column in names else table.weight_column,
         id_column=None if table.id_column in names else table.id_column,
     )
+
+
+def with_case(table: Table, case: Mapping[str, Label]) -> Table:
+    """The table with a column for each finding of `case`, which so holds in every row."""
+    fixed = [(name, partial(constant_column, label, table)) for name, label in case.items()]
+    return table._replace(columns=table.columns + fixed)
+
+
+def constant_column(label: Label, table: Table) -> Column:
+    return Column([label], np.zeros(table.rows, np.intp))

@@ -4,11 +4,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-import jaxshield as js
+import jaxshield.api as js
 from jaxshield.cli.columns import id_columns, named_columns, without
-from jaxshield.cli.diagrams import check_command
-from jaxshield.cli.words import given, split_evidence
-from jaxshield.errors import FormatError, OptionError
+from jaxshield.cli.words import flags_used, given, split_evidence
+from jaxshield.errors import FormatError, ModelError, OptionError, listing
 from jaxshield.evidence.csv_file import read_csv
 from jaxshield.evidence.frames import Table
 from jaxshield.evidence.reading import Reading
@@ -18,6 +17,9 @@ from jaxshield.text import tell
 
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 _DYNAMIC_FLAGS = ("sequence", "time", "every", "filtered", "forecast", "only", "unroll")
+_NETWORK_FLAGS = ("constraint_node", "conditioned", "side_effects", "sensitivity", "information")
+_DIAGRAM_FLAGS = ("memory", "follow")
+_DIAGRAM_COMMANDS = ("decide", "info", "convert", "plot")
 
 
 def load_model(args: Namespace) -> Any:
@@ -30,18 +32,29 @@ def load_model(args: Namespace) -> Any:
     except FormatError as error:
         flag = "--model-encoding" if has_table else "--encoding"
         raise FormatError(str(error).replace("with encoding=", f"with {flag}")) from None
-    for flag in () if isinstance(model, js.DynamicNetwork) else _DYNAMIC_FLAGS:
-        if (value := vars(args).get(flag)) is not None and value is not False and value != []:
-            raise OptionError(
-                f"--{flag} is for a dynamic network, which {args.path} does not hold."
-            )
-    check_command(model, args)
+    _check_kind(model, args)
     if isinstance(net := getattr(model, "skeleton", model), js.Network):
         # `load` has announced the unconfirmed ones.
         others = net.findings.keys() - net.helpers - net.unconfirmed
         if others:
             tell("%s has the findings %s.", args.path, shown_findings(net, others))
     return model
+
+
+def _check_kind(model: Any, args: Namespace) -> None:
+    """Refuse a command or flag that is not for this kind of model."""
+    if not isinstance(model, js.DynamicNetwork) and (flags := flags_used(args, *_DYNAMIC_FLAGS)):
+        raise OptionError(f"{flags[0]} is for a dynamic network, which {args.path} does not hold.")
+    if not isinstance(model, js.InfluenceDiagram):
+        if args.command != "decide" and (flags := flags_used(args, *_DIAGRAM_FLAGS)):
+            raise OptionError(f"{flags[0]} is for decisions, which {args.path} does not hold.")
+    elif (flags := flags_used(args, *_NETWORK_FLAGS)) or args.command not in _DIAGRAM_COMMANDS:
+        names = listing(node.name for node in (*model.decisions, *model.utilities))
+        raise ModelError(
+            f"{args.path} has decisions or utilities ({names}), which "
+            f"{flags[0] if flags else args.command} does not take. Use `jaxshield decide`, or "
+            "write the network that follows the best policy with `jaxshield convert --follow`."
+        )
 
 
 def reading(args: Namespace) -> Reading:

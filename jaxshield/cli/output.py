@@ -3,7 +3,6 @@
 import gzip
 import re
 import sys
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +12,9 @@ import orjson
 from jaxshield.cli.overwriting import is_standard_output
 from jaxshield.formats.atomic import replacing
 from jaxshield.model.network import Network
+
+Report = tuple[str, dict[str, Any]]
+"""A result as text for people, and as plain values for JSON."""
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -54,16 +56,16 @@ def write_json(facts: Any, path: str | None = None) -> None:
 
 
 def findings_facts(model: object) -> dict[str, Any]:
-    """The entry, if any is needed, that names the findings in a report for programs."""
+    """`{"findings": ...}` for a JSON report, or nothing if the model has none of the user's."""
     if not isinstance(model, Network):
         return {}
     findings = {name: label for name, label in model.findings.items() if name not in model.helpers}
     return {"findings": findings} if findings else {}
 
 
-def report(args: Namespace, text: str, facts: dict[str, Any]) -> None:
-    """Print the text for people or the facts for programs, as `--format` asks."""
-    if args.format == "json":
-        write_json(facts)
+def report(kind: str | None, text: str, facts: dict[str, Any], path: str | None = None) -> None:
+    """Write the facts for programs if the format is "json", and else the text for people."""
+    if kind == "json":
+        write_json(facts, path)
     else:
-        write_text(text)
+        write_text(text, path)

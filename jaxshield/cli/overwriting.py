@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jaxshield.errors import OptionError
 from jaxshield.formats.files import CLOSED_FORMATS, FORMATS, format_of
+from jaxshield.optional import need
 
 MODEL, PICTURE, ANSWERS = "a model", "a picture", "answers"
 
@@ -22,11 +23,13 @@ _KINDS = {
 }
 """What a file holds, going by its suffix."""
 
-_SHARED = {".json": rb'"format"\s*:\s*"jaxshield"', ".xml": rb"(?i)<(\w+:)?bif\b"}
-"""Suffixes that other files have too, and the text that marks a model."""
+_MODEL_MARKS = {".json": rb'"format"\s*:\s*"jaxshield"', ".xml": rb"(?i)<(\w+:)?bif\b"}
+"""For the suffixes that other kinds of file have too, the text by which a model is known."""
 
-_WRITTEN = dict.fromkeys(["query", "decide", "uncertainty", "impact"], ANSWERS) | {"plot": PICTURE}
-"""What the commands that write no model write."""
+_OUTPUT_KIND = dict.fromkeys(["query", "decide", "uncertainty", "impact"], ANSWERS) | {
+    "plot": PICTURE
+}
+"""What each command's -o file holds. For the commands not listed, it is a model."""
 
 _HEAD_BYTES = 2**16
 
@@ -41,13 +44,19 @@ def check_outputs(args: Namespace) -> None:
     options = vars(args)
     named = [options.get("path"), options.get("data"), *options.get("evidence", ())]
     inputs = [path for path in named if path is not None and os.path.isfile(path)]
-    kind = _WRITTEN.get(args.command, MODEL)
+    kind = _OUTPUT_KIND.get(args.command, MODEL)
     outputs = [(options.get("output"), kind), (options.get("plot"), PICTURE)]
     targets = [_check(path, kind, inputs) for path, kind in outputs if path is not None]
     if len(set(targets)) < len(targets):
         raise OptionError(f"{args.output} and {args.plot} are one file. Write to two.")
     for path in filter(is_standard_output, inputs):
         raise OptionError(f"The output is redirected to the input {path}. Write to another file.")
+    for path, kind in outputs:
+        if path is not None and kind == PICTURE:
+            need("matplotlib", "plot", '"jaxshield[plot]"')
+            from jaxshield.plot.canvas import check_format
+
+            check_format(path)
 
 
 def is_standard_output(path: str) -> bool:
@@ -82,15 +91,15 @@ def _check(path: str, kind: str, inputs: list[str]) -> Path:
 
 def _kind_held(file: Path) -> str | None:
     """What an existing file holds, or None if that cannot be told."""
-    if (ending := suffix(file)) not in _SHARED:
+    if (ending := suffix(file)) not in _MODEL_MARKS:
         return _KINDS.get(ending)
     try:
         with (gzip.open if file.suffix.lower() == ".gz" else open)(file, "rb") as stream:
-            head = stream.read(_HEAD_BYTES).replace(b"\0", b"")  # As UTF-16 has them.
+            head = stream.read(_HEAD_BYTES).replace(b"\0", b"")  # UTF-16 pads ASCII with NULs.
     except (OSError, EOFError, zlib.error):
         return None
     # Sorted keys put "format" after the constraints and factors, which may be long.
-    if re.search(_SHARED[ending], head) or re.match(rb'\W*"(constraints|factors)"', head):
+    if re.search(_MODEL_MARKS[ending], head) or re.match(rb'\W*"(constraints|factors)"', head):
         return MODEL
     if not re.match(rb"\W*?[{\[<]", head):
         return None

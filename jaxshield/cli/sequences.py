@@ -2,21 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-import jaxshield as js
-from jaxshield.cli import output
-from jaxshield.cli.answers import Answers, write_csv, write_json_rows
-from jaxshield.cli.columns import id_columns, named_columns, without
-from jaxshield.cli.info import describe as describe_network
+import jaxshield.api as js
+from jaxshield.cli.answers import Answers, write_rows
+from jaxshield.cli.columns import id_columns, named_columns, with_case, without
 from jaxshield.cli.inputs import reading
-from jaxshield.cli.overwriting import suffix
-from jaxshield.cli.query import _constant
-from jaxshield.cli.words import LIMITS, given, node_names
-from jaxshield.display import aligned, some
+from jaxshield.cli.questions import Question
+from jaxshield.cli.words import LIMITS, flags_used, given, node_names
 from jaxshield.errors import EvidenceError, OptionError
 from jaxshield.evidence.csv_file import read_csv
 from jaxshield.evidence.frames import Column, Table, read_column
@@ -46,17 +41,16 @@ def read_sequences(
                 f"or else --ignore {name!r}."
             )
     skipped += [name for name in kept if variables.name_index.find(name) is None]
-    evidence = without(table, skipped + id_columns(table, variables))
-    fixed = [(name, partial(_constant, label, table)) for name, label in (case or {}).items()]
-    evidence = evidence._replace(columns=evidence.columns + fixed)
+    evidence = with_case(without(table, skipped + id_columns(table, variables)), case or {})
     return gathered(variables, evidence, rows, (), vars(args).get("weights")), table, rows
 
 
-def query(net: js.DynamicNetwork, case: Case, tables: Sequence[str], args: Namespace) -> None:
+def query(net: js.DynamicNetwork, question: Question, args: Namespace) -> None:
     """A row of beliefs for each step, blank steps too, in the order of sequences and times."""
+    case, path, kind = question
     if args.method not in (None, "exact") or args.format == "bars":
         raise OptionError("Beliefs over time are exact, and are written as --format csv or json.")
-    if not tables and (case or args.forecast is None):
+    if not path and (case or args.forecast is None):
         raise OptionError(
             f"{args.path} holds a dynamic network. Name a CSV file with a row for each step, or "
             "give --forecast N alone for the first N steps without evidence."
@@ -66,8 +60,8 @@ def query(net: js.DynamicNetwork, case: Case, tables: Sequence[str], args: Names
     options = given(args, "impossible", *LIMITS)
     options["nodes"] = node_names(args.nodes, net.variables) or None
     data, kept = js.Sequences([], np.zeros((1, 0, 0))), []
-    if tables:
-        data, table, rows = read_sequences(net, tables[0], args, case)
+    if path:
+        data, table, rows = read_sequences(net, path, args, case)
         names = [name for name in named_columns(args.keep, table) if name not in rows.keys]
         kept = [
             (name, _at_steps(read().as_text(), rows))
@@ -76,16 +70,12 @@ def query(net: js.DynamicNetwork, case: Case, tables: Sequence[str], args: Names
         ]
     beliefs = _beliefs(net, data, args, options)
     sequences, steps, index = beliefs.timeline.every_step(np.asarray(beliefs.lengths))
-    levels = range(data.index is None, 2)
+    levels = (1,) if data.index is None else (0, 1)  # The sequence, if it has a name, and the time.
     keys = [(str(index.names[n]), read_column(index.get_level_values(n)).as_text()) for n in levels]
     kept = [(name, Column(cells, places[sequences, steps])) for name, (cells, places) in kept]
     packed, logs = beliefs.packed[sequences, steps], beliefs.log_evidence[sequences]
     flat = Marginals(beliefs.selection, packed, logs, True)
-    with output.open_output(args.output) as file:
-        if (args.format or suffix(args.output or "")[1:]) == "json":
-            write_json_rows(file, [Answers(flat, keys + kept)], args.decimals, {})
-        else:
-            write_csv(file, [Answers(flat, keys + kept)], args.decimals)
+    write_rows([Answers(flat, keys + kept)], kind, args, {})
 
 
 def _beliefs(net: js.DynamicNetwork, data: js.Sequences, args: Namespace, options: Any) -> Any:
@@ -101,12 +91,11 @@ def _at_steps(column: Column, rows: Arrangement) -> Column:
 
 def plot(net: js.DynamicNetwork, case: Case, tables: Sequence[str], args: Namespace) -> None:
     """The beliefs over time, or without a file the arcs of one step."""
-    for chart in "conditioned", "side_effects", "sensitivity", "information":
-        if getattr(args, chart):
-            raise OptionError(
-                f"--{chart.replace('_', '-')} is not for a dynamic network. Write some steps of it "
-                "as an ordinary one with `jaxshield convert --unroll N`."
-            )
+    if charts := flags_used(args, "conditioned", "side_effects", "sensitivity", "information"):
+        raise OptionError(
+            f"{charts[0]} is not for a dynamic network. Write some steps of it as an ordinary one "
+            "with `jaxshield convert --unroll N`."
+        )
     if len(tables) > 1 or ((case or args.forecast) and not tables):
         raise OptionError("Beliefs over time need one CSV file, with a row for each step.")
     options = given(args, "depth", "top") | {"path": args.output}
@@ -114,14 +103,13 @@ def plot(net: js.DynamicNetwork, case: Case, tables: Sequence[str], args: Namesp
     if not tables or args.no_bars:
         js.plot(net, nodes=nodes, **options)
         return
-    data, limits = (
-        _picked(read_sequences(net, tables[0], args, case)[0], args.only),
-        given(args, *LIMITS),
-    )
+    data = _picked(read_sequences(net, tables[0], args, case)[0], args.only)
+    limits = given(args, *LIMITS)
     js.plot(_beliefs(net, data, args, limits | {"nodes": nodes}), nodes=nodes, **options)
 
 
 def _picked(data: js.Sequences, words: Sequence[str]) -> js.Sequences:
+    """The sequences that --only names, or all."""
     if not words:
         return data
     if data.index is None:
@@ -133,17 +121,3 @@ def _picked(data: js.Sequences, words: Sequence[str]) -> js.Sequences:
         if index.find(word) is None:
             raise EvidenceError(f"The data has no sequence {word!r}. {index.advice(word)}")
     return data[list(map(index.find, words))]
-
-
-def describe(net: js.DynamicNetwork) -> tuple[str, dict[str, Any]]:
-    """The nodes of a step, their stand-ins and the constraints, as text and as plain values."""
-    template, count = describe_network(net.template)[1], net.table_count
-    nodes, first = template["nodes"][: len(net)], template["nodes"][len(net) : count]
-    rows = [["node", "states", "parents", ""]]
-    for node in net.template.nodes[:count]:
-        notes = [f'"{node.title}"'] * bool(node.title) + ["no table"] * (node.table is None)
-        rows.append([node.name, some(node.states), some(node.parents), ", ".join(notes)])
-    lines = [repr(net), *aligned(rows), *[f"Constraint: {rule}" for rule in net.constraints]]
-    first = [facts | {"name": node.name} for facts, node in zip(first, net.first, strict=True)]
-    facts = {"kind": "dynamic", "nodes": nodes, "first": first}
-    return "\n".join(lines), facts | {"constraints": template["constraints"]}

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jaxshield as js
+import jaxshield.api as js
 from jaxshield.cli.overwriting import suffix
 from jaxshield.errors import EvidenceError, ModelError, OptionError
 from jaxshield.model.labels import Label, LabelIndex
@@ -17,6 +17,13 @@ LIMITS = ("memory_limit", "work_limit")
 def given(args: Namespace, *options: str) -> dict[str, Any]:
     """Those of the options that the user gave. The others keep the library's defaults."""
     return {name: value for name in options if (value := getattr(args, name)) is not None}
+
+
+def flags_used(args: Namespace, *options: str) -> list[str]:
+    """Those of the options that this command has and the user gave, spelled as flags."""
+    values = {name: getattr(args, name, None) for name in options}
+    used = [name for name, x in values.items() if x is not None and x is not False and x != []]
+    return [f"--{name.replace('_', '-')}" for name in used]
 
 
 def split_names(words: Iterable[str], known: LabelIndex) -> list[str]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import pytest
 
 import jaxshield as js
-from jaxshield.cli.jaxshield_cli import main
+from jaxshield.cli import main
 
 
 class Outcome(NamedTuple):

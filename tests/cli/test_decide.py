@@ -73,7 +73,7 @@ def test_a_long_policy_is_cut_unless_it_is_asked_for(succeed):
 
 @pytest.mark.parametrize("chunk", [1, 100])
 def test_a_table_of_cases(chunk, succeed, monkeypatch):
-    monkeypatch.setattr("jaxshield.cli.query._CHUNK_ROWS", chunk)
+    monkeypatch.setattr("jaxshield.cli.case_files._CHUNK_ROWS", chunk)
     text = succeed("decide oil.json wells.csv --impossible nan --value-of Oil --before Drill")
     a, b, c, d = csv.DictReader(text.splitlines())
     assert [

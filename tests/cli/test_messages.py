@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import jaxshield as js
-from jaxshield.cli.running import _PHRASES
+from jaxshield.cli.advice import _PHRASES
 
 
 def test_each_respelled_phrase_is_still_in_a_message_of_the_library():
     texts = []
     for path in Path(js.__file__).parent.rglob("*.py"):
-        if path.parent.name != "cli":
+        if "cli" not in path.parts:
             nodes = list(ast.walk(ast.parse(path.read_bytes())))
             docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
             texts += [

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.cli import jaxshield_cli
+from jaxshield.cli import parser
 from jaxshield.learn.structure.comparison import MODELS
 from jaxshield.shielding.methods import METHODS
 
@@ -17,8 +17,8 @@ CONDITIONED = 0.376226
 
 
 def test_the_choices_are_those_of_the_library():
-    assert jaxshield_cli.SHIELD_METHODS.split() == list(METHODS)
-    assert jaxshield_cli.LEARNED_MODELS.split() == list(MODELS)
+    assert parser.SHIELD_METHODS.split() == list(METHODS)
+    assert parser.LEARNED_MODELS.split() == list(MODELS)
 
 
 def test_info(succeed):

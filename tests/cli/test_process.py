@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxshield.cli import query
+from jaxshield.cli import answers
 
 ROOT = Path(__file__).parents[2]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX pipes and signals")
@@ -25,12 +25,21 @@ def start(*arguments, **variables):
     )
 
 
-def test_help_loads_neither_the_library_nor_numpy():
-    script = "import jaxshield_cli; jaxshield_cli.main(['query', '--help'])"
-    folder = str(ROOT / "jaxshield" / "cli")
-    out, imports = start("-X", "importtime", "-c", script, PYTHONPATH=folder).communicate()
+def script_named_jaxshield(folder, text):
+    (folder / "jaxshield").write_text(text)
+    return start("-X", "importtime", str(folder / "jaxshield")).communicate()
+
+
+def test_help_loads_neither_jax_nor_numpy(tmp_path):
+    text = "from jaxshield.cli import main; main(['query', '--help'])"
+    out, imports = script_named_jaxshield(tmp_path, text)
     assert b"NAME=STATE" in out and b" argparse\n" in imports
-    assert not re.search(rb" (jaxshield|jax|numpy)\n", imports)
+    assert not re.search(rb" (jax|numpy)\n", imports)
+
+
+def test_another_script_of_the_commands_name_gets_the_public_names(tmp_path):
+    text = "import jaxshield as js; print(js.Node.__name__, js.learn.search)"
+    assert script_named_jaxshield(tmp_path, text)[0].startswith(b"Node <function search")
 
 
 def test_bars_on_a_terminal_without_unicode(course):
@@ -55,7 +64,7 @@ def test_a_signal_ends_it_quietly_and_leaves_no_file(command, monkeypatch, numbe
         file.write(b"half")
         signal.raise_signal(number)
 
-    monkeypatch.setattr(query, "write_csv", interrupted)
+    monkeypatch.setattr(answers, "write_csv", interrupted)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     try:
         assert command("query course.bif -o out.csv") == (128 + number, "", "")

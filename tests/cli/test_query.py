@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.cli import answers, query
+from jaxshield.cli import answers, case_files
 from jaxshield.cli.cells import number_rows, text_cell
 
 I_GIVEN_W = 0.3 * 0.75 / 0.295
@@ -50,7 +50,7 @@ def test_awkward_names_and_labels(succeed):
 
 @pytest.mark.parametrize("chunk", [7, 2**16])
 def test_a_table_has_every_bit_in_order(succeed, course, monkeypatch, chunk):
-    monkeypatch.setattr(query, "_CHUNK_ROWS", chunk)
+    monkeypatch.setattr(case_files, "_CHUNK_ROWS", chunk)
     monkeypatch.setattr(answers, "_BLOCK", 50)
     frame = js.sample(course, 28).to_frame()
     frame = frame.mask(np.random.default_rng(0).random(frame.shape) < 0.5)
@@ -88,7 +88,7 @@ def test_a_table_without_rows_or_without_evidence(succeed):
 
 
 def test_a_late_fault_names_its_line_and_leaves_the_old_file(succeed, fail, monkeypatch):
-    monkeypatch.setattr(query, "_CHUNK_ROWS", 2)
+    monkeypatch.setattr(case_files, "_CHUNK_ROWS", 2)
     succeed("convert course.bif rule.json --at-least-one T_A,T_B=yes")
     Path("cases.csv").write_text("T_A,T_B\n" + "yes,no\n" * 5 + "no,no\n")
     Path("out.csv").write_text("old")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.cli.jaxshield_cli import main
+from jaxshield.cli import main
 from tests.formats.models import AWKWARD, NAMED, assert_same, garden
 from tests.formats.test_public_files import manifest
 

@@ -3,21 +3,18 @@
 from argparse import Namespace
 from typing import Any
 
-import jaxshield as js
+import jaxshield.api as js
+from jaxshield.cli import sequences
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.words import LIMITS, given, node_names, node_states, read_evidence
 from jaxshield.errors import OptionError
-from jaxshield.optional import need
 
 
 def run(args: Namespace) -> None:
-    check_picture(args.output)
     model = load_model(args)
     case, tables = read_evidence(args.evidence, model.variables)
     if isinstance(model, js.DynamicNetwork):
-        from jaxshield.cli.sequences import plot
-
-        return plot(model, case, tables, args)
+        return sequences.plot(model, case, tables, args)
     if tables:
         raise OptionError(f"A picture shows one case. Give NAME=STATE in place of {tables[0]}.")
     limits, options = given(args, *LIMITS), given(args, "depth", "top", "change", "memory")
@@ -37,12 +34,3 @@ def run(args: Namespace) -> None:
         options |= limits | {"evidence": case or None, "conditioned": args.conditioned}
         options |= {"bars": not args.no_bars, "positions": not args.new_layout}
     js.plot(subject, path=args.output, **options)
-
-
-def check_picture(path: str | None) -> None:
-    """Refuse, before the work is done, a picture that cannot be written."""
-    if path is not None:
-        need("matplotlib", "plot", '"jaxshield[plot]"')
-        from jaxshield.plot.canvas import check_format
-
-        check_format(path)

@@ -2,11 +2,10 @@
 
 from argparse import Namespace
 
-import jaxshield as js
+import jaxshield.api as js
+from jaxshield.cli.advice import with_flags
 from jaxshield.cli.inputs import load_model, read_data
 from jaxshield.cli.output import findings_facts, report
-from jaxshield.cli.plot import check_picture
-from jaxshield.cli.running import with_flags
 from jaxshield.cli.words import LIMITS, given
 from jaxshield.inference.query import check_model
 
@@ -15,7 +14,6 @@ _FACTS = ("target", "states", "accuracy", "log_loss", "brier", "auc", "blank", "
 
 def run(args: Namespace) -> None:
     model = check_model(load_model(args))
-    check_picture(args.plot)
     options = given(args, "weights", "impossible", *LIMITS)
     result = js.evaluate(model, read_data(args, model.variables), args.target, **options)
     if args.plot is not None:
@@ -24,5 +22,7 @@ def run(args: Namespace) -> None:
     facts |= {"states": list(result.states), "rows": len(result.rows)}
     facts["confusion"] = result.confusion.to_numpy().tolist()
     report(
-        args, with_flags(str(result).replace("see .confusion", "see --format json"), args), facts
+        args.format,
+        with_flags(str(result).replace("see .confusion", "see --format json"), args),
+        facts,
     )

@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
-import jaxshield as js
+import jaxshield.api as js
+from jaxshield.cli.advice import with_flags
 from jaxshield.cli.constraints import load_constrained
 from jaxshield.cli.inputs import read_data
 from jaxshield.cli.output import findings_facts, report
 from jaxshield.cli.overwriting import suffix
-from jaxshield.cli.plot import check_picture
-from jaxshield.cli.running import with_flags
+from jaxshield.cli.sequences import read_sequences
 from jaxshield.cli.words import LIMITS, given, node_names, split_names
 from jaxshield.errors import FormatError
 
@@ -18,14 +18,11 @@ _FACTS = ("method", "log_likelihood", "converged", "iterations", "unseen", "drop
 
 def run(args: Namespace) -> None:
     net = load_constrained(args)
-    check_picture(args.plot)
     dynamic = isinstance(net, js.DynamicNetwork)
     if (dynamic or getattr(net, "constraints", ())) and suffix(args.output) != ".json":
         what = "a dynamic network" if dynamic else "constraints"
         raise FormatError(f"{args.output} cannot hold {what}. Write to a .json file.")
     if dynamic:
-        from jaxshield.cli.sequences import read_sequences
-
         data = read_sequences(net, args.data, args)[0]
         frozen = split_names(args.frozen, net.variables.name_index)
     else:
@@ -42,4 +39,4 @@ def run(args: Namespace) -> None:
     if args.plot is not None:
         js.plot(result, path=args.plot)
     facts = {key: getattr(result, key) for key in _FACTS} | findings_facts(net)
-    report(args, with_flags(str(result), args), facts)
+    report(args.format, with_flags(str(result), args), facts)

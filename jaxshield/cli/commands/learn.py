@@ -3,11 +3,10 @@
 from argparse import Namespace
 from typing import Any
 
-import jaxshield as js
-from jaxshield.cli.info import describe
+import jaxshield.api as js
+from jaxshield.cli.descriptions import describe
 from jaxshield.cli.inputs import reading
 from jaxshield.cli.output import report
-from jaxshield.cli.plot import check_picture
 from jaxshield.cli.words import given, split_names
 from jaxshield.errors import OptionError
 from jaxshield.learn.structure.columns import states_of, target_number
@@ -17,7 +16,6 @@ _WITHOUT_TARGET = ("search", "spanning_tree", "dependency_network", "remove_loop
 
 
 def run(args: Namespace) -> None:
-    check_picture(args.plot)
     guided = given(
         args, "score", "required", "forbidden", "tier", "max_parents", "effort", "resamples"
     )
@@ -62,7 +60,7 @@ def run(args: Namespace) -> None:
         js.plot(strength or js.learn.dependence(cases), path=args.plot)
     text, facts = describe(net)
     lines.append(f"Learned {kind} from {len(cases):,} rows: {text}")
-    report(args, "\n".join(lines), {"model": kind, "rows": len(cases), **scores, **facts})
+    report(args.format, "\n".join(lines), {"model": kind, "rows": len(cases), **scores, **facts})
 
 
 def _bands(word: str) -> tuple[str, Any]:

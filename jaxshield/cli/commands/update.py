@@ -2,11 +2,10 @@
 
 from argparse import Namespace
 
-import jaxshield as js
+import jaxshield.api as js
+from jaxshield.cli.advice import with_flags
 from jaxshield.cli.inputs import load_model, read_data
 from jaxshield.cli.output import findings_facts, report
-from jaxshield.cli.plot import check_picture
-from jaxshield.cli.running import with_flags
 from jaxshield.cli.words import LIMITS, experience_options, given, node_names
 from jaxshield.inference.query import check_network
 
@@ -15,7 +14,6 @@ _FACTS = ("method", "log_likelihood", "converged", "iterations", "kept", "droppe
 
 def run(args: Namespace) -> None:
     net = check_network(load_model(args), "update")
-    check_picture(args.plot)
     result = js.update(
         net,
         read_data(args, net.variables),
@@ -27,6 +25,6 @@ def run(args: Namespace) -> None:
     js.save(result.network, args.output)
     facts = {key: getattr(result, key) for key in _FACTS} | findings_facts(net)
     facts["changes"] = [change._asdict() for change in result.changes()]
-    report(args, with_flags(str(result), args), facts)
+    report(args.format, with_flags(str(result), args), facts)
     if args.plot is not None:
         js.plot(result, path=args.plot)

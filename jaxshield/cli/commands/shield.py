@@ -3,11 +3,11 @@
 from argparse import Namespace
 from typing import Any
 
-import jaxshield as js
+import jaxshield.api as js
+from jaxshield.cli.advice import for_command
 from jaxshield.cli.answers import Answers, records
 from jaxshield.cli.constraints import load_constrained
 from jaxshield.cli.output import findings_facts, report
-from jaxshield.cli.running import for_command
 from jaxshield.cli.words import LIMITS, given
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.text import tell
@@ -43,4 +43,4 @@ def run(args: Namespace) -> None:
         }
     if args.output is not None:
         js.save(shielded.network, args.output, allow_underflow=args.allow_underflow)
-    report(args, text, facts | findings_facts(net))
+    report(args.format, text, facts | findings_facts(net))

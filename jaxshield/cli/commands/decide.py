@@ -2,18 +2,18 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-import jaxshield as js
-from jaxshield.cli import output
-from jaxshield.cli.answers import Carried, write_columns
+import jaxshield.api as js
+from jaxshield.cli.answers import Columns
 from jaxshield.cli.inputs import load_model
-from jaxshield.cli.overwriting import suffix
-from jaxshield.cli.query import answer_chunks, check_evidence_options
-from jaxshield.cli.words import LIMITS, given, node_names, read_evidence
+from jaxshield.cli.output import Report
+from jaxshield.cli.questions import answer, read_question
+from jaxshield.cli.words import LIMITS, given, node_names
 from jaxshield.display import aligned
 from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.evidence.frames import Column
@@ -33,40 +33,33 @@ def run(args: Namespace) -> None:
     model = load_model(args)
     if not isinstance(model, js.InfluenceDiagram):
         raise ModelError(f"{args.path} holds no decisions. For beliefs, use `jaxshield query`.")
-    case, tables = read_evidence(args.evidence, model.variables)
-    kind = args.format or suffix(args.output or "")[1:]
-    check_evidence_options(args, tables)
-    if tables and (args.policy or args.format == "text" or kind == "json"):
-        raise OptionError("A table is answered in CSV. Text, JSON and --policy show one case.")
+    question = read_question(args, model.variables)
     if args.policy and args.value_of:
         raise OptionError("--policy writes one table, with no place for --value-of. Leave one out.")
     observed, before = node_names(args.value_of, model.variables), _before(model, args)
     options = given(args, "memory", "impossible", *LIMITS)
-    if tables:
-        options["progress"] = False
 
-    def ask(evidence: Any) -> Answer:
-        strategy = js.decide(model, evidence, **options)
+    def ask(evidence: Any, **more: Any) -> Answer:
+        strategy = js.decide(model, evidence, **options, **more)
         if not strategy.exact:
-            tell("These policies are not exact: no one can be improved, but several may be.")
-        gains = {
-            n: js.value_of_information(model, n, before, evidence, **options) for n in observed
-        }
-        return strategy, gains
+            tell("These policies may not be the best: changing several at once might do better.")
+        worth = partial(js.value_of_information, model, before=before, evidence=evidence)
+        return strategy, {name: worth(name, **options, **more) for name in observed}
 
-    taken = {*case, *model.findings}
+    taken = {*question.case, *model.findings}
     choices = [f"{d.name}={x}" for d in model.decisions if d.name not in taken for x in d.states]
-    if tables:
-        answers = answer_chunks(ask, tables[0], len(choices), case, model.skeleton, args)
-        chunks = (_case_columns(answer, choices, carried) for answer, carried in answers)
-    elif kind != "csv":
-        return _report(ask(case), model, before, kind, args)
-    elif args.policy:
-        chunks = [_policy_columns(ask(case)[0], args.policy, model)]
-    else:
-        chunks = [_case_columns(ask(case), choices, [])]
-    with output.open_output(args.output) as file:
-        write_columns(file, chunks)
+
+    def columns(result: Answer) -> Columns:
+        if args.policy:
+            return _policy_columns(result[0], args.policy, model)
+        return _case_columns(result, choices)
+
+    def describe(result: Answer) -> Report:
+        if question.format == "json":  # Only this form lists every row of every policy.
+            return "", _facts(result, model, args.policy)
+        return _text(result, model, args.policy, before), {}
+
+    answer(question, model.skeleton, args, ask, len(choices), describe, columns)
 
 
 def _before(model: js.InfluenceDiagram, args: Namespace) -> str:
@@ -81,13 +74,11 @@ def _before(model: js.InfluenceDiagram, args: Namespace) -> str:
     return args.before or "".join(names[:1])
 
 
-def _case_columns(
-    answer: Answer, choices: list[str], carried: Carried
-) -> tuple[list[str], np.ndarray, Carried]:
+def _case_columns(result: Answer, choices: list[str]) -> Columns:
     """The columns for some cases. They are the same whichever decisions come next in these."""
     import pandas as pd
 
-    strategy, gains = answer
+    strategy, gains = result
     frame = strategy.to_frame()
     labels = {"decision": strategy.next, "action": strategy.action}
     labels["settled"] = np.where(
@@ -100,7 +91,7 @@ def _case_columns(
     header = ["expected_utility", *choices]
     numbers = [frame.reindex(columns=header).to_numpy(float), *map(np.atleast_1d, gains.values())]
     header += [f"value of {name}" for name in gains]
-    return header, np.column_stack(numbers), carried + texts
+    return Columns(header, np.column_stack(numbers), texts)
 
 
 def _situations(strategy: Strategy, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -119,13 +110,11 @@ def _situations(strategy: Strategy, name: str) -> tuple[np.ndarray, np.ndarray, 
     )
 
 
-def _policy_columns(
-    strategy: Strategy, name: str, model: js.InfluenceDiagram
-) -> tuple[list[str], np.ndarray, Carried]:
+def _policy_columns(strategy: Strategy, name: str, model: js.InfluenceDiagram) -> Columns:
     policy, (known, chosen, values) = strategy.policy[name], _situations(strategy, name)
     columns = zip([*policy.given, policy.name], [*known.T, chosen], strict=True)
     texts = [(n, Column([*map(str, model.variables[n]), ""], codes)) for n, codes in columns]
-    return [f"{policy.name}={state}" for state in policy.states], values, texts
+    return Columns([f"{policy.name}={state}" for state in policy.states], values, texts)
 
 
 def _rows(
@@ -138,24 +127,21 @@ def _rows(
         yield known, (*policy.states, None)[choice], values.tolist()
 
 
-def _report(
-    answer: Answer, model: js.InfluenceDiagram, before: str, kind: str, args: Namespace
-) -> None:
-    strategy, gains = answer
-    names = [strategy.policy[args.policy].name] if args.policy else list(strategy.policy)
-    if kind == "json":
-        facts = _facts(strategy, names, model) | output.findings_facts(model.skeleton)
-        if gains:
-            facts["value_of_information"] = {name: float(gain) for name, gain in gains.items()}
-        return output.write_json(facts, args.output)
+def _shown(strategy: Strategy, policy: str | None) -> list[str]:
+    """The decisions to report: the one that --policy names, or all."""
+    return [strategy.policy[policy].name] if policy else list(strategy.policy)
+
+
+def _text(result: Answer, model: js.InfluenceDiagram, policy: str | None, before: str) -> str:
+    strategy, gains = result
     lines = [f"Expected utility: {utility_text(strategy.expected_utility)}"]
     if strategy.action is not None:
         proviso = "" if strategy.settled else " for now, but what is yet to be seen may change that"
         lines.append(f"Next: {strategy.next}={strategy.action}{proviso}")
     lines += [f"Value of seeing {n} before {before}: {utility_text(x)}" for n, x in gains.items()]
-    for name in names:
-        lines += ["", *_policy_lines(strategy, name, model, None if args.policy else _MOST_ROWS)]
-    output.write_text("\n".join(lines), args.output)
+    for name in _shown(strategy, policy):
+        lines += ["", *_policy_lines(strategy, name, model, None if policy else _MOST_ROWS)]
+    return "\n".join(lines)
 
 
 def _policy_lines(
@@ -169,7 +155,10 @@ def _policy_lines(
     return [*aligned(rows), *more]
 
 
-def _facts(strategy: Strategy, names: list[str], model: js.InfluenceDiagram) -> dict[str, Any]:
+def _facts(result: Answer, model: js.InfluenceDiagram, policy: str | None) -> dict[str, Any]:
+    strategy, gains = result
+    names, values = _shown(strategy, policy), {name: float(x) for name, x in gains.items()}
+
     def record(name: str, known: Mapping, choice: Any, values: list[float]) -> dict[str, Any]:
         options = dict(zip(map(str, model.variables[name]), values, strict=True))
         return {"given": known, "choice": choice, "options": options}
@@ -181,4 +170,4 @@ def _facts(strategy: Strategy, names: list[str], model: js.InfluenceDiagram) -> 
         "action": strategy.action,
         "settled": bool(strategy.settled),
         "policies": {n: [record(n, *row) for row in _rows(strategy, n, model)] for n in names},
-    }
+    } | ({"value_of_information": values} if values else {})

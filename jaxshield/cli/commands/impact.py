@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-import jaxshield as js
+import jaxshield.api as js
+from jaxshield.cli.answers import Columns
 from jaxshield.cli.inputs import load_model
-from jaxshield.cli.judging import judge
+from jaxshield.cli.output import Report
+from jaxshield.cli.questions import answer, read_question
 from jaxshield.cli.words import LIMITS, given
 from jaxshield.inference.query import check_model
 
@@ -19,12 +21,13 @@ def run(args: Namespace) -> None:
     labels = list(map(str, model.variables[target]))
     ask = partial(js.impact, model, target, **given(args, "impossible", *LIMITS))
 
-    def columns(result: js.Impact) -> tuple[list[str], np.ndarray]:
+    def columns(result: js.Impact) -> Columns:
         header = [f"{result.node}={label}" for label in labels]
         header += [f"{name} on {state}" for name in result for state in header]
-        return header, np.atleast_2d(np.hstack([result.beliefs.packed, *result.values()]))
+        numbers = np.hstack([result.beliefs.packed, *result.values()])
+        return Columns(header, np.atleast_2d(numbers), [])
 
-    def describe(result: js.Impact) -> tuple[str, dict[str, Any]]:
+    def describe(result: js.Impact) -> Report:
         def by_state(values: Any) -> dict[str, float]:
             return dict(zip(labels, values.tolist(), strict=True))
 
@@ -32,4 +35,12 @@ def run(args: Namespace) -> None:
         facts["impact"] = {name: by_state(shift) for name, shift in result.items()}
         return result.sheet(whole=True).text(), facts
 
-    judge(model, args, ask, len(labels) * len(model.names), describe, columns)
+    answer(
+        read_question(args, model.variables),
+        model,
+        args,
+        ask,
+        len(labels) * len(model.names),
+        describe,
+        columns,
+    )

@@ -4,11 +4,11 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-import jaxshield as js
+import jaxshield.api as js
+from jaxshield.cli.answers import Columns
 from jaxshield.cli.inputs import load_model
-from jaxshield.cli.judging import judge
+from jaxshield.cli.output import Report
+from jaxshield.cli.questions import answer, read_question
 from jaxshield.cli.words import LIMITS, experience_options, given, node_names
 from jaxshield.errors import check_share
 from jaxshield.inference.query import check_network, own_nodes
@@ -25,16 +25,26 @@ def run(args: Namespace) -> None:
     ask = partial(ask, **experience_options(args, net.variables))
     pairs = [(name, label) for name in dict.fromkeys(nodes) for label in net.variables[name]]
 
-    def columns(result: js.Uncertainty) -> tuple[list[str], np.ndarray]:
+    def columns(result: js.Uncertainty) -> Columns:
         header = [f"{name}={label}{end}" for name, label in pairs for end in ("", " low", " high")]
-        return header, result.packed(args.level).reshape(-1, len(header))
+        return Columns(header, result.packed(args.level).reshape(-1, len(header)), [])
 
-    def describe(result: js.Uncertainty) -> tuple[str, dict[str, Any]]:
+    def describe(result: js.Uncertainty) -> Report:
         found: dict[str, Any] = {}
-        for (name, label), own in zip(pairs, result.packed(args.level).tolist(), strict=True):
-            found.setdefault(name, {})[str(label)] = dict(zip(_ENDS, own, strict=True))
+        for (name, label), ends in zip(pairs, result.packed(args.level).tolist(), strict=True):
+            found.setdefault(name, {})[str(label)] = dict(zip(_ENDS, ends, strict=True))
         facts = {"level": args.level, "draws": args.draws, "intervals": found, "kept": result.kept}
         return result.sheet(args.level, whole=True).text(), facts
 
     # Each chunk of a table draws the tables anew, so its chunks are eight times the usual size.
-    judge(net, args, ask, len(pairs) * max(args.draws, 8) // 8, describe, columns, level=args.level)
+    numbers = len(pairs) * max(args.draws, 8) // 8
+    answer(
+        read_question(args, net.variables),
+        net,
+        args,
+        ask,
+        numbers,
+        describe,
+        columns,
+        level=args.level,
+    )

@@ -1,0 +1,1 @@
+"""A module for each command. Its `run` takes the arguments that `cli.parser` has read."""
