@@ -13,17 +13,15 @@ import math
 import os
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from typing import Any
 
 # SLSQP's matrices are tiny, and threads that wait for each other can slow it many times over.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-import jax
 import numpy as np
 
 import jaxshield as js
+from benchmarks.measuring import heading, row, timed
 from benchmarks.wide_groups import GROUPS, SMALL_GROUPS, binary
 
 TOLERANCE = 1e-9
@@ -31,12 +29,6 @@ PEER_PROBLEMS = 24
 STACKED = 65_536
 WIDTHS = (4, 8, 12, 16, 20, 100, 1000)
 METHODS = ("anti-factor", "clique", "chain", "anti-nodes", "hidden-state", "anti-network")
-
-
-def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = function(*arguments, **options)
-    return time.perf_counter() - start, result
 
 
 def ring(on: np.ndarray) -> js.Network:
@@ -117,9 +109,8 @@ def ring_table(count: int = 256) -> None:
         seconds, results = sorted(runs, key=lambda run: run[0])[len(runs) // 2]
         return seconds, sum(result.error <= TOLERANCE for result in results), count
 
-    device = jax.devices()[0].device_kind
     rows = {
-        "`shield_many`, with compiling and loading optax": summary(whole(batches[0])),
+        "`shield_many`, first call": summary(whole(batches[0])),
         "`shield_many`, compiled": summary(*map(whole, batches[1:6])),
         "the same, and every `.network` built": summary(*map(exported, batches[6:11])),
     }
@@ -132,13 +123,12 @@ def ring_table(count: int = 256) -> None:
         seconds, solved = sum(run[0] for run in runs), sum(run[1] <= TOLERANCE for run in runs)
         rows[name] = seconds, solved, len(runs)
         peers.append(seconds / max(solved, 1))
-    print(f"{count} ring problems from random starts, to {TOLERANCE:g}, on {device}\n")
-    print("| Solver | Solved | ms a solved problem | Times SLSQP | Times SLSQP with derivatives |")
-    print("|---|---|---|---|---|")
+    caption = f"{count} rings of three effect nodes, from random starts to {TOLERANCE:g}:"
+    peer_columns = "Times SLSQP", "Times SLSQP with derivatives"
+    heading("Solver", "Solved", "ms a solved problem", *peer_columns, caption=caption)
     for name, (seconds, solved, tried) in rows.items():
         each = seconds / max(solved, 1)
-        ratios = " | ".join(f"{peer / each:.1f}" for peer in peers)
-        print(f"| {name} | {solved:,} of {tried:,} | {1000 * each:.3g} | {ratios} |")
+        row(name, f"{solved:,} of {tried:,}", 1000 * each, *[peer / each for peer in peers])
 
 
 @functools.cache
@@ -167,10 +157,10 @@ def cost_table() -> None:
         error = f" ({result.error:.0e})" if result.error > TOLERANCE else ""
         return f"{js.plan(result.network).cost:.2g}{error}"
 
-    print("Multiply-adds for all marginals under at-least-one (and the error, if not exact)\n")
-    print("| Effect nodes | " + " | ".join(METHODS) + " |\n|---" + "|---" * len(METHODS) + "|")
+    caption = "Multiply-adds for all marginals under at-least-one, with the error if there is one:"
+    heading("Effect nodes", *METHODS, caption=caption)
     for n in WIDTHS:
-        print(f"| {n:,} | " + " | ".join(cell(n, method) for method in METHODS) + " |", flush=True)
+        row(f"{n:,}", *[cell(n, method) for method in METHODS])
 
 
 def causes(net: js.Network) -> list[str]:
@@ -192,10 +182,11 @@ def side_effect(net: js.Network, other: js.Network) -> tuple[float, float]:
 
 
 def groups_table() -> None:
-    print("`shield(net, tolerance=0.1)`, compiling included. A cut is the side effect on the")
-    print("causes under `condition`, divided by that under the shield\n")
-    print("| Group | Seconds | Error | Cut in the largest shift | Cut in total variation |", end="")
-    print(" Seconds for all marginals | MB as JSON |\n|---|---|---|---|---|---|---|")
+    heading(
+        *("Group", "Seconds", "Error", "Cut in the largest shift", "Cut in total variation"),
+        *("Seconds for all marginals", "MB as JSON"),
+        caption="`shield(net, tolerance=0.1)` on wide groups, compiling included:",
+    )
     for name, make in GROUPS.items():
         seconds, result = timed(js.shield, net := make(), tolerance=0.1)
         query = timed(js.marginals, result.network)[0]
@@ -203,25 +194,24 @@ def groups_table() -> None:
             js.save(result.network, path := os.path.join(folder, "shielded.json"))
             size, loaded = os.path.getsize(path) / 1e6, js.load(path)
         cuts = np.divide(side_effect(net, js.condition(net)), side_effect(net, loaded))
-        cells = f"{seconds:.1f} | {result.error:.1e} | {cuts[0]:,.0f} | {cuts[1]:,.0f}"
-        print(f"| {name} | {cells} | {query:.1f} | {size:.1f} |", flush=True)
+        cells = f"{seconds:.1f}", f"{result.error:.1e}", *[f"{cut:,.0f}" for cut in cuts]
+        row(name, *cells, f"{query:.1f}", f"{size:.1f}")
 
 
 def small_table() -> None:
-    print("Small versions, fitted on samples and compared with the exact shield in all states\n")
-    print("| Group | Reported error | True error |\n|---|---|---|")
+    caption = "Small versions of those groups, whose true error comes from enumeration:"
+    heading("Group", "Reported error", "True error", caption=caption)
     for name, make in SMALL_GROUPS.items():
         result = js.shield(net := make(), "anti-network", tolerance=0.1)
         ratios = np.divide(*[js.joint(x, causes(net)).values for x in (result.network, net)])
-        print(
-            f"| {name} | {result.error:.2e} | {ratios.max() / ratios.min() - 1:.2e} |", flush=True
-        )
+        row(name, f"{result.error:.2e}", f"{ratios.max() / ratios.min() - 1:.2e}")
 
 
 def counts_table() -> None:
-    print("Single counts, compiling included. Each figure in brackets is that of `condition`\n")
-    print("| Count | Method | Seconds | Error | Largest shift of a parent | Total variation |")
-    print("|---|---|---|---|---|---|")
+    heading(
+        *("Count", "Method", "Seconds", "Error", "Largest shift of a parent", "Total variation"),
+        caption="Single counts, compiling included, with the figures of `condition` in brackets:",
+    )
     for name, net, method in [
         ("at least 1 of 100", star(100, 1, 100), "anti-network"),
         ("at least 1 of 1,000", star(1000, 1, 1000), "anti-network"),
@@ -230,8 +220,8 @@ def counts_table() -> None:
     ]:
         seconds, result = shielded(net, method)
         effects = [side_effect(net, x) for x in (result.network, js.condition(net))]
-        cells = " | ".join(f"{a:.1e} ({b:.1e})" for a, b in zip(*effects, strict=True))
-        print(f"| {name} | {method} | {seconds:.1f} | {result.error:.1e} | {cells} |", flush=True)
+        cells = [f"{a:.1e} ({b:.1e})" for a, b in zip(*effects, strict=True)]
+        row(name, method, f"{seconds:.1f}", f"{result.error:.1e}", *cells)
 
 
 def main() -> None:
@@ -239,7 +229,6 @@ def main() -> None:
     tables |= {"counts": counts_table, "cost": cost_table}
     for name in sys.argv[1:2] or tables:
         tables[name](*map(int, sys.argv[2:]))
-        print()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,12 @@ import jax
 import numpy as np
 
 import jaxshield as js
-from benchmarks.workloads.inputs import draw_rows, find_networks
+from benchmarks.inputs import draw_rows, find_networks
+from benchmarks.measuring import (
+    heading,
+    row,
+    timed,
+)
 from jaxshield.engine.runtime import solver
 from jaxshield.engine.runtime.solver import forget, solvers
 
@@ -19,36 +24,25 @@ LONGEST = 2.0
 HEAVY = ("andes", "pigs", "mildew", "diabetes", "munin", "link", "munin1")
 
 
-def timed(net: js.Network, cases: js.Cases, **options: str) -> tuple[float, np.ndarray]:
-    start = time.perf_counter()
-    answer = js.marginals(net, cases, **options).packed
-    return time.perf_counter() - start, answer
+def query(net: js.Network, cases: js.Cases, **options: str) -> tuple[float, np.ndarray]:
+    return timed(lambda: js.marginals(net, cases, **options).packed)
 
 
 def cold(net: js.Network, cases: js.Cases, backend: str) -> float:
     def once() -> float:
         forget()
-        return timed(net.replace(), cases, backend=backend)[0]
+        return query(net.replace(), cases, backend=backend)[0]
 
     first = once()
     return min(first, once(), once()) if first < 0.2 else first
 
 
 def choice(networks: dict[str, js.Network]) -> None:
-    print("Time of auto over the time of the better backend, by rows with scattered blanks:\n")
-    print(
-        "| Network | "
-        + " | ".join(f"{rows:,}" for rows in ROWS)
-        + " |\n|---"
-        + "|--:" * len(ROWS)
-        + "|"
-    )
+    caption = 'From a cold start, the time of `backend="auto"` over that of the better backend:'
+    heading("Network, and rows", *[f"{rows:,}" for rows in ROWS], caption=caption)
     for name, net in networks.items():
-        codes, cells, rivals = (
-            draw_rows(net, 100_000 if len(net) < 150 else 10_000, True),
-            [],
-            ["numpy", "jax"],
-        )
+        codes = draw_rows(net, 100_000 if len(net) < 150 else 10_000, True)
+        cells, rivals = [], ["numpy", "jax"]
         for rows in ROWS:
             if not rivals or rows > len(codes):
                 cells.append("-")
@@ -57,7 +51,7 @@ def choice(networks: dict[str, js.Network]) -> None:
             times = {backend: cold(net, cases, backend) for backend in rivals}
             cells.append(f"{cold(net, cases, 'auto') / min(times.values()):.2f}")
             rivals = [backend for backend in rivals if times[backend] < LONGEST]
-        print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
+        row(name, *cells)
 
 
 def machine() -> tuple[float, float]:
@@ -95,17 +89,18 @@ def serial_share(net: js.Network, cases: js.Cases) -> float:
 
 def efficiency(networks: dict[str, js.Network]) -> None:
     bandwidth, rate = machine()
-    print(f"\nThe machine: {bandwidth / 1e9:.0f} GB/s, {rate / 1e9:.0f}e9 multiply-adds a second.")
-    print("Traffic counts each slot of the circuit as written once and read once.\n")
-    print("| Network | Circuit's terms | Core's terms | Share of multiply rate "
-          "| Share of bandwidth | Serial share | float32 speed-up | float32 error |\n"
-          "|---|--:|--:|--:|--:|--:|--:|--:|")  # fmt: skip
+    heading(
+        *("Network", "Circuit's terms", "Core's terms", "Share of multiply rate"),
+        *("Share of bandwidth", "Serial share", "float32 speed-up", "float32 error"),
+        caption=f"Workload B against a machine that copies {bandwidth / 1e9:.0f} GB/s, and does "
+        f"{rate / 1e9:.0f}e9 multiply-adds a second in BLAS:",
+    )
     for name, net in networks.items():
         forget()
         cases = js.Cases(net.names, draw_rows(net, 1280 if name in HEAVY else 50_000, True))
         runs = {}
         for dtype in "float32", "float64":
-            runs[dtype] = min((timed(net, cases, dtype=dtype) for _ in range(6)), key=itemgetter(0))
+            runs[dtype] = min((query(net, cases, dtype=dtype) for _ in range(6)), key=itemgetter(0))
         (narrow, close), (seconds, exact) = runs.values()
         serial = min(serial_share(net, cases) for _ in range(3))
         setup = solvers()[-1].usage.compiled.values()[-1].setup
@@ -114,7 +109,7 @@ def efficiency(networks: dict[str, js.Network]) -> None:
         cells += [f"{speed * terms / rate:.0%}"]
         cells += ["-" if setup.core else f"{speed * 16 * setup.slots / bandwidth:.0%}"]
         cells += [f"{serial:.1%}", f"{seconds / narrow:.1f}x", f"{abs(close - exact).max():.0e}"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        row(*cells)
 
 
 def main() -> None:

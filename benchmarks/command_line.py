@@ -11,6 +11,14 @@ import numpy as np
 import psutil
 
 import jaxshield as js
+from benchmarks.inputs import (
+    public_or_generated,
+    with_blanks,
+)
+from benchmarks.measuring import (
+    heading,
+    row,
+)
 
 SCRIPT = "import sys; sys.argv[0] = 'jaxshield'; from jaxshield.cli import main; sys.exit(main())"
 """What the installed script runs."""
@@ -38,47 +46,35 @@ def measure(*arguments: object) -> tuple[float, float, float]:
 
 def sampled_lines(net: js.Network) -> list[str]:
     """Cases with most cells blank, so that hardly any two of a chunk are alike."""
-    cases = js.sample(net, BLOCK)
-    blank = np.random.default_rng(0).random(cases.codes.shape) < BLANKS
+    cases = with_blanks(js.sample(net, BLOCK), BLANKS)
     columns = [
         np.array([*map(str, net[name].states), ""], object)[codes]
-        for name, codes in zip(cases.names, np.where(blank, -1, cases.codes).T, strict=True)
+        for name, codes in zip(cases.names, cases.codes.T, strict=True)
     ]
     return list(map(",".join, zip(*columns, strict=True)))
 
 
-def model() -> tuple[str, js.Network]:
-    """alarm if it is at hand, and else a chain of its size."""
-    if folder := os.environ.get("JAXSHIELD_DATA"):
-        return "alarm", js.load(Path(folder, "networks", "alarm.bif.gz"))
-    rng, nodes = np.random.default_rng(0), []
-    for i in range(37):
-        parents = [f"X{j}" for j in range(max(i - 2, 0), i)]
-        table = rng.dirichlet(np.ones(3), [3] * len(parents))
-        nodes.append(js.Node(f"X{i}", ["low", "normal", "high"], parents, table))
-    return "a chain", js.Network(nodes)
+def figures(seconds: float, processor: float, megabytes: float) -> list[str]:
+    return [f"{seconds:.2f}", f"{processor:.2f}", f"{megabytes:.0f}"]
 
 
 def main() -> None:
-    print("| Command | Seconds | Processor seconds | Peak memory, MB | Output, MB |")
-    print("|---|--:|--:|--:|--:|")
-    figures = "{:.2f} | {:.2f} | {:.0f}".format
-    print(
-        f"| `--help`, median of 5 | {figures(*sorted(measure('--help') for _ in range(5))[2])} | |"
-    )
-    name, net = model()
+    heading("Command", "Seconds", "Processor seconds", "Peak MB", "Output, MB")
+    row("`--help`, median of 5", *figures(*sorted(measure("--help") for _ in range(5))[2]), None)
+    name, net = public_or_generated("alarm").popitem()
     lines = sampled_lines(net)
     with tempfile.TemporaryDirectory() as folder:
         path, cases, answers = (Path(folder, file) for file in ("net.bif", "in.csv", "out.csv"))
         js.save(net, path)
+        row(f"`query` on {name}, one case", *figures(*measure("query", path)), None)
         for rows, single in RUNS:
             with open(cases, "w", encoding="utf-8") as file:
                 file.write(",".join(["id", *net.names]) + "\n")
-                file.writelines(f"{row},{lines[row % BLOCK]}\n" for row in range(rows))
+                file.writelines(f"{n},{lines[n % BLOCK]}\n" for n in range(rows))
             asked = ["--nodes", net.names[0]] if single else []
             measured = figures(*measure("query", path, cases, "-o", answers, *asked))
             what = f"`query` on {name}, {rows:,} rows, {'one node' if single else 'all nodes'}"
-            print(f"| {what} | {measured} | {answers.stat().st_size / 1e6:.0f} |", flush=True)
+            row(what, *measured, f"{answers.stat().st_size / 1e6:.0f}")
             answers.unlink()
 
 

@@ -7,17 +7,18 @@ the models that have that word in their description.
 """
 
 import itertools
-import json
-import resource
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 import jaxshield as js
+from benchmarks.measuring import (
+    cold_figures,
+    cold_row,
+    heading,
+)
 
 
 class Model(NamedTuple):
@@ -151,30 +152,23 @@ MODELS: dict[str, Callable[[], Model]] = {
 
 
 def run(name: str) -> dict[str, float | str]:
-    """When the query ended, the CPU time and peak memory by then, and the relative error."""
     net, names, expected, evidence = MODELS[name]()
     try:
         found = js.marginals(net, evidence, nodes=names, progress=False).packed
     except js.TooLarge:
         found = None
-    ended, peak = time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    busy = time.process_time()
-    error = "refused"
+    figures, error = cold_figures(), "refused"
     if found is not None:
         exact = expected()[0]
         error = f"{(abs(found - exact) / exact.clip(1e-300)).max():.0e}"
-    return {"ended": ended, "busy": busy, "peak": peak, "error": error}
+    return figures | {"error": error}
 
 
 def main() -> None:
-    print("| Model | Seconds | CPU seconds | Peak MB | Relative error |")
-    print("|---|--:|--:|--:|--:|")
-    for name in [name for name in MODELS if all(word in name for word in sys.argv[1:])]:
-        code = f"import json, benchmarks.counting as c; print(json.dumps(c.run({name!r})))"
-        start = time.time()
-        done = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-        figures = f"{done['ended'] - start:.1f} | {done['busy']:.1f} | {done['peak'] / 1e6:.0f}"
-        print(f"| {name} | {figures} | {done['error']} |", flush=True)
+    heading("Model", "Seconds", "Processor seconds", "Peak MB", "Relative error")
+    for name in MODELS:
+        if all(word in name for word in sys.argv[1:]):
+            cold_row(name, run)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,24 @@
 """`decide` beside pyAgrum: pig breeding, a table of cases, and diagrams that are wide or long.
 
 Run it with `python -m benchmarks.decisions`. The table of cases needs `decisions/decAsia.xml` in
-`JAXSHIELD_DATA`. Times are wall time, or processor time with `--processor`. Each call of `decide`
-gets a new diagram, so only the engine's plans are reused after the first.
+`JAXSHIELD_DATA`. Each call of `decide` gets a new diagram, so only the engine's plans are reused
+after the first.
 """
 
-import argparse
-import os
-import time
 from functools import partial
-from pathlib import Path
+from importlib.util import find_spec
 
 import numpy as np
 
 import jaxshield as js
+from benchmarks.inputs import (
+    data_folder,
+)
+from benchmarks.measuring import (
+    heading,
+    row,
+    timed,
+)
 
 YN = ["yes", "no"]
 ROWS, PEER_ROWS = 100_000, 2000
@@ -75,12 +80,6 @@ def budget(count):
     return js.InfluenceDiagram(nodes, [rule])
 
 
-def timed(clock, call, *arguments):
-    start = clock()
-    result = call(*arguments)
-    return clock() - start, result
-
-
 def peer_value(diagram, evidence=None):
     import pyagrum
 
@@ -91,7 +90,7 @@ def peer_value(diagram, evidence=None):
     return engine.MEU()["mean"]
 
 
-def solve_diagrams(clock, peer):
+def solve_diagrams(peer):
     # Each job has our diagram, the memory, and pyAgrum's diagram if it can solve one.
     jobs = {
         f"pigs, {n} months, full": (partial(pigs, n), "full", partial(pigs, n, remember=True))
@@ -103,19 +102,18 @@ def solve_diagrams(clock, peer):
         "500 utilities": (partial(many_utilities, 500), "full", partial(many_utilities, 500)),
         "budget, 40 projects": (partial(budget, 40), "full", None),
     }
-    print("| Diagram | Expected utility | Exact | First, s | Later, s | pyAgrum, s | Its value |")
-    print("|---|--:|---|--:|--:|--:|--:|")
-    for name, (make, memory, theirs) in jobs.items():
-        runs = [timed(clock, partial(js.decide, memory=memory), make()) for _ in range(3)]
+    heading(
+        "Diagram", "Expected utility", "Exact", "First, s", "Later, s", "pyAgrum, s", "Its value"
+    )
+    for name, (make, memory, for_peer) in jobs.items():
+        runs = [timed(partial(js.decide, memory=memory), make()) for _ in range(3)]
         (first, result), later = runs[0], min(seconds for seconds, _ in runs[1:])
-        other = "| |"
-        if peer and theirs:
-            other = "{:.4f} | {:.4f} |".format(*timed(clock, peer_value, js.to_pyagrum(theirs())))
-        ours = f"{result.expected_utility:.4f} | {result.exact} | {first:.4f} | {later:.4f}"
-        print(f"| {name} | {ours} | {other}", flush=True)
+        other = timed(peer_value, js.to_pyagrum(for_peer())) if peer and for_peer else (None, None)
+        value, other_value = (x and f"{x:.4f}" for x in (result.expected_utility, other[1]))
+        row(name, value, "yes" if result.exact else "no", first, later, other[0], other_value)
 
 
-def solve_cases(clock, peer, path):
+def solve_cases(peer, path):
     """Cases observe what no decision causes, with a fifth of the cells blank."""
     model = js.load(path)
     later = {decision.name for decision in model.decisions}
@@ -125,33 +123,27 @@ def solve_cases(clock, peer, path):
     drawn = js.sample(js.decide(model, memory="limited").network, ROWS)
     codes = drawn.codes[:, [drawn.names.index(name) for name in names]]
     codes = np.where(np.random.default_rng(0).random(codes.shape) < 0.2, -1, codes)
+    heading(f"{ROWS:,} cases on `{path.stem}`", "µs a case")
     for word in "first", "later":
         seconds, frame = timed(
-            clock, lambda: js.decide(model, js.Cases(names, codes), memory="limited").to_frame()
+            lambda: js.decide(model, js.Cases(names, codes), memory="limited").to_frame()
         )
-        print(f"\n{ROWS:,} cases on {path.stem}, {word} call: {1e6 * seconds / ROWS:.2f} µs a case")
+        row(f"jaxshield, {word} call", 1e6 * seconds / ROWS)
     if peer:
         diagram = js.to_pyagrum(model)
         cases = [
-            {name: int(code) for name, code in zip(names, row, strict=True) if code >= 0}
-            for row in codes[:PEER_ROWS]
+            {name: int(code) for name, code in zip(names, case, strict=True) if code >= 0}
+            for case in codes[:PEER_ROWS]
         ]
-        seconds, values = timed(clock, lambda: [peer_value(diagram, case) for case in cases])
+        seconds, values = timed(lambda: [peer_value(diagram, case) for case in cases])
         gap = abs(frame["expected_utility"][:PEER_ROWS] - values).max()
-        print(f"pyAgrum: {1e6 * seconds / PEER_ROWS:.0f} µs a case; largest difference {gap:.2g}")
+        row(f"pyAgrum, whose values differ by at most {gap:.0e}", 1e6 * seconds / PEER_ROWS)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--processor", action="store_true", help="measure processor time")
-    clock = time.process_time if parser.parse_args().processor else time.perf_counter
-    try:
-        import pyagrum as peer
-    except ImportError:
-        peer = None
-    solve_diagrams(clock, peer)
-    if folder := os.environ.get("JAXSHIELD_DATA"):
-        solve_cases(clock, peer, Path(folder, "decisions", "decAsia.xml"))
+    solve_diagrams(peer := find_spec("pyagrum"))
+    if folder := data_folder("decisions"):
+        solve_cases(peer, folder / "decAsia.xml")
 
 
 if __name__ == "__main__":

@@ -5,17 +5,14 @@ except those beside KLay, where both libraries have their data on the device.
 """
 
 import argparse
-import json
 import os
-import subprocess
-import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads.worker import timed
+from benchmarks.measuring import heading, in_new_process, row, timed
 
 NETWORKS = ("alarm", "hepar2", "pathfinder", "pigs", "andes", "munin", "link", "munin1")
 BESIDE_KLAY = {"alarm": 65536, "hepar2": 32768, "pathfinder": 4096, "pigs": 512}
@@ -46,7 +43,7 @@ def rate(run: Callable[[int], Any], most: int) -> float:
 
 def queries(name: str) -> dict[str, Any]:
     import jaxshield as js
-    from benchmarks.workloads.inputs import draw_rows, find_networks
+    from benchmarks.inputs import draw_rows, find_networks
 
     (net,) = find_networks([name]).values()
     most = int(RESULT_ENTRIES / sum(net.variables.sizes))
@@ -73,7 +70,7 @@ def beside_klay(name: str, scale: float) -> dict[str, Any]:
 
     import jaxshield as js
     from benchmarks import klay_peer
-    from benchmarks.workloads.inputs import draw_rows, find_networks
+    from benchmarks.inputs import draw_rows, find_networks
 
     jax.config.update("jax_enable_x64", True)
     (net,) = find_networks([name]).values()
@@ -108,54 +105,32 @@ def apart(job: str, name: str, device: str) -> Any:
     settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if job == "klay" else {}
     if device != "GPU":
         settings |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "benchmarks.devices", "--work", job, name, device]
-    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | settings, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def line(*cells: Any) -> None:
-    print(
-        "|", " | ".join(f"{x:.3g}" if isinstance(x, float) else x for x in cells), "|", flush=True
-    )
-
-
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    line(*columns)
-    line(*["---"] * len(columns))
+    return in_new_process(work, job, name, device, **settings)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.devices", description=__doc__)
     parser.add_argument("networks", nargs="*", help="names in $JAXSHIELD_DATA/networks, or files")
-    parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
     settings = parser.parse_args()
-    if settings.work:
-        return print(json.dumps(work(*settings.work)))
     kind, cores = apart("platform", "", "GPU"), len(os.sched_getaffinity(0))
     devices = ["GPU"] * (kind != "cpu") + [f"{cores} cores"] * (cores > 2) + ["two cores"]
     names = settings.networks or NETWORKS
-    heading(f"Microseconds a row. JAX's device is {kind}.", "Network", "Device", *COLUMNS.values())
+    heading("Network", "Device", *COLUMNS.values(), caption=f"Microseconds a row, on {kind}:")
     for name in names:
         for device in devices:
             found = apart("queries", name, device)
-            line(name, device, *[found.get(column, "-") for column in COLUMNS])
+            row(name, device, *[found.get(column, "-") for column in COLUMNS])
     if find_spec("klay") and find_spec("torch"):
-        heading(f"Workload B under jit, on {devices[0]}:", "Network", "jaxshield", "KLay", "Ratio")
+        caption = f"Workload B under jit, on {devices[0]}:"
+        heading("Network", "jaxshield", "KLay", "Ratio", caption=caption)
         for name in filter(BESIDE_KLAY.__contains__, names):
             ours, theirs = apart("klay", name, devices[0]).values()
-            line(name, ours, theirs, theirs / ours)
-    heading(
-        "65,536 anti-networks:",
-        "Device",
-        "First call, s",
-        "Repeated, s",
-        "Solved",
-        "Times two cores",
-    )
+            row(name, ours, theirs, theirs / ours)
+    columns = "Device", "First call, s", "Repeated, s", "Solved", "Times two cores"
+    heading(*columns, caption="65,536 anti-networks:")
     rings = {device: apart("rings", "", device) for device in devices}
     for device, (first, repeated, solved) in rings.items():
-        line(device, first, repeated, f"{solved:.0%}", rings["two cores"][1] / repeated)
+        row(device, first, repeated, f"{solved:.0%}", rings["two cores"][1] / repeated)
 
 
 if __name__ == "__main__":

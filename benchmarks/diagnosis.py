@@ -7,10 +7,7 @@ evidence and a sample of the nodes. `python -m benchmarks.diagnosis dense` runs 
 description holds that word.
 """
 
-import json
 import math
-import resource
-import subprocess
 import sys
 import time
 from decimal import Decimal, localcontext
@@ -20,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import jaxshield as js
+from benchmarks.measuring import cold_figures, heading, in_new_process, row
 
 DISEASES, FINDINGS, OFF = 600, 4000, 2000
 CAUSES = {"sparse": (5, 15), "dense": (50, 150)}
@@ -105,7 +103,7 @@ def _alternating_sum(net: js.Network, case: dict[str, int], priors: dict[str, An
     def at_most(name: str, rank: int) -> tuple[Decimal, dict[str, Decimal]]:
         node = net[name]
         rows = [node.table.leak, *[link[1] for link in node.table.links]]
-        leak, *links = [sum(map(Decimal, row[: rank + 1].tolist()), Decimal(0)) for row in rows]
+        leak, *links = [sum(map(Decimal, x[: rank + 1].tolist()), Decimal(0)) for x in rows]
         return leak, dict(zip(node.parents, links, strict=True))
 
     scale, present = Decimal(1), {name: own[1] for name, own in priors.items()}
@@ -151,12 +149,12 @@ def log_joint(net: js.Network, states: dict[str, int]) -> float:
 
 
 def run(job: str, kind: str, on: int, shape: dict[str, int]) -> dict[str, float]:
-    """When the build and the query ended, the CPU time and peak memory by then, and the error."""
+    """When the build and the query ended, the peak memory by then, and the error."""
     net = network(DISEASES, FINDINGS, CAUSES[kind], **shape)
     rows = int(job.split()[-2]) if job.endswith("rows") else 1
     cases = [random_case(net, on, OFF * bool(on), seed) for seed in range(rows)]
     case, diseases = cases[-1], [f"D{i}" for i in range(DISEASES)]
-    built, busy = time.time(), time.process_time()
+    built = time.time()
     found: Any = None
     if job == "most probable":
         found = js.most_probable(net, case)
@@ -168,8 +166,7 @@ def run(job: str, kind: str, on: int, shape: dict[str, int]) -> dict[str, float]
             found = js.marginals(net, cases if rows > 1 else case, nodes=nodes, progress=False)
         except js.TooLarge:
             assert job == "refusal"
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    figures = {"built": built, "ended": time.time(), "busy": time.process_time() - busy}
+    figures = cold_figures() | {"built": built}
     if job == "refusal":
         assert found is None
         error = 0.0
@@ -183,24 +180,18 @@ def run(job: str, kind: str, on: int, shape: dict[str, int]) -> dict[str, float]
         last = {name: np.ravel(found[name, 1])[-1] for name in found if name not in case}
         names = [max(diseases, key=last.__getitem__), *list(last)[-1:] * (on < 20)]
         error = error_of(net, case, last | {"evidence": np.ravel(found.log_evidence)[-1]}, names)
-    return figures | {"peak": peak, "error": error}
+    return figures | {"error": error}
 
 
 def main() -> None:
-    print("| Query | Network | On | Build, s | Query, s | Query, CPU s | Peak MB | Error |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    heading("Query", "Network", "On", "Build, s", "Query, s", "Peak MB", "Error")
     for job, kind, on, shape in JOBS:
         network = ", ".join([kind, *[f"{number} {what}" for what, number in shape.items()]])
-        description = f"| {job} | {network} | {on} |"
-        if all(word in description for word in sys.argv[1:]):
-            call = f"d.run{job, kind, on, shape}"
-            code = f"import json, benchmarks.diagnosis as d; print(json.dumps({call}))"
-            start = time.time()
-            done = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-            seconds = done["built"] - start, done["ended"] - done["built"], done["busy"]
-            figures = " | ".join(f"{x:.1f}" for x in seconds)
-            figures += f" | {done['peak'] / 1e6:.0f} | {done['error']:.0e}"
-            print(f"{description} {figures} |", flush=True)
+        if all(word in f"{job} {network} {on}" for word in sys.argv[1:]):
+            start, done = time.time(), in_new_process(run, job, kind, on, shape)
+            seconds = [f"{x:.1f}" for x in (done["built"] - start, done["ended"] - done["built"])]
+            error = None if job == "refusal" else f"{done['error']:.0e}"
+            row(job, network, on, *seconds, f"{done['peak']:.0f}", error)
 
 
 if __name__ == "__main__":

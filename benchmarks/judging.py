@@ -2,33 +2,26 @@
 
 Run it with `python -m benchmarks.judging [NETWORK ...]`, which takes files, or names in the folder
 `networks/` of `JAXSHIELD_DATA`. Each cell has the seconds of the first call and of the best later
-one, in processor time with `--processor`.
+one.
 """
 
-import argparse
-import os
-import time
-from pathlib import Path
+import sys
 
 import numpy as np
 
 import jaxshield as js
-from benchmarks.fitting import networks
+from benchmarks.inputs import (
+    find_networks,
+    public_or_generated,
+)
+from benchmarks.measuring import (
+    heading,
+    repeated,
+    row,
+)
 
 NAMES = ("asia", "alarm", "hepar2", "andes", "pigs", "munin")
 ROWS, FEW_ROWS, DRAWS = 10_000, 100, 1000
-
-
-def chosen(names):
-    folder = os.environ.get("JAXSHIELD_DATA")
-    if not (names or folder):
-        yield from networks().items()
-        return
-    for name in names or NAMES:
-        path = (
-            Path(name) if Path(name).is_file() else Path(folder or "", "networks", f"{name}.bif.gz")
-        )
-        yield path.name.partition(".")[0], js.load(path)
 
 
 def jobs(net):
@@ -54,27 +47,20 @@ def jobs(net):
     }
 
 
-def cell(job, clock):
-    times = []
-    while len(times) < 2 or (len(times) < 5 and sum(times) < 5):
-        start = clock()
-        job()
-        times.append(clock() - start)
-    return f"{times[0]:.2g} / {min(times[1:]):.2g}"
+def cell(job):
+    first, *later = repeated(job, 2, 5, 5.0)
+    return f"{first:.2g} / {min(later):.2g}"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="*")
-    parser.add_argument("--processor", action="store_true")
-    args = parser.parse_args()
-    clock = time.process_time if args.processor else time.perf_counter
-    for number, (name, net) in enumerate(chosen(args.networks)):
+    networks = find_networks(sys.argv[1:]) if sys.argv[1:] else public_or_generated(*NAMES)
+    for number, (name, net) in enumerate(networks.items()):
         work = jobs(net)
         if not number:
-            print(f"| Network | Nodes | {' | '.join(work)} |\n|---|{'--:|' * (len(work) + 1)}")
-        cells = [cell(job, clock) for job in work.values()]
-        print(f"| {name} | {len(net):,} | {' | '.join(cells)} |", flush=True)
+            heading(
+                "Network", "Nodes", *work, caption="Seconds of the first call / of a later one:"
+            )
+        row(name, f"{len(net):,}", *map(cell, work.values()))
 
 
 if __name__ == "__main__":

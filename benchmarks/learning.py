@@ -2,17 +2,22 @@
 
 import argparse
 import logging
-import os
-import time
 import warnings
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import jaxshield as js
-from benchmarks.readers import seconds
+from benchmarks.inputs import (
+    data_folder,
+)
+from benchmarks.measuring import (
+    best_seconds,
+    heading,
+    row,
+    timed,
+)
 from jaxshield.learn.structure.comparison import USUAL_MODELS
 from jaxshield.learn.structure.measures import all_pairs
 from jaxshield.learn.structure.structures import heaviest_tree
@@ -33,8 +38,8 @@ def planted_tree(columns: int, rows: int, states: int) -> tuple[js.Cases, set[tu
 
 def table(name: str) -> pd.DataFrame:
     """A public table as text, "?" included, or a generated one of about its size."""
-    if folder := os.environ.get("JAXSHIELD_DATA"):
-        return pd.read_csv(Path(folder, "tables", f"{name}.csv"), dtype=str, keep_default_na=False)
+    if folder := data_folder("tables"):
+        return pd.read_csv(folder / f"{name}.csv", dtype=str, keep_default_na=False)
     shape = (23, 8124, 5) if name == "mushroom" else (36, 683, 3)
     return planted_tree(*shape)[0].to_frame().astype(str)
 
@@ -56,58 +61,49 @@ def pgmpy_tree(frame: pd.DataFrame) -> float:
         def search() -> None:
             TreeSearch(frame, root_node=frame.columns[0], n_jobs=1).estimate(show_progress=False)
 
-        return seconds(search)
+        return best_seconds(search)
 
 
 def speed() -> None:
     blanks = table("mushroom")
     whole = blanks.replace("?", "unknown")
-    theirs = pgmpy_tree(whole) if find_spec("pgmpy") else np.nan
-    print("| Job | Seconds | pgmpy, arcs alone | Ratio |\n|---|---|---|---|")
+    peer = pgmpy_tree(whole) if find_spec("pgmpy") else None
+    heading("Job", "Seconds", "pgmpy, arcs alone", "Times faster")
     for job, call in {
         "mushroom: arcs of the spanning tree": lambda: arcs_alone(whole),
         "mushroom: the tree with its tables": lambda: js.learn.spanning_tree(whole),
         "the same, with EM over its blanks": lambda: js.learn.spanning_tree(blanks),
     }.items():
-        ours = seconds(call)
-        print(f"| {job} | {ours:.4f} | {theirs:.2f} | {theirs / ours:.0f} |", flush=True)
+        own = best_seconds(call)
+        row(job, own, peer, peer and peer / own)
 
     cases, arcs = planted_tree(1000, 100_000, 4)
-    start = time.perf_counter()
-    net = js.learn.spanning_tree(cases)
-    spent = time.perf_counter() - start
+    spent, net = timed(js.learn.spanning_tree, cases)
     assert arcs_of(net) == arcs
-    print(f"| tree of 1,000 columns of 4 states, 100,000 rows | {spent:.1f} | - | - |", flush=True)
+    row("tree of 1,000 columns of 4 states, 100,000 rows", spent, None, None)
 
-
-def comparison_speed() -> None:
-    print("| Job | Seconds |\n|---|---|")
-    frame, start = table("soybean"), time.perf_counter()
-    js.learn.compare(frame, frame.columns[-1], progress=False)
-    print(f"| soybean: learn.compare | {time.perf_counter() - start:.1f} |")
+    frame = table("soybean")
+    spent, _ = timed(js.learn.compare, frame, frame.columns[-1], progress=False)
+    row("soybean: `learn.compare` of the usual models", spent, None, None)
 
 
 def accuracy(names: list[str]) -> None:
     frames = {name: table(name) for name in names}
     found = [js.learn.compare(f, f.columns[-1]) for f in frames.values()]
-    print(f"| Model | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
+    heading("Model", *names)
     for model in USUAL_MODELS:
         cells = [f"{100 * c[model].accuracy:.1f} / {c[model].log_loss:.3f}" for c in found]
-        print(f"| `{model}` | {' | '.join(cells)} |")
+        row(f"`{model}`", *cells)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accuracy", nargs="*", choices=TABLES, help="all tables by default")
-    parser.add_argument("--compare", action="store_true", help="time learn.compare on soybean")
-    arguments = parser.parse_args()
-    chosen = arguments.accuracy
+    chosen = parser.parse_args().accuracy
     logging.getLogger("jaxshield").setLevel(logging.ERROR)
-    if arguments.compare:
-        comparison_speed()
-    elif chosen is None:
+    if chosen is None:
         speed()
-    elif "JAXSHIELD_DATA" in os.environ:
+    elif data_folder("tables"):
         accuracy(chosen or TABLES)
     else:
         parser.error("--accuracy needs the public tables. Set JAXSHIELD_DATA to their folder.")

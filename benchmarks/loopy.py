@@ -2,63 +2,56 @@
 
 import argparse
 import logging
-import os
-import tempfile
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 import jaxshield as js
-from benchmarks.readers import seconds
-from jaxshield.inference.loopy import LoopyMarginals
+from benchmarks.inputs import (
+    data_folder,
+    public_or_generated,
+    with_blanks,
+)
+from benchmarks.measuring import (
+    best_seconds,
+    heading,
+    row,
+    timed,
+)
+from benchmarks.uai import fits_its_file, published_marginals
 
 NETWORKS = ["alarm", "insurance", "hailfinder", "hepar2", "andes", "pigs"]
 ITERATIONS = 20
 ROWS = 512
 
 
-def generated(nodes: int) -> js.Network:
-    rng, made = np.random.default_rng(0), []
-    for i in range(nodes):
-        parents = [f"X{j}" for j in range(i)[-8:] if rng.random() < 0.2][:3]
-        made.append(
-            js.Node(f"X{i}", list("abc"), parents, rng.dirichlet([1] * 3, [3] * len(parents)))
-        )
-    return js.Network(made)
-
-
 def evidence(net: js.Network, rows: int) -> js.Cases:
     """Sampled rows that each show a fifth of the nodes, chosen at random."""
-    drawn = js.sample(net, rows)
-    shown = np.random.default_rng(0).random(drawn.codes.shape) < 0.2
-    return js.Cases(drawn.names, np.where(shown, drawn.codes, -1), drawn.states)
+    return with_blanks(js.sample(net, rows), 0.8)
 
 
-def ours(net: js.Network, cases: js.Cases) -> float:
+def own_seconds(net: js.Network, cases: js.Cases) -> float:
     """Each of these gives the seconds for one row and one iteration."""
     options = {"method": "loopy", "max_iterations": ITERATIONS, "tolerance": 0, "backend": "jax"}
     done = js.marginals(net, cases, **options).iterations.sum()
-    return seconds(lambda: js.marginals(net, cases, **options)) / done
+    return best_seconds(lambda: js.marginals(net, cases, **options)) / done
 
 
 def pyagrum_seconds(net: js.Network, cases: js.Cases) -> float:
     import pyagrum
 
-    with tempfile.TemporaryDirectory() as folder:
-        js.save(net, path := Path(folder, "net.bifxml"))
-        model = pyagrum.loadBN(str(path))
+    model = js.to_pyagrum(net)
     spent, done = 0.0, 0
-    for row in cases.codes.tolist():
+    for case in cases.codes.tolist():
         engine = pyagrum.LoopyBeliefPropagation(model)
         engine.setMaxIter(ITERATIONS)
         engine.setEpsilon(1e-300)
         engine.setMinEpsilonRate(0)
-        engine.setEvidence({n: code for n, code in zip(cases.names, row, strict=True) if code >= 0})
-        start = time.perf_counter()
-        engine.makeInference()
-        spent, done = spent + time.perf_counter() - start, done + engine.nbrIterations()
+        engine.setEvidence(
+            {n: code for n, code in zip(cases.names, case, strict=True) if code >= 0}
+        )
+        spent, done = spent + timed(engine.makeInference)[0], done + engine.nbrIterations()
         if spent > 1:
             break
     return spent / done
@@ -88,65 +81,53 @@ def pgmax_seconds(net: js.Network, cases: js.Cases) -> float:
     codes, batch = cases.codes[:128, :, None], jax.jit(jax.vmap(run))
     logs = np.where((codes < 0) | (codes == np.arange(sizes.max())), 0, -1e4).astype(np.float32)
     batch(logs).block_until_ready()
-    return seconds(lambda: np.asarray(batch(logs))) / len(codes) / ITERATIONS
+    return best_seconds(lambda: np.asarray(batch(logs))) / len(codes) / ITERATIONS
 
 
-def speed(folder: str | None) -> None:
-    print("Microseconds for one row and one iteration.\n")
-    print("| Network | jaxshield | pyAgrum | Ratio | PGMax | Ratio |\n|---|---|---|---|---|---|")
-    for name in NETWORKS if folder else [40, 200]:
-        net = js.load(Path(folder, "networks", f"{name}.bif.gz")) if folder else generated(name)
-        cases = evidence(net, ROWS)
-        own = ours(net, cases)
-        cells = [f"{own * 1e6:.1f}"]
-        for package, peer in ("pyagrum", pyagrum_seconds), ("pgmax", pgmax_seconds):
-            theirs = peer(net, cases) if find_spec(package) else None
-            cells.append(f"{theirs * 1e6:.1f} | {theirs / own:.1f}" if theirs else "- | -")
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+def speed() -> None:
+    peers = {"pyAgrum": pyagrum_seconds, "PGMax": pgmax_seconds}
+    peers = {name: peer for name, peer in peers.items() if find_spec(name.lower())}
+    caption = "Microseconds for one row and one iteration, and a peer's as a multiple:"
+    heading("Network", "jaxshield", *peers, caption=caption)
+    for name, net in public_or_generated(*NETWORKS).items():
+        own = own_seconds(net, cases := evidence(net, ROWS))
+        times = [peer(net, cases) for peer in peers.values()]
+        row(name, 1e6 * own, *[f"{1e6 * x:,.0f} ({x / own:.0f}x)" for x in times])
 
 
-def report(name: str, found: LoopyMarginals, exact: np.ndarray, free: np.ndarray) -> None:
+def report(name: str, found: js.LoopyMarginals, exact: np.ndarray, free: np.ndarray) -> None:
     """A row of errors. That of a node is its largest over its states; `free` are the unobserved."""
     starts = [span.start for span in found.selection.spans.values()]
     errors = np.maximum.reduceat(abs(found.packed - exact), starts, axis=-1)[free]
     converged = f"{np.sum(found.converged)} of {np.size(found.converged)}"
-    cells = f"{np.median(found.iterations):.0f} | {errors.mean():.4f} | {errors.max():.3f}"
-    print(f"| {name} | {len(found)} | {converged} | {cells} |", flush=True)
+    cells = f"{np.median(found.iterations):.0f}", f"{errors.mean():.4f}", f"{errors.max():.3f}"
+    row(name, len(found), converged, *cells)
 
 
-def published(path: Path) -> np.ndarray:
-    """The marginals of a .MAR file, end to end. Each follows its number of states."""
-    numbers, parts = [float(word) for word in path.read_text().split()[2:]], []
-    place = 0
-    while place < len(numbers):
-        parts.append(numbers[place + 1 : place + 1 + int(numbers[place])])
-        place += 1 + int(numbers[place])
-    return np.concatenate(parts)
-
-
-def errors(folder: str) -> None:
-    print("| Model | Nodes | Converged | Iterations | Mean error | Largest |\n" + "|---" * 6 + "|")
-    for path in sorted(Path(folder, "networks").glob("*.bif.gz")):
+def errors(networks: Path, instances: Path) -> None:
+    heading("Model", "Nodes", "Converged", "Iterations", "Mean error", "Largest")
+    for path in sorted(networks.glob("*.bif.gz")):
         net = js.load(path)
         cases = evidence(net, 8)
         found, exact = js.marginals(net, cases, method="loopy"), js.marginals(net, cases)
         report(path.name.split(".")[0], found, exact.packed, cases.codes < 0)
-    for path in sorted(Path(folder, "uai").glob("*.uai")):
+    for path in sorted(instances.glob("*.uai")):
         net, seen = js.load(path), js.load_evidence(f"{path}.evid")
-        free = np.array([name not in seen for name in net.names])
-        found = js.marginals(net, seen, method="loopy")
-        report(path.stem, found, published(Path(f"{path}.MAR")), free)
+        if fits_its_file(path, net):
+            free = np.array([name not in seen for name in net.names])
+            found = js.marginals(net, seen, method="loopy")
+            report(path.stem, found, published_marginals(path), free)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--errors", action="store_true", help="needs JAXSHIELD_DATA")
     logging.getLogger("jaxshield").setLevel(logging.ERROR)
-    folder = os.environ.get("JAXSHIELD_DATA")
+    networks, instances = data_folder("networks"), data_folder("uai")
     if not parser.parse_args().errors:
-        speed(folder)
-    elif folder:
-        errors(folder)
+        speed()
+    elif networks and instances:
+        errors(networks, instances)
     else:
         parser.error("--errors needs the public models. Set JAXSHIELD_DATA to their folder.")
 

@@ -2,13 +2,11 @@
 
 `python -m benchmarks.numbers_and_gates` bands a million rows of five distinct measurements in each
 form of table, and then queries k-of-n gates. `python -m benchmarks.numbers_and_gates 100000` takes
-another number of rows; a workbook gets a twentieth of them. Times are processor seconds, of a first
-call.
+another number of rows; a workbook gets a twentieth of them. Times are those of a first call.
 """
 
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +16,13 @@ import pyarrow as pa
 from scipy.stats import binom
 
 import jaxshield as js
+from benchmarks.measuring import (
+    heading,
+    row,
+    timed,
+)
 
 GATES = [(4, 40), (4, 400), (4, 4000), (40, 400), (200, 400), (3997, 4000)]
-
-
-def timed(function, *arguments, **options):
-    start = time.process_time()
-    return function(*arguments, **options), time.process_time() - start
 
 
 def measurements(rows: int, folder: Path) -> None:
@@ -48,28 +46,27 @@ def measurements(rows: int, folder: Path) -> None:
         "CSV, five decimals after a comma": folder / "commas.csv",
         "Excel": folder / "cases.xlsx",
     }
-    print("| Form | Rows | Seconds to encode | Wrong cells |\n|---|--:|--:|--:|")
+    heading("Form", "Rows", "Seconds to encode", "Wrong cells")
     for form, data in forms.items():
-        cases, seconds = timed(js.encode, net, data)
+        seconds, cases = timed(js.encode, net, data)
         numbers = frame.round(1) if "one decimal" in form else frame
         wrong = (cases.codes != (numbers[: len(cases)] // 20).clip(upper=9)).sum(axis=None)
-        print(f"| {form} | {len(cases):,} | {seconds:.2f} | {wrong} |", flush=True)
+        row(form, f"{len(cases):,}", f"{seconds:.2f}", wrong)
 
 
 def gates() -> None:
-    print("\n| Gate | All marginals | Best state | 10,000 samples | Relative error |")
-    print("|---|--:|--:|--:|--:|")
+    caption = "Seconds for queries on a `k_of_n` gate, and the error against the binomial:"
+    heading("Gate", "All marginals", "Best state", "10,000 samples", "Error", caption=caption)
     for k, n in GATES:
         p, states = (k - 0.5) / n, ["failed", "works"]
         parts = [js.Node(f"C{i}", states, table=[p, 1 - p]) for i in range(n)]
         top = js.Node("Top", states, [part.name for part in parts], js.k_of_n(k, "failed"))
         net, seen = js.Network([*parts, top]), {"Top": "failed"}
-        beliefs, query = timed(js.marginals, net, seen, progress=False)
-        best = timed(js.most_probable, net, seen, progress=False)[1]
-        drawing = timed(js.sample, net, 10_000, progress=False)[1]
+        query, beliefs = timed(js.marginals, net, seen, progress=False)
+        best = timed(js.most_probable, net, seen, progress=False)[0]
+        drawing = timed(js.sample, net, 10_000, progress=False)[0]
         error = abs(np.exp(beliefs.log_evidence) / binom.sf(k - 1, n, p) - 1)
-        figures = f"{query:.2f} | {best:.2f} | {drawing:.2f} | {error:.0e}"
-        print(f"| {k:,} of {n:,} | {figures} |", flush=True)
+        row(f"{k:,} of {n:,}", *[f"{x:.2f}" for x in (query, best, drawing)], f"{error:.0e}")
 
 
 def main() -> None:

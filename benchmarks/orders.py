@@ -5,16 +5,23 @@ pedigrees, and the linkage instances with their variables shuffled. It then time
 """
 
 import math
-import os
-import time
 from contextlib import suppress
 from itertools import combinations, product
-from pathlib import Path
 
 import numpy as np
 
 import jaxshield as js
-from benchmarks.workloads.inputs import draw_rows, find_networks
+from benchmarks.inputs import (
+    data_folder,
+    draw_rows,
+    find_networks,
+)
+from benchmarks.measuring import (
+    clock,
+    heading,
+    row,
+    timed,
+)
 from jaxshield.engine.plan.ordering import MinFill
 from jaxshield.engine.runtime.solver import solvers
 
@@ -91,35 +98,31 @@ def random_graph(size: int, degree: int) -> js.MarkovNetwork:
 
 
 def compare(name: str, model, evidence=None) -> None:
-    start = time.process_time()
-    ours, seconds = cost(model, evidence), time.process_time() - start
+    seconds, default = timed(cost, model, evidence)
     greedy = greedy_cost(model, evidence)
-    print(
-        f"| {name} | {greedy:.3g} | {ours:.3g} | {greedy / ours:.3g} | {seconds:.1f} |", flush=True
-    )
+    row(name, f"{greedy:.2e}", f"{default:.2e}", greedy / default, f"{seconds:.1f}")
 
 
 def main() -> None:
-    print("| Model | Greedy, multiply-adds | Default | Ratio | Processor seconds of `plan` |")
-    print("|---" + "|--:" * 4 + "|")
+    heading("Model", "Greedy, multiply-adds", "Default", "Ratio", "Seconds of `plan`")
     for name, net in find_networks([]).items():
         compare(f"{name}, {ROWS:,} rows", net, js.Cases(net.names, draw_rows(net, ROWS, True)))
     for people, loci in PEDIGREES:
         compare(f"{people} people, {loci} loci", pedigree(people, loci, seed=people * loci))
-    for path in sorted(Path(os.environ.get("JAXSHIELD_DATA", "."), "uai").glob("linkage*.uai")):
+    for path in sorted(folder.glob("linkage*.uai")) if (folder := data_folder("uai")) else ():
         for seed in range(3):
             compare(f"{path.stem}, shuffle {seed}", shuffled(js.load(path), seed))
-    print("\n| Too large | Processor seconds to refuse (target 15) |\n|---|--:|")
+    heading("Too large", "Seconds to refuse")
     hard = {f"grid of {side} by {side}": grid(side) for side in (32, 40, 70, 150)}
     hard |= {
         f"{n} nodes of degree {d}": random_graph(n, d) for n, d in ((60, 30), (150, 6), (999, 8))
     }
     for name, model in hard.items():
-        start, outcome = time.process_time(), ""
+        start, outcome = clock(), ""
         with suppress(js.TooLarge):
             js.marginals(model)
             outcome = ", NOT REFUSED"
-        print(f"| {name} | {time.process_time() - start:.1f}{outcome} |", flush=True)
+        row(name, f"{clock() - start:.1f}{outcome}")
 
 
 if __name__ == "__main__":

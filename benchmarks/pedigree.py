@@ -5,17 +5,14 @@ pedigree of a million nodes. `python -m benchmarks.pedigree chain "8 rows" 20000
 is a new process. Its answer to the last case is compared with message passing written here.
 """
 
-import json
-import resource
-import subprocess
 import sys
-import time
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 import jaxshield as js
+from benchmarks.measuring import heading, in_new_process, peak_mb, row, timed
 
 Parents = list[tuple[int, ...]]
 
@@ -114,8 +111,8 @@ def passed_messages(
     return total, np.concatenate([beliefs[node] for node in range(len(scopes))])
 
 
-def run(shape: str, job: str, n: int) -> dict[str, float]:
-    """Seconds to build and to answer, processor seconds of both, peak memory, and the error."""
+def run(shape: str, job: str, n: int) -> list[str]:
+    """Seconds to build and to answer, peak memory, and the error."""
     rng = np.random.default_rng(0)
     parents = SHAPES[shape](n, rng)
     tables, codes = tables_of(shape, parents, rng), evidence_of(shape, job, n, rng)
@@ -124,18 +121,16 @@ def run(shape: str, job: str, n: int) -> dict[str, float]:
         columns = np.flatnonzero(codes.max(axis=0) >= 0)
         calls = [js.Cases([names[i] for i in columns], codes[:, columns])]
     else:
-        calls = [{names[i]: labels[row[i]] for i in np.flatnonzero(row >= 0)} for row in codes]
+        calls = [{names[i]: labels[case[i]] for i in np.flatnonzero(case >= 0)} for case in codes]
     query: Any = getattr(js, job, js.marginals)
 
-    clocks = [(time.perf_counter(), time.process_time())]
-    net = js.Network(
+    nodes = (
         js.Node(name, labels[: table.shape[-1]], [names[i] for i in above], table)
         for name, above, table in zip(names, parents, tables, strict=True)
     )
-    clocks.append((time.perf_counter(), time.process_time()))
-    found: Any = [query(net, evidence, progress=False) for evidence in calls][-1]
-    clocks.append((time.perf_counter(), time.process_time()))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    build, net = timed(js.Network, nodes)
+    answer, found = timed(lambda: [query(net, evidence, progress=False) for evidence in calls][-1])
+    peak = peak_mb()
 
     combine = np.maximum if job == "most_probable" else np.add
     log_mass, beliefs = passed_messages(parents, tables, codes[-1], combine)
@@ -147,21 +142,13 @@ def run(shape: str, job: str, n: int) -> dict[str, float]:
     else:
         error = abs(np.atleast_2d(found.packed)[-1] - beliefs).max()
         error = max(error, abs(np.ravel(found.log_evidence)[-1] / log_mass - 1))
-    (build, build_busy), (answer, answer_busy) = np.diff(clocks, axis=0).tolist()
-    times = {"build": build, "answer": answer, "build busy": build_busy, "answer busy": answer_busy}
-    return {**times, "peak": peak, "error": float(error)}
+    return [f"{build:.2f}", f"{answer:.2f}", f"{peak:.0f}", f"{error:.0e}"]
 
 
 def main() -> None:
-    print("| Network | Job | Nodes | Build, s | Answer, s | CPU seconds | Peak MB | Error |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    heading("Network", "Job", "Nodes", "Build, s", "Answer, s", "Peak MB", "Error")
     for shape, job, n in [(*sys.argv[1:3], int(sys.argv[3]))] if sys.argv[1:] else RUNS:
-        code = f"import json, benchmarks.pedigree as p; print(json.dumps(p.run{shape, job, n}))"
-        done = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-        figures = f"{done['build']:.2f} | {done['answer']:.2f} | "
-        figures += f"{done['build busy']:.2f} + {done['answer busy']:.2f} | "
-        figures += f"{done['peak'] / 1e6:.0f} | {done['error']:.0e}"
-        print(f"| {shape} | {job} | {n:,} | {figures} |", flush=True)
+        row(shape, job, f"{n:,}", *in_new_process(run, shape, job, n))
 
 
 if __name__ == "__main__":

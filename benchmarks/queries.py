@@ -7,31 +7,28 @@ Times are those of repeated calls, with a fifth of the nodes observed, the same 
 import itertools
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from importlib.util import find_spec
-from pathlib import Path
 
 import jaxshield as js
-from benchmarks.readers import seconds
-from benchmarks.workloads.inputs import draw_rows, find_networks
+from benchmarks.inputs import draw_rows, find_networks
+from benchmarks.measuring import (
+    best_seconds,
+    heading,
+    row,
+    timed,
+)
 
 SAMPLES = 100_000
 PEER_DRAWS = 2_000_000
 """pyAgrum's time grows with the rows alone, so it draws about this many states and is scaled."""
 TABLE_WORK = 2e8
 SPAN = 0.6
-HEADER = {
-    "Network": "",
-    "sample, ms": "",
-    "pyAgrum / sample": "at least 20",
-    "Rows": "",
-    "marginals, ms": "",
-    "most_probable / marginals": "at most 2",
-    "marginals of one case, ms": "",
-    "sensitivity / marginals": "at most 3",
-}
+COLUMNS = (
+    *("sample, ms", "pyAgrum / sample", "Rows", "marginals, ms", "most_probable / marginals"),
+    *("marginals of one case, ms", "sensitivity / marginals"),
+)
 
 
 def steady(call: Callable[[], object]) -> float:
@@ -39,23 +36,21 @@ def steady(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     while time.perf_counter() < start + SPAN:
         call()
-    return seconds(call)
+    return best_seconds(call)
 
 
-def peer_sampling(net: js.Network, folder: Path) -> float | None:
+def peer_sampling(net: js.Network) -> float | None:
     if not find_spec("pyagrum"):
         return None
     import pyagrum
 
-    js.save(net, folder / "peer.bif")
-    theirs, rows = pyagrum.loadBN(str(folder / "peer.bif")), min(SAMPLES, PEER_DRAWS // len(net))
-    generator, start = pyagrum.BNDatabaseGenerator(theirs), time.perf_counter()
-    generator.drawSamples(rows)
-    return (time.perf_counter() - start) * SAMPLES / rows
+    rows, generator = min(SAMPLES, PEER_DRAWS // len(net)), pyagrum.BNDatabaseGenerator
+    model = js.to_pyagrum(net)
+    return timed(generator(model).drawSamples, rows)[0] * SAMPLES / rows
 
 
-def measure(net: js.Network, folder: Path) -> list[float | None]:
-    ours, theirs = seconds(lambda: js.sample(net, SAMPLES)), peer_sampling(net, folder)
+def measure(net: js.Network) -> list[float | None]:
+    ours, theirs = best_seconds(lambda: js.sample(net, SAMPLES)), peer_sampling(net)
     codes = draw_rows(net, 2000, scattered=False)
     seen = codes[0] >= 0
     cases = js.Cases(list(itertools.compress(net.names, seen)), codes[:, seen], net.variables)
@@ -72,23 +67,17 @@ def measure(net: js.Network, folder: Path) -> list[float | None]:
     return [*sampling, len(table), 1e3 * beliefs, best / beliefs, 1e3 * one, slopes / one]
 
 
-def show(title: str, cells: list) -> None:
-    texts = [f"{float(f'{cell:.3g}'):g}" if isinstance(cell, float) else cell for cell in cells]
-    print("|", " | ".join([title, *(str(text or "") for text in texts)]), "|", flush=True)
-
-
 def main() -> None:
-    (first, *titles), (_, *targets), lines = HEADER, HEADER.values(), []
-    show(first, titles)
-    print("|---" * len(HEADER) + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, net in find_networks(sys.argv[1:]).items():
-            lines.append(measure(net, Path(folder)))
-            show(name, lines[-1])
-    columns = zip(targets, zip(*lines, strict=True), strict=True)
-    means = [target and all(own) and statistics.geometric_mean(own) for target, own in columns]
-    show("Geometric mean", means)
-    show("Target", targets)
+    heading("Network", *COLUMNS)
+    lines = []
+    for name, net in find_networks(sys.argv[1:]).items():
+        lines.append(measure(net))
+        row(name, *lines[-1])
+    means = [
+        statistics.geometric_mean(column) if " / " in title and all(column) else ""
+        for title, column in zip(COLUMNS, zip(*lines, strict=True), strict=True)
+    ]
+    row("**geometric mean**", *means)
 
 
 if __name__ == "__main__":

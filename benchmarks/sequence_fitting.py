@@ -1,21 +1,22 @@
 """EM on many sequences against hmmlearn: speed from the same start, and what it recovers.
 
-Run it with `python -m benchmarks.sequence_fitting`. `--cpu-time` counts processor time, over all
-threads, in place of the time on the clock.
+Run it with `python -m benchmarks.sequence_fitting`.
 """
 
 import logging
-import resource
-import subprocess
-import sys
-import time
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 import jaxshield as js
+from benchmarks.measuring import (
+    heading,
+    in_new_process,
+    peak_mb,
+    row,
+    timed,
+)
 
 SIZES = [
     (2, 4, 10_000, 20),
@@ -26,7 +27,6 @@ SIZES = [
 ]
 """States, signs, sequences and steps."""
 ITERATIONS = 20
-CLOCK = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
 
 Tables = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -53,15 +53,9 @@ def random_tables(rng: np.random.Generator, states: int, signs: int, planted: fl
     return rng.dirichlet(np.full(states, 5.0)), rows(states), rows(signs)
 
 
-def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    start = CLOCK()
-    result = call()
-    return CLOCK() - start, result
-
-
 def hmmlearn_fit(tables: Tables, codes: np.ndarray) -> tuple[float, float]:
     """The seconds for `ITERATIONS` of its EM, and the log-likelihood that it then has."""
-    from hmmlearn.hmm import CategoricalHMM  # pyright: ignore[reportMissingImports]
+    from hmmlearn.hmm import CategoricalHMM
 
     states, signs = tables[2].shape
     peer = CategoricalHMM(
@@ -77,7 +71,7 @@ def hmmlearn_fit(tables: Tables, codes: np.ndarray) -> tuple[float, float]:
     return elapsed, peer.monitor_.history[-1]
 
 
-def line(states: int, signs: int, count: int, steps: int) -> str:
+def compare(states: int, signs: int, count: int, steps: int) -> list[str]:
     rng = np.random.default_rng(0)
     truth, start = (random_tables(rng, states, signs, share) for share in (0.7, 0.2))
     drawn = js.sample(model(truth), count, steps=steps, seed=1)
@@ -98,31 +92,31 @@ def line(states: int, signs: int, count: int, steps: int) -> str:
         cells += [f"{peer:.2f}", f"{peer / first:.1f}", f"{peer / again:.1f}", f"{ahead:+.1f}"]
     else:
         cells += ["-"] * 4
-    return f"| {' | '.join(cells)} | {error:.3f} ({whole.iterations}) |"
+    return [*cells, f"{error:.3f} ({whole.iterations})"]
 
 
-def many_states() -> None:
-    """Print the peak memory of a process that fits 128 states to sequences of 1,000 steps."""
+def many_states() -> float:
+    """The peak memory of a process that fits 128 states to sequences of 1,000 steps."""
     rng = np.random.default_rng(0)
     data = js.Sequences(["Sign"], rng.integers(0, 32, (20, 1000, 1)))
     js.fit(model(random_tables(rng, 128, 32, 0)), data, max_iterations=5, progress=False)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    print(f"EM with 128 states on 20 sequences of 1,000 steps: {peak:.0f} MB in all\n")
+    return peak_mb()
 
 
 def main() -> None:
-    # A child's peak memory starts from its parent's, so this comes before the parent has grown.
-    code = "from benchmarks.sequence_fitting import many_states; many_states()"
-    subprocess.run([sys.executable, "-c", code], check=True)
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
-    print(f"{ITERATIONS} iterations of EM from one start, in seconds\n")
-    print(
-        "| States, signs, sequences, steps | First call | Later call | hmmlearn "
-        "| Times faster, first | later | Log-likelihood above hmmlearn's "
-        "| Largest error at convergence (iterations) |\n|---|--:|--:|--:|--:|--:|--:|--:|"
+    heading(
+        *("States, signs, sequences, steps", "First call", "Later call", "hmmlearn"),
+        *("Times faster, first", "later", "Log-likelihood above hmmlearn's"),
+        "Largest error at convergence (iterations)",
+        caption=f"Seconds for {ITERATIONS} iterations of EM from one start:",
     )
     for size in SIZES:
-        print(line(*size), flush=True)
+        row(*compare(*size))
+    peak = in_new_process(many_states)
+    print(
+        f"\nEM with 128 states on 20 sequences of 1,000 steps runs in a process of {peak:.0f} MB."
+    )
 
 
 if __name__ == "__main__":

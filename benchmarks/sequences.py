@@ -4,20 +4,15 @@ Each peer runs if it is installed. Times are the best of several warm calls in f
 to results, and every answer is checked against jaxshield's.
 """
 
-import argparse
 import functools
-import importlib.metadata
 import importlib.util
-import resource
-import subprocess
-import sys
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxshield as js
+from benchmarks.measuring import heading, in_new_process, peak_mb, repeated, row, timed
 
 SIGNS = 4
 FLAT = [(8, 1, 100_000), (64, 1, 100_000), (8, 1000, 100), (32, 1000, 100)]
@@ -74,81 +69,57 @@ def with_hmmlearn(start, moves, signs, codes):
 PEERS = {"dynamax": with_dynamax, "hmmlearn": with_hmmlearn}
 
 
-def timed(call, clock, repeats=30):
-    """The seconds of the first call and of the best later one, and the result.
-
-    After two, later calls end once they have taken a second.
-    """
-    seconds = []
-    while len(seconds) <= repeats and (len(seconds) < 3 or sum(seconds[1:]) < 1):
-        start = clock()
-        result = jax.block_until_ready(call())
-        seconds.append(clock() - start)
-    return seconds[0], min(seconds[1:], default=None), result
+def first_and_best(call, most=30):
+    """The seconds of a first call, of the best of up to `most` later ones, and the result."""
+    first, result = timed(lambda: jax.block_until_ready(call()))
+    return first, min(repeated(lambda: jax.block_until_ready(call()), 2, most, 1.0)), result
 
 
-def smoothing(title, model, codes, clock, peers):
+def smoothing(title, model, codes, peers):
     (net, flat), data = model, js.Sequences(["Sign"], codes[..., None])
     name = net.names[0]
-    first, best, found = timed(lambda: [js.marginals(net, data, backend="jax")[name]], clock)
-    cells = [title, f"{first:.2f}", f"{1e3 * best:.1f}"]
+    first, best, found = first_and_best(lambda: js.marginals(net, data, backend="jax")[name])
+    cells = []
     for peer in peers:
-        _, theirs, joint = timed(PEERS[peer](*flat, codes), clock)
-        theirs_first = joint.reshape(*found[0].shape, -1).sum(axis=-1)
-        np.testing.assert_allclose(theirs_first, found[0], atol=1e-7)
-        cells.append(f"{1e3 * theirs:.1f} ({theirs / best:.1f}x)")
-    print(f"| {' | '.join(cells)} |", flush=True)
+        _, seconds, joint = first_and_best(PEERS[peer](*flat, codes))
+        np.testing.assert_allclose(joint.reshape(*found.shape, -1).sum(axis=-1), found, atol=1e-7)
+        cells.append(f"{1e3 * seconds:,.1f} ({seconds / best:.1f}x)")
+    row(title, f"{first:.2f}", f"{1e3 * best:.1f}", *cells)
 
 
-def gradient(count, steps, clock, rng):
+def gradient(count, steps, rng):
     net = flat_model(8, rng)[0]
     data = js.Sequences(["Sign"], rng.integers(SIGNS, size=(count, steps, 1)))
-    logits = js.to_logits(net)
-    for transform in jax.grad, jax.value_and_grad:
-        jax.clear_caches()
-        loss = jax.jit(transform(lambda x, own: js.log_evidence(js.from_logits(net, x), own).sum()))
-        first, best, _ = timed(functools.partial(loss, logits, data), clock, 2)
-        print(
-            f"{transform.__name__}, {count:,} x {steps:,} steps: compiled in {first - best:.1f} s, "
-            f"run in {1e3 * best:.1f} ms"
-        )
-
-
-def fresh_process(clock, rng):
-    """A first call, and the peak memory of the whole process."""
-    net, codes = flat_model(128, rng)[0], rng.integers(SIGNS, size=(1, 1000, 1))
-    first = timed(lambda: js.marginals(net, js.Sequences(["Sign"], codes)), clock, 0)[0]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e3
+    jax.clear_caches()
+    loss = jax.jit(
+        jax.value_and_grad(lambda x, d: js.log_evidence(js.from_logits(net, x), d).sum())
     )
-    print(f"128 states, 1,000 steps: first call in {first:.2f} s, whole process {peak:.0f} MB")
+    first, best, _ = first_and_best(functools.partial(loss, js.to_logits(net), data), 2)
+    row(f"8, {count:,}, {steps:,}", f"{first - best:.1f}", f"{1e3 * best:.1f}")
+
+
+def many_states():
+    """The seconds of a first call, and the peak memory of the whole process."""
+    rng = np.random.default_rng(0)
+    net, codes = flat_model(128, rng)[0], rng.integers(SIGNS, size=(1, 1000, 1))
+    return timed(js.marginals, net, js.Sequences(["Sign"], codes))[0], peak_mb()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--processor-time", action="store_true", help="for a busy machine")
-    parser.add_argument("--scale", type=float, default=1, help="a factor on the long lengths")
-    parser.add_argument("--fresh", action="store_true", help=argparse.SUPPRESS)
-    options, rng = parser.parse_args(), np.random.default_rng(0)
-    clock = time.process_time if options.processor_time else time.perf_counter
-    if options.fresh:
-        return fresh_process(clock, rng)
-    subprocess.run(
-        [sys.executable, "-m", "benchmarks.sequences", "--fresh", *sys.argv[1:]], check=True
-    )
+    rng = np.random.default_rng(0)
     jax.config.update("jax_enable_x64", True)
     peers = [peer for peer in PEERS if importlib.util.find_spec(peer)]
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ["jax", *peers]))
-    heads = ["Smoothing: states, sequences, steps", "First call, s", "jaxshield, ms", *peers]
-    print(f"| {' | '.join(heads)} |\n|---|{'--:|' * (len(heads) - 1)}")
+    heading("Smoothing: states, sequences, steps", "First call, s", "jaxshield, ms", *peers)
     for states, count, steps in FLAT:
-        steps = int(steps * options.scale) if count == 1 else steps
         codes = rng.integers(SIGNS, size=(count, steps))
-        smoothing(f"{states}, {count:,}, {steps:,}", flat_model(states, rng), codes, clock, peers)
-    codes = rng.integers(SIGNS, size=(1, int(1000 * options.scale)))
-    smoothing(f"ten binary chains, 1, {codes.size:,}", chains_model(10, rng), codes, clock, peers)
-    for count, steps in (1, 100), (1, int(1_000_000 * options.scale)), (1000, 100):
-        gradient(count, steps, clock, rng)
+        smoothing(f"{states}, {count:,}, {steps:,}", flat_model(states, rng), codes, peers)
+    codes = rng.integers(SIGNS, size=(1, 1000))
+    smoothing("ten binary chains, 1, 1,000", chains_model(10, rng), codes, peers)
+    heading("Value and gradient: states, sequences, steps", "Compiling, s", "A call, ms")
+    for count, steps in (1, 100), (1, 1_000_000), (1000, 100):
+        gradient(count, steps, rng)
+    seconds, peak = in_new_process(many_states)
+    print(f"\nA first call on 128 states and 1,000 steps takes {seconds:.1f} s and {peak:.0f} MB.")
 
 
 if __name__ == "__main__":

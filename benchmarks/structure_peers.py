@@ -1,6 +1,6 @@
 """One peer's search on one table, for `benchmarks.structure`. It prints its arcs and times as JSON.
 
-It needs the peer and pandas but not jaxshield, so it can run in another interpreter.
+It has a process of its own, which can be stopped at a cap on time.
 """
 
 import json

@@ -9,12 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxshield as js
-from benchmarks.workloads.inputs import draw_rows, find_networks, generate
+from benchmarks.inputs import (
+    draw_rows,
+    public_or_generated,
+)
+from benchmarks.measuring import (
+    heading,
+    row,
+)
 
 LABELS, BATCH = 300, 128
 
 
-def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, float, int]:
+def compiled_run(function: Callable[..., Any], *arguments: Any) -> tuple[float, float, int]:
     """The seconds to compile, the best seconds of a call, and the bytes of working memory."""
     arguments, start = jax.device_put(arguments), time.perf_counter()
     compiled = jax.jit(function).lower(*arguments).compile()
@@ -35,20 +42,20 @@ def exactly_one() -> None:
     def chosen(logits: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
 
-    def ours(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    def shielded(logits: jax.Array, labels: jax.Array) -> jax.Array:
         evidence = {names: js.Likelihood(log=jnp.stack([0 * logits, logits], axis=-1))}
         return (js.log_evidence(net, evidence) + np.log(LABELS) - chosen(logits, labels)).mean()
 
     def by_hand(logits: jax.Array, labels: jax.Array) -> jax.Array:
         return -chosen(jax.nn.log_softmax(logits), labels).mean()
 
-    steps = [jax.value_and_grad(loss) for loss in (ours, by_hand)]
-    (compiling, step, _), (_, softmax, _) = (timed(each, logits, labels) for each in steps)
+    steps = [jax.value_and_grad(loss) for loss in (shielded, by_hand)]
+    (compiling, step, _), (_, softmax, _) = (compiled_run(each, logits, labels) for each in steps)
     for found, expected in zip(*(jax.jit(each)(logits, labels) for each in steps), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-7)
-    print(
-        f"Exactly-one over {LABELS} labels, batch {BATCH}: compiled in {compiling:.2f} s; a step "
-        f"takes {step * 1e3:.2f} ms, {step / softmax:.1f} times a softmax ({softmax * 1e3:.3f} ms)."
+    row(
+        f"a training step through exactly-one over {LABELS} labels, batch {BATCH}",
+        f"{step * 1e3:.2f} ms, {step / softmax:.1f} times a softmax; compiles in {compiling:.1f} s",
     )
 
 
@@ -63,10 +70,11 @@ def chain() -> None:
     net = js.Network(nodes)
     cases = js.Cases(net.names, draw_rows(net, 256, scattered=True))
     packed, named = (
-        timed(jax.value_and_grad(likelihood(net)), js.to_logits(net, packed), cases)[0]
+        compiled_run(jax.value_and_grad(likelihood(net)), js.to_logits(net, packed), cases)[0]
         for packed in (True, False)
     )
-    print(f"A chain of 1,000 nodes: compiled in {packed:.1f} s packed, {named:.1f} s by name.")
+    result = f"{packed:.1f} s with packed logits, {named:.1f} s with logits by name"
+    row("compiling the gradient of a chain of 1,000 nodes", result)
 
 
 def mapped(name: str, net: js.Network) -> None:
@@ -75,27 +83,28 @@ def mapped(name: str, net: js.Network) -> None:
     def posterior(cases: js.Cases) -> jax.Array:
         return js.marginals(net, cases).packed
 
-    table, by_row = (timed(each, cases[:50_000])[1] for each in (posterior, jax.vmap(posterior)))
-    print(f"{name}: vmap over 50,000 rows takes {by_row / table:.2f} times a traced table.")
+    table, by_row = (
+        compiled_run(each, cases[:50_000])[1] for each in (posterior, jax.vmap(posterior))
+    )
+    row(f"`vmap` over 50,000 rows of `{name}`", f"{by_row / table:.2f} times a traced table")
     slope = jax.value_and_grad(likelihood(net, memory_limit=1e8))
     sets = logits + np.random.default_rng(0).normal(size=(1000, len(logits)))
     for what, (_, seconds, memory) in {
-        "1,000 sets of parameters on 1,000 rows": timed(
+        "1,000 sets of parameters on 1,000 rows": compiled_run(
             jax.vmap(slope, (0, None)), sets, cases[:1000]
         ),
-        "a million rows": timed(slope, logits, cases),
+        "a million rows": compiled_run(slope, logits, cases),
     }.items():
-        print(f"{name}: the gradient of {what} takes {seconds:.1f} s and {memory / 1e6:.0f} MB.")
+        result = f"{seconds:.1f} s, {memory / 1e6:.0f} MB of working memory"
+        row(f"the gradient of {what} of `{name}`", result)
 
 
 def main() -> None:
     jax.jit(jnp.sin)(0.0)  # JAX's own start is no part of compiling.
+    heading("Job", "Result")
     exactly_one()
     chain()
-    try:
-        mapped("alarm", find_networks(["alarm"])["alarm"])
-    except js.FormatError:
-        mapped("generated", generate(40))
+    mapped(*public_or_generated("alarm").popitem())
 
 
 if __name__ == "__main__":

@@ -2,30 +2,30 @@
 
 `python -m benchmarks.uai` runs all of them, and `python -m benchmarks.uai Grids_11` those named.
 Each runs in a new process, so its time includes planning and its memory includes the imports.
-The cost of its plan stands beside that of the greedy search alone, which it must never exceed.
+The cost of its plan stands beside that of the greedy search alone.
 """
 
 import math
-import os
-import resource
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
 from decimal import Decimal
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 
 import jaxshield as js
+from benchmarks.inputs import (
+    data_folder,
+)
+from benchmarks.measuring import (
+    clock,
+    heading,
+    in_new_process,
+    peak_mb,
+    row,
+)
 from benchmarks.orders import cost, greedy_cost
 
 TOLERANCE = 1e-5
-TARGETS = {
-    "linkage_11": {"seconds": 30, "GB": 2},
-    "linkage_16": {"multiply-adds": 2e7},
-    "relational_4": {"seconds": 15},
-}
 
 
 def published_marginals(path: Path) -> np.ndarray:
@@ -43,56 +43,49 @@ def published_log10(path: Path) -> tuple[float, float]:
 
 
 def highest_log10(model: js.MarkovNetwork) -> float:
-    """An upper bound on log10 Z, which the published answer of relational_3 is above."""
+    """An upper bound on log10 Z: every joint state at the largest entry of each factor."""
     tops = [table.max() for _, table in model.factors]
     return np.log10([*tops, *model.variables.sizes]).sum()
 
 
-def run(path: Path) -> str:
-    """One line of the table."""
-    start = time.perf_counter()
+def fits_its_file(path: Path, model: js.MarkovNetwork) -> bool:
+    """False if the published answer is impossible, as those of relational_3 and 4 are."""
+    expected, slack = published_log10(path)
+    return expected - slack <= highest_log10(model)
+
+
+def run(file: str) -> list[str | None]:
+    """One row of the table."""
+    path, start = Path(file), clock()
     model, evidence = js.load(path), js.load_evidence(f"{path}.evid")
     try:
         found = js.marginals(model, evidence, progress=False)
         log10 = js.log_partition(model, evidence, progress=False) / math.log(10)
     except js.TooLarge:
-        cells = "refused | - | - | -"
+        cells = ["refused", None]
     else:
         error = abs(found.packed - published_marginals(path)).max()
         expected, slack = published_log10(path)
         verdict = "agrees" if error <= TOLERANCE and abs(log10 - expected) <= slack else "DIFFERS"
-        if expected - slack > highest_log10(model):
-            verdict = "published answer does not fit the file"
-        cells = f"{verdict} | {error:.1e} | {log10:.8g} | {expected:g}"
-    seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    ours, greedy = cost(model, evidence), greedy_cost(model, evidence)
-    measured = {"seconds": seconds, "GB": peak, "multiply-adds": ours}
-    targets = [
-        f"{limit:g} {unit}: {'met' if measured[unit] < limit else 'MISSED'}"
-        for unit, limit in TARGETS.get(path.stem, {}).items()
+        fits = fits_its_file(path, model)
+        cells = [verdict, f"{error:.0e}"] if fits else ["no valid published answer", None]
+    cells += [f"{clock() - start:.1f}", f"{peak_mb():.0f}"]
+    costs = [
+        f"{x:.1e}" if x < math.inf else None
+        for x in (cost(model, evidence), greedy_cost(model, evidence))
     ]
-    targets += ["DEARER than greedy"] * (ours > greedy)
-    return (
-        f"| {path.stem} | {len(model.names)} | {cells} | {seconds:.1f} | {peak:.2f} "
-        f"| {ours:.2g} | {greedy:.2g} | {'; '.join(targets)} |"
-    )
+    return [path.stem, f"{len(model.names):,}", *cells, *costs]
 
 
 def main() -> None:
-    folder = Path(os.environ.get("JAXSHIELD_DATA", "."), "uai")
-    paths = [folder / f"{name}.uai" for name in sys.argv[1:]] or sorted(folder.glob("*.uai"))
-    if not paths:
-        print("Set JAXSHIELD_DATA to a folder whose uai/ holds the instances and their answers.")
-        return
-    print(
-        "| Instance | Variables | Result | Largest error of a marginal | log10 Z | Published "
-        "| Seconds | Peak GB | Multiply-adds | Greedy | Targets |"
+    if (folder := data_folder("uai")) is None:
+        sys.exit("Set JAXSHIELD_DATA to a folder whose uai/ holds the instances and their answers.")
+    heading(
+        *("Instance", "Variables", "Result", "Largest error", "Seconds", "Peak MB"),
+        *("Multiply-adds", "By the greedy search"),
     )
-    print("|---" * 11 + "|")
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for line in pool.map(run, paths):
-            print(line, flush=True)
+    for path in [folder / f"{name}.uai" for name in sys.argv[1:]] or sorted(folder.glob("*.uai")):
+        row(*in_new_process(run, str(path)))
 
 
 if __name__ == "__main__":

@@ -8,17 +8,14 @@ The error of an exact job is relative, against a formula or, where there is none
 of the causes, which a shield must keep. For sampling it is the largest standard error.
 """
 
-import json
-import resource
-import subprocess
 import sys
-import time
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 import jaxshield as js
+from benchmarks.measuring import cold_figures, cold_row, heading
 
 KINDS = {
     "at least one": js.at_least_one,
@@ -93,10 +90,10 @@ def count(kind: str, n: int, rows: int = 0, export: bool = False, redundant: boo
     model = js.shield(net).network if export else net
     found = js.marginals(model, evidence, nodes=net.names, progress=False).packed
 
-    def error(row: int) -> float:
-        given = np.where(codes[row] < 0, priors, 1 - codes[row]) if rows else priors
+    def error(at: int) -> float:
+        given = np.where(codes[at] < 0, priors, 1 - codes[at]) if rows else priors
         expected = np.c_[given, formula(kind, given, chances)]
-        return relative((found[row] if rows else found).reshape(n, 2, 2)[..., 0], expected)
+        return relative((found[at] if rows else found).reshape(n, 2, 2)[..., 0], expected)
 
     return lambda: max(map(error, {0, rows // 2, max(rows - 1, 0)}))
 
@@ -143,12 +140,12 @@ def sampled(group: str, samples: int):
 
 
 JOBS = {}
-for n in 1_000, 10_000:
-    for kind in KINDS:
-        JOBS[f"{kind} of {n:,}, no evidence"] = partial(count, kind, n)
-    JOBS[f"at least one of {n:,}, one row"] = partial(count, "at least one", n, 1)
-    JOBS[f"at least one of {n:,}, 10 rows"] = partial(count, "at least one", n, 10)
-    JOBS[f"at least one of {n:,}, shield, then query"] = partial(count, "at least one", n, 0, True)
+JOBS["at least one of 1,000, no evidence"] = partial(count, "at least one", 1_000)
+for kind in KINDS:
+    JOBS[f"{kind} of 10,000, no evidence"] = partial(count, kind, 10_000)
+JOBS["at least one of 10,000, one row"] = partial(count, "at least one", 10_000, 1)
+JOBS["at least one of 10,000, 10 rows"] = partial(count, "at least one", 10_000, 10)
+JOBS["at least one of 10,000, shield, then query"] = partial(count, "at least one", 10_000, 0, True)
 for kind in KINDS:
     JOBS[f"{kind} of 10,000, 2,000 rows"] = partial(count, kind, 10_000, 2_000)
 for kind in "exactly one", "at most one":
@@ -165,24 +162,16 @@ JOBS["a roster of 40 people, evidence, 50,000 samples"] = partial(
 )
 
 
-def run(title: str) -> dict[str, float]:
-    """When the query ended, the CPU time and peak memory by then, and the error."""
+def run(title: str) -> dict[str, float | str]:
     error = JOBS[title]()
-    ended, peak = time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"ended": ended, "busy": time.process_time(), "peak": peak, "error": error()}
+    return cold_figures() | {"error": f"{error():.0e}"}
 
 
 def main() -> None:
-    print("| Job | Seconds | CPU seconds | Peak MB | Error |")
-    print("|---|--:|--:|--:|--:|")
+    heading("Job", "Seconds", "Processor seconds", "Peak MB", "Error")
     for title in JOBS:
         if all(word in title for word in sys.argv[1:]):
-            code = f"import json, benchmarks.wide as w; print(json.dumps(w.run({title!r})))"
-            start = time.time()
-            done = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-            figures = f"{done['ended'] - start:.1f} | {done['busy']:.1f} | "
-            figures += f"{done['peak'] / 1e6:.0f} | {done['error']:.0e}"
-            print(f"| {title} | {figures} |", flush=True)
+            cold_row(title, run)
 
 
 if __name__ == "__main__":

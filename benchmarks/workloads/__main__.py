@@ -7,9 +7,9 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.inputs import find_networks, generate
 from benchmarks.workloads import report
-from benchmarks.workloads.inputs import find_networks, generate
-from benchmarks.workloads.measuring import measure, write_model
+from benchmarks.workloads.running import measure, write_model
 
 
 def main() -> None:

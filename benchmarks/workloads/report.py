@@ -1,16 +1,11 @@
 """The measurements as Markdown tables and a chart."""
 
 import math
-import os
-import platform
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import jax
-
-from benchmarks.workloads.measuring import TABLE_SIZES
+from benchmarks.workloads.running import TABLE_SIZES
 
 Results = dict[str, dict[str, dict[str, Any]]]
 
@@ -67,7 +62,9 @@ def tables(results: Results, workloads: str) -> str:
     steady = [w for w in TITLES if w in workloads]
     columns = {w: (w, PEERS) for w in steady if w != "D"}
     columns |= {f"{w}, pyAgrum": (w, ["pyagrum"]) for w in steady if w in "CD"}
-    parts = ["Times faster than the best peer, or the one named:", _ratios(results, columns)]
+    parts = []
+    if steady:
+        parts += ["Times faster than the best peer, or the one named:", _ratios(results, columns)]
     if "E" in workloads:
         kinds = {"A": "same", "B": "scattered"}
         cold = {f"{n:,} {kinds[k]}": (f"E{k}{n}", PEERS) for k in kinds for n in TABLE_SIZES}
@@ -77,29 +74,20 @@ def tables(results: Results, workloads: str) -> str:
             "F and G, as times the plain call on the same rows, and seconds to compile:",
             _traced(results),
         ]
+    if not steady:
+        return "\n\n".join(parts)
     rows = []
     for name, found in results.items():
         sides = [found.get(library, {}) for library in ("jaxshield", *PEERS)]
         times = [" / ".join(_number(s.get(w) and s[w] * 1e3) for s in sides) for w in steady]
-        peaks = " / ".join(_number(side.get("peak") and side["peak"] / 1e6) for side in sides)
+        peaks = " / ".join(_number(side.get("peak")) for side in sides)
         gap = max((side["gap"] for side in sides if "gap" in side), default=None)
         rows.append([name, *times, peaks, "-" if gap is None else f"{gap:.0e}"])
     parts += [
         "Milliseconds a case, as jaxshield / pyAgrum / compiled-knowledge:",
         _table(["Network", *steady, "Peak MB", "Largest difference"], rows),
-        versions(),
     ]
     return "\n\n".join(parts)
-
-
-def versions() -> str:
-    found = [f"Python {platform.python_version()}"]
-    for package in ("jax", "numpy", "pyagrum", "compiled-knowledge"):
-        try:
-            found.append(f"{package} {version(package)}")
-        except PackageNotFoundError:
-            found.append(f"no {package}")
-    return f"{', '.join(found)}; {os.cpu_count()} cores; device: {jax.devices()[0].device_kind}."
 
 
 def chart(results: Results, path: Path) -> None:

@@ -4,32 +4,21 @@ Each finding is printed as a line of JSON at once, and so survives if the proces
 """
 
 import json
-import re
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.measuring import peak_mb, timed
 from benchmarks.workloads.libraries import LIBRARIES, Library, as_cases
 
 CHECKED_ROWS = 2
 
 
 def report(key: str, value: Any) -> None:
-    # On Linux `getrusage` would report the parent's peak, if that is higher.
-    status = Path("/proc/self/status")
-    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    peak = found and int(found[1]) * 1024
-    print(json.dumps({key: value, "peak": peak}), flush=True)
-
-
-def timed(run: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    answer = run()
-    return time.perf_counter() - start, answer
+    print(json.dumps({key: value, "peak": peak_mb()}), flush=True)
 
 
 def steady(make: Callable[[np.ndarray], Callable[[], Any]], codes: np.ndarray, span: float) -> Any:

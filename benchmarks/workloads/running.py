@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import jaxshield as js
-from benchmarks.workloads.inputs import draw_rows
+from benchmarks.inputs import draw_rows
 
 TABLE_SIZES = (1, 100, 10_000, 1_000_000)
 TOLERANCE = 1e-5  # pyAgrum reads tables as float32.

@@ -1,6 +1,7 @@
 """The networks and rows that every library is given."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,31 @@ OBSERVED = 0.2
 TOO_SMALL = {"asia", "cancer", "child"}
 
 
-def find_networks(wanted: list[str]) -> dict[str, js.Network]:
-    """The named networks or files. Without names, the public networks, or generated ones."""
-    data = os.environ.get("JAXSHIELD_DATA")
-    files = Path(data, "networks").glob("*.bif*") if data else []
+def data_folder(name: str) -> Path | None:
+    """A folder of the public data, if JAXSHIELD_DATA says where that is."""
+    return Path(data, name) if (data := os.environ.get("JAXSHIELD_DATA")) else None
+
+
+def find_networks(wanted: Sequence[str]) -> dict[str, js.Network]:
+    """The named networks or files. Without names, the public networks, or generated ones.
+
+    A number in place of a name gives a generated network of so many nodes.
+    """
+    files = folder.glob("*.bif*") if (folder := data_folder("networks")) else []
     known = {path.name.split(".")[0]: path for path in files}
-    if not wanted and not known:
-        return {f"generated{size}": generate(size) for size in (40, 150, 600)}
-    paths = [known.get(name, Path(name)) for name in wanted or sorted(known.keys() - TOO_SMALL)]
-    return {path.name.split(".")[0]: js.load(path) for path in paths}
+    found = {}
+    for name in wanted or sorted(known.keys() - TOO_SMALL) or ["40", "150", "600"]:
+        if name.isdigit():
+            found[f"generated{name}"] = generate(int(name))
+        else:
+            path = known.get(name, Path(name))
+            found[path.name.split(".")[0]] = js.load(path)
+    return found
+
+
+def public_or_generated(*names: str) -> dict[str, js.Network]:
+    """These public networks, or without the public data at most two generated ones."""
+    return find_networks(names if data_folder("networks") else ["40", "150"][: len(names)])
 
 
 def generate(size: int, seed: int = 0) -> js.Network:
@@ -34,6 +51,12 @@ def generate(size: int, seed: int = 0) -> js.Network:
         labels = [f"s{k}" for k in range(states)]
         nodes.append(js.Node(f"N{i}", labels, [f"N{p}" for p in parents], table))
     return js.Network(nodes)
+
+
+def with_blanks(cases: js.Cases, share: float, seed: int = 0) -> js.Cases:
+    """The cases with that share of their cells made blank, at random."""
+    blank = np.random.default_rng(seed).random(cases.codes.shape, np.float32) < share
+    return js.Cases(cases.names, np.where(blank, -1, cases.codes), cases.states)
 
 
 def draw_rows(net: js.Network, rows: int, scattered: bool, seed: int = 0) -> np.ndarray:
