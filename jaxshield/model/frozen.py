@@ -20,7 +20,7 @@ class Frozen:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         # Copying and unpickling make new arrays, which NumPy leaves writable.
-        self.__dict__.update({name: _read_only(value) for name, value in fields.items()})
+        self.__dict__.update({name: read_only(value) for name, value in fields.items()})
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
@@ -37,10 +37,10 @@ class Frozen:
         return made
 
 
-def _read_only(value: Any) -> Any:
+def read_only(value: Any) -> Any:
     """`value`, with a read-only copy of each writable array in it or in its tuples."""
     if type(value) is np.ndarray and value.flags.writeable:
         return _COPIES.fetch(value, lambda: seal(value.copy(order="K")))
     if type(value) is tuple and value and type(value[-1]) not in (str, int, bool):
-        return tuple(map(_read_only, value))
+        return tuple(map(read_only, value))
     return value

@@ -17,7 +17,7 @@ from jaxshield.model.constraints import AnyConstraint, Constraint
 from jaxshield.model.details import Details
 from jaxshield.model.experience import Experience
 from jaxshield.model.formulas import Formula
-from jaxshield.model.frozen import Frozen
+from jaxshield.model.frozen import Frozen, read_only
 from jaxshield.model.gates import KOfN, k_of_n
 from jaxshield.model.labels import AnyOf, Label, check_distinct
 from jaxshield.model.node import Node
@@ -277,12 +277,12 @@ class Network(Structured):
             states = self.variables.states
             tables = tuple(node.checked().bound_table(states) for node in self.nodes)
             rules = tuple(rule.bind(states) for rule in self.constraints)
-            fields = {"structure": self.structure, "constraints": rules, "_checked": True}
+            valid = trusted_copy(self, tables=tables, constraints=rules, checked=True)
             if self.structure.shielded is not None:
                 from jaxshield.model.binding import check_shield
 
-                tables = check_shield(Network._unchecked(tables=tables, **fields))
-            self.__dict__["_checked"] = Network._unchecked(tables=tables, **fields)
+                valid = trusted_copy(valid, tables=check_shield(valid))
+            self.__dict__["_checked"] = valid
         return self.__dict__["_checked"]
 
     def replace(self, **changes: Any) -> "Network":
@@ -466,26 +466,50 @@ def _editing() -> Any:
     return editing
 
 
+def trusted_copy(
+    net: Network,
+    *,
+    structure: Structure | None = None,
+    tables: Iterable[Any] | None = None,
+    constraints: tuple[AnyConstraint, ...] | None = None,
+    checked: bool | None = None,
+) -> Network:
+    """A copy of `net` with some fields replaced, made without the constructor's validation.
+
+    The caller vouches that the fields fit one another. A copy of a network of packed tables (see
+    `Network.of_parts`) is packed too, so its `tables` may be taken from `net.packed_tables`.
+
+    Args:
+        tables: one for each node of the structure. A writable array among them is copied.
+        checked: whether the copy counts as validated, with its shield. If not, its first use
+            validates it. By default it counts as `net` does.
+    """
+    packed = "tables" not in vars(net)
+    tables = net.packed_tables if tables is None else read_only(tuple(tables))
+    return Network._trusted(
+        structure=net.structure if structure is None else structure,
+        constraints=net.constraints if constraints is None else constraints,
+        _checked=net._checked is True if checked is None else checked,
+        **({"packed_tables": tables, "traced": True} if packed else {"tables": tables}),
+    )
+
+
 def with_fitted_zeros(net: Network, masks: Mapping[int, Mask]) -> Network:
     """The network with these as its `Structure.fitted_zeros`."""
-    return _with_structure(net, replace(net.structure, fitted_zeros=tuple(sorted(masks.items()))))
+    zeros = tuple(sorted(masks.items()))
+    return trusted_copy(net, structure=replace(net.structure, fitted_zeros=zeros))
 
 
 def with_experience(net: Network, experience: Mapping[int, np.ndarray]) -> Network:
     """The network with new experience for some nodes: sealed arrays that fit their tables."""
-    known = {**dict(net.structure.experience), **experience}
-    return _with_structure(net, replace(net.structure, experience=tuple(sorted(known.items()))))
+    known = tuple(sorted({**dict(net.structure.experience), **experience}.items()))
+    return trusted_copy(net, structure=replace(net.structure, experience=known))
 
 
 def without_experience(net: Network, nodes: set[int]) -> Network:
     """The network with no experience for some nodes."""
     kept = tuple([pair for pair in net.structure.experience if pair[0] not in nodes])
-    return _with_structure(net, replace(net.structure, experience=kept))
-
-
-def _with_structure(net: Network, structure: Structure) -> Network:
-    fields = {"tables": net.tables, "constraints": net.constraints}
-    return Network._unchecked(structure=structure, _checked=net._checked is True, **fields)
+    return trusted_copy(net, structure=replace(net.structure, experience=kept))
 
 
 def _refuse_either_order(nodes: Sequence[Node], rules: Sequence[AnyConstraint]) -> None:
