@@ -20,21 +20,28 @@ def find_encoding(data: bytes, encoding: str | None = None) -> str | None:
     Args:
         encoding: the user's choice, which is checked and takes the place of detection.
     """
-    if encoding is None:
-        if data.isascii():  # Spares most files the import.
-            return "utf-8"
-        import chardet
+    if (encoding := _detected(data) if encoding is None else _checked(encoding)) is None:
+        return None
+    name = codecs.lookup(encoding).name
+    return "utf-8-sig" if name == "utf-8" else name
 
-        found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
-        if (encoding := found["encoding"]) is None:
-            return None
-        if codecs.lookup(encoding).name == "cp1252":
-            tell("The file is not UTF-8, and is read as Windows-1252. encoding= names another.")
+
+def _detected(data: bytes) -> str | None:
+    if data.isascii():  # Most files are, and loading chardet takes longer than reading them.
+        return "utf-8"
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
+    if found and codecs.lookup(found).name == "cp1252":
+        tell("The file is not UTF-8, and is read as Windows-1252. encoding= names another.")
+    return found
+
+
+def _checked(encoding: str) -> str:
     try:
         "".encode(encoding)
     except (LookupError, TypeError, ValueError):
         raise OptionError(
             f'encoding={encoding!r} is not known. Use a name such as "utf-8" or "cp1250".'
         ) from None
-    name = codecs.lookup(encoding).name
-    return "utf-8-sig" if name == "utf-8" else name
+    return encoding

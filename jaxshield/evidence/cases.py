@@ -101,8 +101,8 @@ class Cases(Frozen):
 
             index = index if isinstance(index, pd.Index) else pd.Index(index)
         if uncertain:
-            own = [Extent("The table of codes", len(codes), index)] if codes.ndim == 2 else []
-            rows = SharedRows(own, uncertain)
+            parts = [Extent("The table of codes", len(codes), index)] if codes.ndim == 2 else []
+            rows = SharedRows(parts, uncertain)
             if codes.ndim == 1 and rows.count is not None:
                 codes = namespace(codes).broadcast_to(codes, (rows.count, len(names)))
             leaves = [_with_all_rows(*item, rows.count) for item in rows.likelihoods.items()]

@@ -63,15 +63,16 @@ def _encode_labels(
 ) -> np.ndarray:
     named = table.blanks.get(name)
     lookup = [_code(value, states, named) for value in column.values]
-    doubts = {
-        place: doubt
+    ambiguities = {
+        place: reason
         for place, code in enumerate(lookup)
-        if code >= BLANK and (doubt := _doubt(column, place, code, name, states, named is None))
-    } | _doubts_of_case(column, lookup, name, states)
-    faults = [*doubts, *(place for place, code in enumerate(lookup) if code == _UNKNOWN)]
+        if code >= BLANK
+        and (reason := _ambiguity(column, place, code, name, states, named is None))
+    } | _case_ambiguities(column, lookup, name, states)
+    faults = [*ambiguities, *(place for place, code in enumerate(lookup) if code == _UNKNOWN)]
     if faults and (rows := np.flatnonzero(np.isin(column.positions, faults))).size:
         where, place = table.describe_row(int(rows[0])), int(column.positions[rows[0]])
-        fault = doubts.get(place) or f"{states.fault(column.values[place], name)} {remedy}"
+        fault = ambiguities.get(place) or f"{states.fault(column.values[place], name)} {remedy}"
         raise EvidenceError(f"In {where}, {column.values[place]!r} {fault}")
     if named is None:
         tell_blanks(name, column, [place for place, code in enumerate(lookup) if code == BLANK])
@@ -94,7 +95,7 @@ def _code(value: Any, states: LabelIndex, named: tuple[Any, ...] | None) -> int:
     return BLANK if is_empty(value) or (named is None and is_blank_word(value)) else _UNKNOWN
 
 
-def _doubt(
+def _ambiguity(
     column: Column, place: int, code: int, name: Any, states: LabelIndex, usual_blanks: bool
 ) -> str | None:
     """Why it would be a guess to take a value for the state `code`, if it would."""
@@ -125,7 +126,7 @@ def _doubt(
     return None
 
 
-def _doubts_of_case(
+def _case_ambiguities(
     column: Column, lookup: list[int], name: Any, states: LabelIndex
 ) -> dict[int, str]:
     """The values whose letter case may carry meaning, as the column has them in several: AA, Aa."""
@@ -137,16 +138,16 @@ def _doubts_of_case(
     loose = {p for group in varied for p in group if group[p] != str(states.labels[lookup[p]])}
     if not loose:
         return {}
-    counts, doubts = column.counts(), {}
+    counts, ambiguities = column.counts(), {}
     for group in varied:
         held = {text for place, text in group.items() if counts[place]}
         if held and not is_one_word(held):
-            doubts |= dict.fromkeys(
+            ambiguities |= dict.fromkeys(
                 loose.intersection(group),
                 f"is not a state of {name!r}, and the column's {listing(sorted(held))} may differ. "
                 "Spell them alike, or give the node a state for each.",
             )
-    return doubts
+    return ambiguities
 
 
 def tell_blanks(name: Any, column: Column, places: list[int]) -> None:

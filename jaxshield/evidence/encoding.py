@@ -10,7 +10,7 @@ from jaxshield.errors import EvidenceError, ModelError, listing, way_to_network
 from jaxshield.evidence.blanks import blanks_by_column
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.columns import code_type, encode_column, own_weights, row_labels
-from jaxshield.evidence.csv_file import read_csv
+from jaxshield.evidence.files.reader import read_file
 from jaxshield.evidence.frames import Table, read_frame
 from jaxshield.evidence.mappings import from_mapping
 from jaxshield.evidence.observations import Observations, bind_likelihoods, by_name, match_columns
@@ -29,7 +29,7 @@ from jaxshield.tracing import is_traced, namespace
 def read_table(data: Any, variables: Variables | None = None, **reading: Unpack[Reading]) -> Table:
     """The columns of a data frame, a list of dictionaries or a file."""
     if isinstance(data, str | PathLike):
-        return read_csv(data, variables, **reading)
+        return read_file(data, variables, **reading)
     check_reading(reading, is_file=False)
     table = data if isinstance(data, Table) else read_frame(data)
     named = blanks_by_column(reading.get("blanks"), [name for name, _ in table.columns])
@@ -152,10 +152,10 @@ def _from_cases(variables: Variables, cases: Cases, ignore: tuple[Any, ...]) -> 
 def _check_coding(variables: Variables, coded: Variables, ignore: tuple[Any, ...]) -> None:
     """Refuse `Cases` whose positions stand for other states than the network's."""
     for position, number in zip(*match_columns(variables, coded.names, ignore), strict=True):
-        theirs, index = coded[coded.names[position]], variables.state_indexes[number]
-        if theirs is not index.labels and list(map(index.find, theirs)) != [*range(len(theirs))]:
+        states, index = coded[coded.names[position]], variables.state_indexes[number]
+        if states is not index.labels and list(map(index.find, states)) != [*range(len(states))]:
             raise EvidenceError(
-                f"These Cases were coded for the states {listing(theirs)} of "
+                f"These Cases were coded for the states {listing(states)} of "
                 f"{variables.names[number]!r}, but the network has {listing(index.labels)}. "
                 "Pass cases.to_frame() instead, which is matched by label, or encode them anew."
             )

@@ -40,7 +40,7 @@ class Column(NamedTuple):
         return Column(texts, self.positions.astype(np.intp) % len(texts))
 
 
-class Cells(NamedTuple):
+class LazyColumn(NamedTuple):
     """A column in memory. Calling it finds its distinct values, which measurements can skip."""
 
     read: Callable[[Any], Column]
@@ -70,12 +70,12 @@ class Table(NamedTuple):
     """Gives `{column: values}` for the columns whose type declares its possible values."""
     decimal: str | None = None
     """The decimal mark of numbers that are written as text, where that is known."""
-    points: bool = False
+    usual_point: bool = False
     """Whether decimal points are usual in such a file, as they are where commas part the cells."""
 
     def column(self, name: Any) -> Column | None:
         """The column of exactly that name, if there is one."""
-        return next((read() for own, read in self.columns if own == name), None)
+        return next((read() for other, read in self.columns if other == name), None)
 
 
 def read_frame(data: Any) -> Table:
@@ -87,7 +87,7 @@ def read_frame(data: Any) -> Table:
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         cells = {name: [row.get(name) for row in data] for name in names}
-        return Table(len(data), [(name, Cells(_from_cells, cells[name])) for name in names])
+        return Table(len(data), [(name, LazyColumn(_from_cells, cells[name])) for name in names])
 
     import narwhals as nw
 
@@ -106,7 +106,7 @@ def read_frame(data: Any) -> Table:
             "Arrow table, a list of dictionaries, the path of a file, or Cases(names, codes)."
             + hint
         )
-    readers = [(series.name, Cells(_from_narwhals, series)) for series in frame.iter_columns()]
+    readers = [(series.name, LazyColumn(_from_narwhals, series)) for series in frame.iter_columns()]
     # Polars shares the categories of its Categorical among columns, so only an Enum declares any.
     enums = {n: list(k.categories) for n, k in frame.schema.items() if isinstance(k, nw.Enum)}
     return Table(len(frame), readers, categories=enums.copy)
@@ -144,7 +144,7 @@ def read_texts(lines: bytes) -> Column:
 
 def typed_numbers(read: Callable[[], Column]) -> np.ndarray | None:
     """A column as an array with NaN for a blank, if its type is that of integers or floats."""
-    if not isinstance(read, Cells):
+    if not isinstance(read, LazyColumn):
         return None
     if isinstance(source := read.source, list):
         numeric = {float, int, np.float64, type(None)}.issuperset(map(type, source))
@@ -181,8 +181,8 @@ def _pandas_columns(frame: Any) -> list[tuple[Any, Callable[[], Column]]]:
     rows, width = frame.shape
     if rows <= _FEW_ROWS < width and _PLAIN_TYPES.issuperset(map(str, set(frame.dtypes))):
         cells = zip(frame.columns, frame.to_numpy(object).T.tolist(), strict=True)
-        return [(name, Cells(_from_cells, column)) for name, column in cells]
-    return [(name, Cells(_from_pandas, series)) for name, series in frame.items()]
+        return [(name, LazyColumn(_from_cells, column)) for name, column in cells]
+    return [(name, LazyColumn(_from_pandas, series)) for name, series in frame.items()]
 
 
 def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
@@ -192,7 +192,7 @@ def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
 
 def _arrow_table(table: Any) -> Table:
     columns = list(zip(table.column_names, table.columns, strict=True))
-    readers = [(name, Cells(_from_arrow, column)) for name, column in columns]
+    readers = [(name, LazyColumn(_from_arrow, column)) for name, column in columns]
     return Table(table.num_rows, readers, categories=partial(_arrow_categories, columns))
 
 
@@ -213,8 +213,8 @@ def _from_arrow(column: Any) -> Column:
         values = [value for chunk in chunks for value in _listed(chunk.dictionary)]
         merged, parts, start = _from_cells(values), [np.empty(0, np.intp)], 0
         for chunk in chunks:
-            own = np.append(merged.positions[start : start + len(chunk.dictionary)], -1)
-            parts.append(own[chunk.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
+            places = np.append(merged.positions[start : start + len(chunk.dictionary)], -1)
+            parts.append(places[chunk.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
             start += len(chunk.dictionary)
         return Column(merged.values, np.concatenate(parts))
     if str(kind) == "string_view":

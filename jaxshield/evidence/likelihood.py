@@ -64,9 +64,7 @@ class Likelihood(Frozen):
     @classmethod
     def of(cls, values: Array, log: bool, states: Labels | None = None) -> "Likelihood":
         """One made from numbers that need no check, and no copy."""
-        made = object.__new__(cls)
-        made.__dict__.update({"log" if log else "weights": values, "states": states})
-        return made
+        return cls._trusted(**{"log" if log else "weights": values}, states=states)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return (self.weights, self.log), (self.states, self.row_index)
@@ -121,10 +119,13 @@ class Likelihood(Frozen):
         what, log = subject(key), self.log is not None
         values = _checked(self.values, log, what)
         if self.states is not None:
-            kinds = {id(variables.state_indexes[node]): variables.names[node] for node in nodes}
+            # Nodes with the same states share a `LabelIndex`, and are matched once.
+            representatives = {
+                id(variables.state_indexes[node]): variables.names[node] for node in nodes
+            }
             orders = {
                 kind: as_evidence(label_order, self.states, name, variables[name], what)
-                for kind, name in kinds.items()
+                for kind, name in representatives.items()
             }
             places = np.array([orders[id(variables.state_indexes[node])] for node in nodes], int)
             if places.shape[-1] == values.shape[-1] and (np.diff(places) != 1).any():

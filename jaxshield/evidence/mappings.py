@@ -11,7 +11,7 @@ from jaxshield.errors import EvidenceError
 from jaxshield.evidence.blanks import is_blank_word, is_empty
 from jaxshield.evidence.cases import BLANK
 from jaxshield.evidence.columns import encode_column, encode_word
-from jaxshield.evidence.frames import Cells, Table, read_column
+from jaxshield.evidence.frames import LazyColumn, Table, read_column
 from jaxshield.evidence.likelihood import Likelihood, OneOf, check_uncertain
 from jaxshield.evidence.observations import Observations, bind_likelihoods, match_columns
 from jaxshield.evidence.shared_rows import Extent, SharedRows
@@ -72,7 +72,7 @@ def _from_any_values(
             continue
         index, name = variables.state_indexes[number], variables.names[number]
         if number in extents:
-            cells = Cells(read_column, value)
+            cells = LazyColumn(read_column, value)
             column = encode_column(Table(len(value), []), name, cells, index, _REMEDY)
             known[number] = column[rows.order(extents[number])]
         elif is_blank_word(value):

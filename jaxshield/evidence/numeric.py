@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxshield.errors import EvidenceError
 from jaxshield.evidence.cases import BLANK
-from jaxshield.evidence.frames import Cells, Column, Table, read_texts, typed_numbers
+from jaxshield.evidence.frames import Column, LazyColumn, Table, read_texts, typed_numbers
 from jaxshield.evidence.texts import Texts, as_lines
 from jaxshield.model.bands import OUTSIDE
 from jaxshield.model.labels import LabelIndex, plain, text_key
@@ -47,23 +47,26 @@ def read_numerals(table: Table, values: Sequence[Any] | bytes) -> Numerals:
     numbers, others = np.fmin(point, comma), np.full(len(point), np.nan)
     if table.decimal is not None:
         return Numerals(point if table.decimal == "." else comma, others, others > 0)
+    # Whether some cell can be read only with a decimal point, and some only with a comma.
     shown = [bool((np.isnan(b) & ~np.isnan(a)).any()) for a, b in [(point, comma), (comma, point)]]
-    twofold = (point != comma) & ~np.isnan(point) & ~np.isnan(comma)
+    ambiguous = (point != comma) & ~np.isnan(point) & ~np.isnan(comma)
     if shown[0] != shown[1]:
-        numbers[twofold] = (point if shown[0] else comma)[twofold]
+        numbers[ambiguous] = (point if shown[0] else comma)[ambiguous]
         return Numerals(numbers, others, others > 0)
     # The smaller reading takes the mark for a decimal one.
     pointed = abs(point) < abs(comma)
-    numbers[twofold] = np.where(pointed, point, comma)[twofold]
+    numbers[ambiguous] = np.where(pointed, point, comma)[ambiguous]
     # Beside whole numbers, as in 950 and 1,234, a mark may well part the thousands.
     mixed = any(shown) or point[point == comma].any()
-    usual_point = pointed & table.points & (not any(shown))
-    open_ = twofold & (mixed | ~usual_point)
-    others[open_] = np.where(pointed, comma, point)[open_]
-    return Numerals(numbers, others, open_ & (mixed | (table.points & ~pointed)) & ~usual_point)
+    likely_decimal = pointed & table.usual_point & (not any(shown))
+    unsettled = ambiguous & (mixed | ~likely_decimal)
+    others[unsettled] = np.where(pointed, comma, point)[unsettled]
+    return Numerals(
+        numbers, others, unsettled & (mixed | (table.usual_point & ~pointed)) & ~likely_decimal
+    )
 
 
-def two_readings(table: Table, row: int, value: Any, number: float, other: float) -> EvidenceError:
+def _two_readings(table: Table, row: int, value: Any, number: float, other: float) -> EvidenceError:
     """The error for a numeral that would have to be guessed at."""
     return EvidenceError(
         f"In {table.describe_row(row)}, {value!r} may be {number:g} or {other:g}. Write numbers "
@@ -80,7 +83,7 @@ def column_numbers(table: Table, read: Callable[[], Column]) -> np.ndarray:
     numbers, others, _ = read_numerals(table, column.values)
     if (row := column.first_row(~np.isnan(others))) is not None:
         place = int(column.positions[row])
-        raise two_readings(table, row, column.values[place], numbers[place], others[place])
+        raise _two_readings(table, row, column.values[place], numbers[place], others[place])
     return np.append(numbers, np.nan)[column.positions]
 
 
@@ -121,42 +124,47 @@ def encode_numerals(
     table: Table, name: Any, read: Callable[[], Column], states: LabelIndex
 ) -> tuple[np.ndarray, Column]:
     """The codes of the rows that hold a number, with -1 in the others, and a column of those."""
-    lines = read.source if isinstance(read, Cells) and isinstance(read.source, bytes) else None
+    lines = read.source if isinstance(read, LazyColumn) and isinstance(read.source, bytes) else None
     # A label or a named blank that looks like a number goes by its text, and not by its size.
     spelled = {x for x in (*states.labels, *table.blanks.get(name, ())) if isinstance(x, str)}
     spelled = {text for text in spelled if not np.isnan(readings(text)).all()}
     if lines is not None and not spelled:
-        # Each row of a file is taken as it stands: finding the distinct ones takes longer.
-        codes, counted = _band(table, name, read_numerals(table, lines), states)
+        # Band every cell of a file, which is faster than finding the distinct ones first.
+        codes, is_number = _numeral_codes(table, name, read_numerals(table, lines), states)
         if (codes > OUTSIDE).all():
-            rest, places = read_texts(Texts.of_lines(lines)[~counted].lines()), -np.ones_like(codes)
-            places[~counted] = rest.positions
+            rest, places = (
+                read_texts(Texts.of_lines(lines)[~is_number].lines()),
+                -np.ones_like(codes),
+            )
+            places[~is_number] = rest.positions
             return codes, Column(rest.values, places)
     column = read()
     numbers, others, _ = numerals = read_numerals(table, column.values)
     if spelled:
         numbers[[isinstance(x, str) and x.strip() in spelled for x in column.values]] = np.nan
-    codes, counted = _band(table, name, numerals, states)
+    codes, is_number = _numeral_codes(table, name, numerals, states)
     if (row := column.first_row(codes <= OUTSIDE)) is not None:
         value = column.values[place := int(column.positions[row])]
         if codes[place] == _UNSURE:
-            raise two_readings(table, row, value, numbers[place], others[place])
+            raise _two_readings(table, row, value, numbers[place], others[place])
         raise _outside(table, row, name, value, states)
-    places = np.append(np.where(counted, -1, np.cumsum(~counted) - 1), -1)
-    rest = Column(list(compress(column.values, (~counted).tolist())), places[column.positions])
+    places = np.append(np.where(is_number, -1, np.cumsum(~is_number) - 1), -1)
+    rest = Column(list(compress(column.values, (~is_number).tolist())), places[column.positions])
     return np.append(codes, BLANK)[column.positions], rest
 
 
-def _band(
+def _numeral_codes(
     table: Table, name: Any, numerals: Numerals, states: LabelIndex
 ) -> tuple[np.ndarray, np.ndarray]:
     """The code of each value, and whether it is a number."""
     numbers, others, doubted = numerals
-    counted, codes = ~np.isnan(numbers), _codes(table, name, numbers, states)
-    open_ = np.flatnonzero(counted & ~np.isnan(others))
-    second = _codes(table, name, others[open_], states)
-    codes[open_[(second != codes[open_]) & (doubted[open_] | (second != OUTSIDE))]] = _UNSURE
-    return codes, counted
+    is_number, codes = ~np.isnan(numbers), _codes(table, name, numbers, states)
+    unsettled = np.flatnonzero(is_number & ~np.isnan(others))
+    second = _codes(table, name, others[unsettled], states)
+    codes[unsettled[(second != codes[unsettled]) & (doubted[unsettled] | (second != OUTSIDE))]] = (
+        _UNSURE
+    )
+    return codes, is_number
 
 
 def _codes(table: Table, name: Any, numbers: np.ndarray, states: LabelIndex) -> np.ndarray:

@@ -5,6 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from jaxshield.segments import ranges
+
 _NEWLINE, _QUOTE, _SPACE, _LAST_SIGN = b'\n" ~'
 
 
@@ -24,9 +26,8 @@ class Texts:
     def lines(self) -> bytes:
         """The texts, each followed by a line feed."""
         sizes = self.stops - self.starts + 1
-        ends = sizes.cumsum()
-        chars = self.chars[(self.stops + 1 - ends).repeat(sizes) + np.arange(sizes.sum())]
-        chars[ends - 1] = _NEWLINE
+        chars = self.chars[ranges(self.starts, sizes)]
+        chars[sizes.cumsum() - 1] = _NEWLINE
         return chars.tobytes()
 
     def __len__(self) -> int:

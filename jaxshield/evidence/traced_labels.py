@@ -22,18 +22,18 @@ def encode_traced(
     NaN is a blank, as it is in a table. Any other value that is no label and in no band gets a code
     out of range, for which the engine gives NaN.
     """
-    alike: dict[tuple[LabelIndex, np.dtype, int], list[int]] = {}
+    groups: dict[tuple[LabelIndex, np.dtype, int], list[int]] = {}
     for number, value in labels.items():
         key = variables.state_indexes[number], value.dtype, value.ndim
-        alike.setdefault(key, []).append(number)
+        groups.setdefault(key, []).append(number)
     blocks = []
-    for (states, _, ndim), numbers in alike.items():
+    for (states, _, ndim), numbers in groups.items():
         arrays = [labels[number] for number in numbers]
         values = jax.lax.concatenate(arrays, 0) if ndim else jnp.stack(arrays)
         values = values.reshape(len(numbers), rows if ndim else 1)
         codes = _encode(values, states, variables.names[numbers[0]])
         blocks.append(jnp.broadcast_to(codes.T, (rows, len(numbers))))
-    return [number for numbers in alike.values() for number in numbers], blocks
+    return [number for numbers in groups.values() for number in numbers], blocks
 
 
 def _encode(values: jax.Array, states: LabelIndex, name: str) -> jax.Array:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.arrays import as_array
-from jaxshield.model.labels import Label, LabelIndex, as_label, value_key
+from jaxshield.model.labels import Label, LabelIndex, as_label, none_moved, value_key
 from jaxshield.tracing import Array, namespace
 
 if TYPE_CHECKING:
@@ -89,9 +89,9 @@ def tabulate(
     and the labels of each axis, for `axis_orders` to use once the right order is known.
     """
     readers = [_Axis(name, labels, what) for name, labels in axes.items()]
-    blocks = list(_blocks(values, readers, what))
+    blocks = list(_entries(values, readers, what))
     if not blocks:
-        blocks = [_Block([np.zeros(0, np.intp)] * len(readers), np.zeros(0))]
+        blocks = [_Entries([np.zeros(0, np.intp)] * len(readers), np.zeros(0))]
     codes = [
         np.concatenate([np.broadcast_to(b.codes[axis], b.values.shape).ravel() for b in blocks])
         for axis in range(len(readers))
@@ -126,7 +126,7 @@ def last_axis_labels(values: Any, name: str, what: str) -> tuple[Array, Labels |
         columns = isinstance(values, Mapping) and any(map(np.ndim, values.values()))
         array, labels = tabulate(values, dict.fromkeys([name, "row"][: 1 + columns]), what)
         return array.T, labels[0]
-    array, indexes = _unpack(values, what)
+    array, indexes = _array_and_indexes(values, what)
     names = [index.name for index in indexes if index is not None]
     if len(names) == 2 and names[0] == name:
         raise ModelError(f"{what} has a row for each {name}. Transpose it.")
@@ -173,7 +173,7 @@ def new_order(old: Sequence[Label], new: Sequence[Label], what: str) -> list[int
     index = LabelIndex(old)
     places = [index.find(label) for label in new]
     found = [place for place in places if place is not None]
-    if all(place in (None, own) for own, place in enumerate(places)):
+    if none_moved(places):
         return None
     if len(set(found)) < len(old):
         raise ModelError(
@@ -197,21 +197,23 @@ def align_rows(values: Any, index: "pd.Index | None", what: str) -> Any:
     """
     if not is_pandas(values):
         return values
-    own = values.index
+    labels = values.index
     if index is None:
-        if own.nlevels == 1 and np.array_equal(own, np.arange(len(own))):
+        if labels.nlevels == 1 and np.array_equal(labels, np.arange(len(labels))):
             return values
         raise ModelError(f"{what} has an index, but the data has none to match. {_BY_POSITION}")
-    if own.nlevels > 1 and own.names != index.names and set(own.names) == set(index.names):
-        own = own.reorder_levels(index.names)
-    if own.equals(index):
+    if labels.nlevels > 1 and labels.names != index.names and set(labels.names) == set(index.names):
+        labels = labels.reorder_levels(index.names)
+    if labels.equals(index):
         return values
-    if not own.is_unique:
+    if not labels.is_unique:
         raise ModelError(
             f"{what} has an index that differs from the data's and repeats labels, so its rows "
             f"cannot be matched. {_BY_POSITION}"
         )
-    places = own.get_indexer(index) if own.nlevels == index.nlevels else np.full(len(index), -1)
+    places = (
+        labels.get_indexer(index) if labels.nlevels == index.nlevels else np.full(len(index), -1)
+    )
     if (places < 0).any():
         raise ModelError(
             f"{what} has nothing for the data's rows {listing(index[places < 0], 5)}. "
@@ -226,18 +228,18 @@ class _Axis:
     def __init__(self, name: str, labels: Sequence[Label] | None, what: str) -> None:
         self.name, self.what = name, what
         self.known = None if labels is None else LabelIndex(labels)
-        self._met: dict[Any, tuple[int, Label]] = {}
+        self._seen: dict[Any, tuple[int, Label]] = {}
         self._length: int | None = None if labels is None else len(labels)
 
     @property
     def size(self) -> int:
-        return len(self._met) if self._length is None else self._length
+        return len(self._seen) if self._length is None else self._length
 
     @property
     def labels(self) -> Labels | None:
         if self.known is not None:
             return tuple(self.known.labels)
-        return tuple(label for _, label in self._met.values()) if self._length is None else None
+        return tuple(label for _, label in self._seen.values()) if self._length is None else None
 
     def codes(self, labels: Sequence[Any]) -> np.ndarray:
         """The position of each label."""
@@ -245,7 +247,7 @@ class _Axis:
 
     def in_order(self, length: int) -> np.ndarray:
         """The positions of a list that has no labels."""
-        if self._met:
+        if self._seen:
             raise self._mixed()
         if self._length not in (None, length):
             raise ModelError(
@@ -259,7 +261,7 @@ class _Axis:
             if self._length is not None:
                 raise self._mixed()
             label = as_label(label)
-            return self._met.setdefault(value_key(label), (len(self._met), label))[0]
+            return self._seen.setdefault(value_key(label), (len(self._seen), label))[0]
         if (code := self.known.find(label)) is None:
             raise ModelError(
                 f"{self.what} has the label {label!r}, which {self.name!r} does not have. "
@@ -274,26 +276,26 @@ class _Axis:
         )
 
 
-class _Block(NamedTuple):
+class _Entries(NamedTuple):
     """Some entries. `codes` has their positions on each axis, and broadcasts against `values`."""
 
     codes: list[np.ndarray]
     values: Array
 
 
-def _blocks(values: Any, axes: list[_Axis], what: str) -> Iterator[_Block]:
+def _entries(values: Any, axes: list[_Axis], what: str) -> Iterator[_Entries]:
     if not is_labelled(values):
         array = as_array(values, what)
         if array.ndim != len(axes):
             raise _wrong_depth(what, axes, array.ndim)
         spans = [axis.in_order(size) for axis, size in zip(axes, array.shape, strict=True)]
-        yield _Block(list(np.ix_(*spans)), array)
+        yield _Entries(list(np.ix_(*spans)), array)
     elif not axes:
         raise ModelError(f"{what} has more levels of labels than it has axes. Remove one.")
     elif isinstance(values, Mapping | list | tuple):
         for codes, inner in _branches(values, axes, what):
-            for block in _blocks(inner, axes[len(codes) :], what):
-                yield _Block([*codes, *block.codes], block.values)
+            for block in _entries(inner, axes[len(codes) :], what):
+                yield _Entries([*codes, *block.codes], block.values)
     else:
         yield _grid(values, axes, what)
 
@@ -313,9 +315,9 @@ def _branches(values: Any, axes: list[_Axis], what: str) -> Iterator[tuple[list[
         yield [axis.codes([label])[0] for axis, label in zip(axes, labels, strict=False)], inner
 
 
-def _grid(values: Any, axes: list[_Axis], what: str) -> _Block:
+def _grid(values: Any, axes: list[_Axis], what: str) -> _Entries:
     """The entries of a Series, a frame or a DataArray."""
-    array, indexes = _unpack(values, what)
+    array, indexes = _array_and_indexes(values, what)
     depths = [1 if index is None else index.nlevels for index in indexes]
     # A frame with one row or one column stands for a Series.
     for side, length in enumerate(array.shape):
@@ -333,10 +335,10 @@ def _grid(values: Any, axes: list[_Axis], what: str) -> _Block:
             positions, labels = index.get_level_values(level).factorize(use_na_sentinel=False)
             codes = axes[number].codes(list(labels))[positions]
         found[number] = codes.reshape([-1 if n == side else 1 for n in range(array.ndim)])
-    return _Block([found[number] for number in range(len(axes))], array)
+    return _Entries([found[number] for number in range(len(axes))], array)
 
 
-def _unpack(values: Any, what: str) -> tuple[Array, list[Any]]:
+def _array_and_indexes(values: Any, what: str) -> tuple[Array, list[Any]]:
     """The numbers, and for each of their dimensions a pandas index or None."""
     import narwhals as nw
     import pandas as pd

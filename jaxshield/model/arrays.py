@@ -8,23 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.errors import ModelError
-from jaxshield.model.sharing import Derived, is_sealed, seal
+from jaxshield.model.sharing import ArrayCache, is_sealed, seal
+from jaxshield.segments import split
 from jaxshield.tracing import Array, is_traced
+
+MOST_ENTRIES = 2**27
+"""The most entries in a table that the library writes out itself: 1 GiB of float64."""
 
 ROUNDING = 0.01
 """The furthest from 1 that the sum of a row may be, however few digits it has."""
 
-_ARITHMETIC = 1e-5
+_FLOAT32_GAP = 1e-5
 """What computing in float32 can leave of a gap between a row's sum and 1."""
 
 _MOST_DIGITS = 9
 
-# A row this close to 1 keeps its bits, so that checking a checked table changes nothing.
 _NORMALISED = 1e-14
 
-_FEW_ENTRIES = 64  # Python checks so many faster than NumPy starts to.
+_FEW_ENTRIES = 64
 
-_CHECKED, _PERMUTED = Derived(), Derived()
+_CHECKED, _PERMUTED = ArrayCache(), ArrayCache()
 
 
 def as_array(values: Any, what: str) -> Array:
@@ -39,7 +42,7 @@ def as_array(values: Any, what: str) -> Array:
         return np.array(values, dtype=np.float64, order="C")
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(values)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ModelError(
             f"{what} is not a rectangular array of real numbers ({error}). "
             "Give nested lists of equal length, or an array."
@@ -99,9 +102,9 @@ def _normalised(array: np.ndarray, precision: float, what: str) -> np.ndarray:
     sums = np.einsum("...k->...", array)
     gaps = abs(sums - 1)
     worst = gaps.max()
-    if not (worst <= _ARITHMETIC and array.min() >= 0):
+    if not (worst <= _FLOAT32_GAP and array.min() >= 0):
         check_weights(array.view(), what)
-    if worst > _ARITHMETIC and (wrong := beyond_rounding(array, precision)).any():
+    if worst > _FLOAT32_GAP and (wrong := beyond_rounding(array, precision)).any():
         where = np.argwhere(wrong)[0].tolist()
         row = f"row {where}" if where else "its row"
         raise ModelError(
@@ -126,7 +129,7 @@ def beyond_rounding(table: np.ndarray, precision: float = 0.0) -> np.ndarray:
     """
     gaps = abs(table.sum(axis=-1) - 1)
     wrong = np.array(gaps > ROUNDING + 1e-12)
-    doubtful = (gaps > _ARITHMETIC + precision) & ~wrong
+    doubtful = (gaps > _FLOAT32_GAP + precision) & ~wrong
     rows = table[doubtful]
     present = rows > 1e-30
     # Each entry is `mantissa * 10 ** exponent`, with a mantissa from 0.1 to 1.
@@ -138,7 +141,7 @@ def beyond_rounding(table: np.ndarray, precision: float = 0.0) -> np.ndarray:
     decimals = (digits - exponents).max(axis=-1, keepdims=True)
     significant = np.maximum(digits.max(axis=-1, keepdims=True), 2)
     units = np.maximum(10**-decimals, present * 10 ** (exponents - significant))
-    wrong[doubtful] = gaps[doubtful] > units.sum(axis=-1) / 2 + _ARITHMETIC
+    wrong[doubtful] = gaps[doubtful] > units.sum(axis=-1) / 2 + _FLOAT32_GAP
     return wrong
 
 
@@ -146,6 +149,23 @@ def _precision(values: Any) -> float:
     dtype = getattr(values, "dtype", None)
     narrow = isinstance(dtype, np.dtype) and dtype.name in ("float16", "bfloat16")
     return float(jnp.finfo(dtype).eps) if narrow else 0.0
+
+
+def table_size(table: Any) -> int:
+    """The number of entries in all arrays of a table of any kind."""
+    return sum(leaf.size for leaf in jax.tree.leaves(table))
+
+
+def table_to_vector(table: Any) -> np.ndarray:
+    """The concrete arrays of a table end to end: for a noisy one its links, then its leak."""
+    return np.concatenate(jax.tree.leaves(table), axis=None)
+
+
+def vector_to_table(vector: np.ndarray, like: Any) -> Any:
+    """The inverse of `table_to_vector`: a table of the kind and shapes of `like`."""
+    leaves, treedef = jax.tree.flatten(like)
+    pairs = zip(split(vector, [leaf.size for leaf in leaves]), leaves, strict=True)
+    return treedef.unflatten([part.reshape(leaf.shape) for part, leaf in pairs])
 
 
 def permute(
@@ -174,5 +194,5 @@ def permute(
 
     if is_traced(array):
         return moved()
-    how = moves, tuple(axes or ())
-    return _PERMUTED.fetch(np.asarray(array), lambda: seal(np.array(moved(), order="C")), how)
+    variant = moves, tuple(axes or ())
+    return _PERMUTED.fetch(np.asarray(array), lambda: seal(np.array(moved(), order="C")), variant)

@@ -12,7 +12,8 @@ from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import align
 from jaxshield.model.arrays import as_array
 from jaxshield.model.frozen import Frozen
-from jaxshield.model.labels import Label, LabelIndex, as_tuple, check_states, text_key
+from jaxshield.model.labels import Label, LabelIndex, as_tuple, check_states, none_moved, text_key
+from jaxshield.model.numerals import as_float
 from jaxshield.tracing import Array, is_traced, namespace
 
 OUTSIDE = -2
@@ -123,12 +124,13 @@ class Bands(Frozen):
 
 def _check_edges(edges: Any, strict: bool) -> tuple[float, ...]:
     what = "The edges of bands"
-    edges = edges if is_traced(edges) else as_tuple(edges, what)
+    if not is_traced(edges):
+        # Through NumPy, the items of a Series or a JAX array keep their precision.
+        edges = as_tuple(np.asarray(edges) if getattr(edges, "ndim", 0) else edges, what)
     array = as_array(edges, what)
     if is_traced(array) or array.ndim != 1 or len(array) < 2:
         raise ModelError(f"{what} must be a list of two or more concrete numbers, not {edges!r}.")
-    # Through text, so that the float32 0.1 is not 0.10000000149.
-    found = tuple([float(str(edge) if isinstance(edge, np.floating) else edge) for edge in edges])
+    found = tuple(map(as_float, array if np.isnan(array).any() else edges))
     rising = found if strict or found[0] <= found[-1] else found[::-1]
     steps = [low < high or (low == high and not strict) for low, high in pairwise(rising)]
     if not all(steps) or any(a == b for a, b in zip(rising, rising[2:], strict=False)):
@@ -213,7 +215,7 @@ def values_of(states: Sequence[Label]) -> tuple[float, ...] | None:
     return None if any(isinstance(key, str) for key in keys) else tuple(map(float, keys))
 
 
-def carried(old: tuple[Label, ...], new: tuple[Label, ...]) -> tuple[Label, ...]:
+def inherit_numbers(old: tuple[Label, ...], new: tuple[Label, ...]) -> tuple[Label, ...]:
     """Plain labels that replace the states `old`, with the bands and values that still hold.
 
     Values follow their labels, or their places if the labels are renamed. Bands hold as long as
@@ -222,7 +224,7 @@ def carried(old: tuple[Label, ...], new: tuple[Label, ...]) -> tuple[Label, ...]
     if type(old) is not NumericStates or type(new) is NumericStates:
         return new
     found = list(map(LabelIndex(old).find, new))
-    if len(new) == len(old) and all(place in (None, own) for own, place in enumerate(found)):
+    if len(new) == len(old) and none_moved(found):
         found = range(len(old))
     places = [place for place in found if place is not None]
     if len(set(places)) < len(new):

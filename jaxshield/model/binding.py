@@ -11,10 +11,11 @@ from jaxshield.model.checksums import checksums, length, unchanged
 from jaxshield.model.expansion import expand_noisy, has_compact
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import Label
+from jaxshield.model.nan_derivative import with_nan_derivative
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.model.poison import with_nan_derivative
 from jaxshield.model.records import Binding, Mask, Obstacle, Seal
+from jaxshield.model.structure import tied
 from jaxshield.model.support import Allowed, allowed_above, satisfiable
 from jaxshield.tracing import Array, concrete, is_traced, namespace
 
@@ -54,7 +55,7 @@ def bind(net: Network, cover: Cover) -> Binding:
             finding = _finding(net, node) if helper else None
             seal = seal._replace(group=groups[node], parents=above, helper=helper, finding=finding)
         seals.append(seal)
-    if found := _Match(net, seals).tables():
+    if found := _SealedNodes(net, seals).tables():
         for number, sums in zip(found, checksums([*map(concrete, found.values())]), strict=True):
             seals[number] = seals[number]._replace(checksums=sums)
     obstacles = [
@@ -70,7 +71,7 @@ def bind(net: Network, cover: Cover) -> Binding:
 def cover_of(net: Network) -> Cover:
     """What the shield of a network covers, if it has one. Its tables are not checked."""
     binding = net.structure.binding
-    return _Match(net, binding.seals).cover(binding.obstacles)
+    return _SealedNodes(net, binding.seals).cover(binding.obstacles)
 
 
 def check_shield(net: Network) -> tuple[Array, ...]:
@@ -82,15 +83,14 @@ def check_shield(net: Network) -> tuple[Array, ...]:
     binding = net.structure.binding
     if binding.fault:
         _refuse(binding.fault)
-    match = _Match(net, binding.seals)
+    match = _SealedNodes(net, binding.seals)
     cover = match.cover(binding.obstacles)
     if not cover.groups:
         return net.tables
     match.check_structure()
     _check_paths(net, cover)
     tables, fresh = list(net.tables), match.check_tables()
-    for group, factors in cover.obstacles:
-        ruled_out = _ruled_out(net, cover, group, factors)
+    for group, ruled_out in _obstacles_ruled_out(net, cover):
         if not is_traced(ruled_out) and not ruled_out:
             _refuse(
                 f"the parents of {_effects(net, cover, group)} can now take a state in which "
@@ -99,15 +99,17 @@ def check_shield(net: Network) -> tuple[Array, ...]:
         fresh = fresh & ruled_out
     if not is_traced(fresh):
         return net.tables
-    spoil = namespace(fresh).where(fresh, 1.0, np.nan)
+    one_or_nan = namespace(fresh).where(fresh, 1.0, np.nan)
     # Concrete tables stay so if they can, as they may hold numbers below the range of the trace.
     traced = [node for node in cover.groups if any(map(is_traced, jax.tree.leaves(tables[node])))]
     for node in traced or [node for node in cover.groups if node not in cover.helpers]:
-        tables[node] = jax.tree.map(lambda array: _held(array) * spoil, tables[node])
+        tables[node] = jax.tree.map(
+            lambda array: _without_derivative(array) * one_or_nan, tables[node]
+        )
     return tuple(tables)
 
 
-def _held(array: Array) -> Array:
+def _without_derivative(array: Array) -> Array:
     return with_nan_derivative(array) if is_traced(array) else array
 
 
@@ -120,7 +122,7 @@ def _refuse(cause: str) -> NoReturn:
     )
 
 
-class _Match:
+class _SealedNodes:
     """The nodes of a network that some seals stand for, through changes of names and of order.
 
     Attributes:
@@ -195,22 +197,25 @@ class _Match:
 
     def _table(self, number: int) -> Array:
         net, seal, node = self.net, self.seals[number], self.nodes[number]
-        table, own = net.tables[node], self.orders[number]
+        table, states = net.tables[node], self.orders[number]
         axes = [net.structure.parents[node].index(self.nodes[p]) for p in seal.parents]
         orders = [self.orders[parent] for parent in seal.parents]
         if isinstance(table, NoisyMax):
-            links = [_take(table.links[a], [o, own]) for a, o in zip(axes, orders, strict=True)]
-            ranks = np.exp(-np.take(table.ranks(net.variables[net.names[node]]), own) / len(own))
-            rows = [*links, _take(table.leak, [own])[None], ranks[None]]
+            links = [_take(table.links[a], [o, states]) for a, o in zip(axes, orders, strict=True)]
+            # The order of the states is checksummed too, as numbers that look like probabilities.
+            ranks = np.exp(
+                -np.take(table.ranks(net.variables[net.names[node]]), states) / len(states)
+            )
+            rows = [*links, _take(table.leak, [states])[None], ranks[None]]
             return namespace(*rows).concatenate(rows)
         if isinstance(table, KOfN):
             masks = table.masks([net.variables[name] for name in net.nodes[node].parents])
             counted = [masks[axis][order] for axis, order in zip(axes, orders, strict=True)]
-            chances = table.chances(np.arange(len(axes) + 1))[:, own]
+            chances = table.chances(np.arange(len(axes) + 1))[:, states]
             return np.concatenate([*counted, chances], axis=None)
         if axes != sorted(axes):
             table = table.transpose(*axes, len(axes))
-        table = _take(table, [*orders, own])
+        table = _take(table, [*orders, states])
         return table if seal.finding is None else table[..., seal.finding]
 
     def _factor(self, scope: Sequence[int], mask: Mask) -> Allowed:
@@ -243,21 +248,17 @@ def _finding(net: Network, node: int) -> int | None:
 
 
 def _effects(net: Network, cover: Cover, group: int) -> str:
-    nodes = [n for n, own in cover.groups.items() if own == group and n not in cover.helpers]
+    nodes = [n for n, other in cover.groups.items() if other == group and n not in cover.helpers]
     return listing([net.names[node] for node in nodes], 6)
 
 
-def _tied(net: Network, cover: Cover, neighbours: Sequence[Sequence[int]]) -> list[list[int]]:
-    """`neighbours` with a hub for each group and constraint, which joins all its nodes."""
-    hubs: dict[int, list[int]] = {}
+def _tied(net: Network, cover: Cover, neighbours: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+    """`neighbours` in which the nodes of each group, and of each constraint, reach one another."""
+    members: dict[int, list[int]] = {}
     for node, group in cover.groups.items():
-        hubs.setdefault(group, []).append(node)
-    joined = list(map(list, neighbours))
-    for nodes in [*hubs.values(), *[net.variables.select(r.nodes) for r in net.constraints]]:
-        for node in nodes:
-            joined[node].append(len(joined))
-        joined.append(list(nodes))
-    return joined
+        members.setdefault(group, []).append(node)
+    constrained = [net.variables.select(rule.nodes) for rule in net.constraints]
+    return tied(neighbours, [*members.values(), *constrained])
 
 
 def _check_paths(net: Network, cover: Cover) -> None:
@@ -276,26 +277,37 @@ def _check_paths(net: Network, cover: Cover) -> None:
             _refuse(f"a new path leads from {_effects(net, cover, group)} back to their parents")
 
 
-def _ruled_out(net: Network, cover: Cover, group: int, obstacle: Sequence[Allowed]) -> Array | bool:
-    """Whether zeros, earlier groups and findings that are not below a group rule out an obstacle.
+def _obstacles_ruled_out(net: Network, cover: Cover) -> Iterator[tuple[int, Array | bool]]:
+    """For each obstacle, its group and whether it still has probability 0.
 
-    The nearest tables mostly settle it, so they are tried first.
+    That can follow from zeros in the tables above the group, those of earlier groups included, and
+    from the findings that are not below it. `shielding.groups.occurrence` asks the engine the same
+    of a network with constraints. A model cannot call the engine, so this works on booleans.
     """
-    own = [node for node, other in cover.groups.items() if other == group]
-    below = reach(own, _tied(net, cover, net.structure.children))
-    found = [node for node in net.variables.select(net.findings) if node not in below]
-    shield = [node for scope, _ in obstacle for node in scope if node >= 0]
-    starts = shield + [node for node in found if node not in cover.helpers]
-    above = reach(starts, _tied(net, cover, net.structure.parents))
-    found = [node for node in found if node in above]
-    factors = list(obstacle)
-    factors += [((n,), np.arange(net.variables.sizes[n]) == _finding(net, n)) for n in found]
+    if not cover.obstacles:
+        return
+    children = _tied(net, cover, net.structure.children)
+    parents = _tied(net, cover, net.structure.parents)
     plain = expand_noisy(net) if has_compact(net) else net
-    tables = allowed_above(plain, shield + found)
-    ruled_out, count = False, _NEAREST
+    for group, obstacle in cover.obstacles:
+        below = reach([node for node, other in cover.groups.items() if other == group], children)
+        found = [node for node in net.variables.select(net.findings) if node not in below]
+        shield = [node for scope, _ in obstacle for node in scope if node >= 0]
+        above = reach(shield + [node for node in found if node not in cover.helpers], parents)
+        found = [node for node in found if node in above]
+        findings = [((n,), np.arange(net.variables.sizes[n]) == _finding(net, n)) for n in found]
+        yield group, _contradicted([*obstacle, *findings], allowed_above(plain, shield + found))
+
+
+def _contradicted(factors: list[Allowed], tables: list[Allowed]) -> Array | bool:
+    """Whether no state satisfies both lists. False also if that is too costly to settle.
+
+    The first few `tables`, which are the nearest, mostly settle it. More are added as needed.
+    """
+    contradicted, count = False, _NEAREST
     while (possible := satisfiable(factors + tables[:count])) is not None:
-        ruled_out = ~possible
-        if count >= len(tables) or (not is_traced(ruled_out) and ruled_out):
+        contradicted = ~possible
+        if count >= len(tables) or (not is_traced(contradicted) and contradicted):
             break
         count *= 4
-    return ruled_out
+    return contradicted

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, namespace
 
 _RUN = 64
@@ -37,7 +38,7 @@ def unchanged(tables: Sequence[Array], recorded: Sequence[tuple[float, ...]]) ->
     """For each table, whether it has its recorded checksums, which must be of its `length`."""
     sums, slack = _sums(tables)
     wrong = ~(abs(sums - np.concatenate(recorded).reshape(-1, 2)).max(axis=1) <= slack)
-    return _add_runs(1 * wrong, np.array([len(own) // 2 for own in recorded])) == 0
+    return _add_runs(1 * wrong, np.array([len(reals) // 2 for reals in recorded])) == 0
 
 
 def _sums(tables: Sequence[Array]) -> tuple[Array, Array]:
@@ -59,6 +60,6 @@ def _logs(table: Array) -> Array:
 
 def _add_runs(values: Array, runs: np.ndarray) -> Array:
     if namespace(values) is np:
-        return np.add.reduceat(values, runs.cumsum() - runs)
+        return np.add.reduceat(values, starts_of(runs))
     owners = jnp.repeat(jnp.arange(len(runs)), runs, total_repeat_length=len(values))
     return jax.ops.segment_sum(values, owners, len(runs), indices_are_sorted=True)

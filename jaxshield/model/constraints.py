@@ -12,7 +12,7 @@ from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import AxisLabels, axis_orders, is_labelled, tabulate
 from jaxshield.model.arrays import check_weights, permute
 from jaxshield.model.frozen import Frozen
-from jaxshield.model.labels import Label, LabelIndex, check_names, one_or_many, value_key
+from jaxshield.model.labels import Label, LabelIndex, check_names, one_or_many, state_mask
 from jaxshield.tracing import Array, is_traced
 
 States = Mapping[str, tuple[Label, ...]]
@@ -89,11 +89,8 @@ class Count:
 
     def masks(self, states: States) -> list[np.ndarray]:
         """For each node, which of its states count as on."""
-        masks = []
-        for name, labels in zip(self.nodes, self.labels, strict=True):
-            on = set(map(value_key, labels))
-            masks.append(np.array([value_key(state) in on for state in states[name]]))
-        return masks
+        pairs = zip(self.nodes, self.labels, strict=True)
+        return [state_mask(states[name], labels) for name, labels in pairs]
 
     def bind(self, states: States) -> "Count":
         """This constraint, with each label as its node spells it."""
@@ -120,12 +117,12 @@ class Comparison:
         known: list[Label] = []
         classes = []
         for name in self.nodes:
-            own, index = LabelIndex(states[name]), LabelIndex(tuple(known))
+            of_node, index = LabelIndex(states[name]), LabelIndex(tuple(known))
             numbers = []
             for position, label in enumerate(states[name]):
                 number = index.find(label)
                 # The match must hold both ways, or "a" and "A" of one node would fall together.
-                if number is None or own.find(known[number]) != position:
+                if number is None or of_node.find(known[number]) != position:
                     number = len(known)
                     known.append(label)
                 numbers.append(number)

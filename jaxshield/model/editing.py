@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import align
-from jaxshield.model.arrays import check_rows
+from jaxshield.model.arrays import check_rows, table_to_vector
 from jaxshield.model.constraints import over
 from jaxshield.model.expansion import COMPACT, full_table, refuse_large
 from jaxshield.model.experience import by_link
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import check_distinct, check_names
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 from jaxshield.model.records import Mask, Seal, ShieldRecord
@@ -24,9 +24,11 @@ from jaxshield.text import tell
 from jaxshield.tracing import Array, is_traced, namespace
 
 
-def edited(net: Network, changed: Sequence[Node], **changes: Any) -> Network:
-    """The network with nodes replaced or added by name. Refused if its shield would be stale."""
-    nodes = {node.name: node for node in (*changes.pop("nodes", net.nodes), *changed)}
+def edited(
+    net: Network, changed: Sequence[Node], removed: str | None = None, **changes: Any
+) -> Network:
+    """x"""
+    nodes = {node.name: node for node in (*net.nodes, *changed) if node.name != removed}
     result = net.replace(nodes=nodes.values(), **changes)
     result.checked()
     return result
@@ -47,8 +49,8 @@ def rebuilt(node: Node, move: Callable[[Any], Any], new_zeros: Any = None, **cha
         moved = node._moved_zeros(move)
         free = False if moved is None else moved.array()
         if new_zeros is not None:
-            free = free | np.concatenate(jax.tree.leaves(new_zeros), axis=None).astype(bool)
-        if np.any(free) and (free := free & (np.concatenate(leaves, axis=None) == 0)).any():
+            free = free | table_to_vector(new_zeros).astype(bool)
+        if np.any(free) and (free := free & (table_to_vector(leaves) == 0)).any():
             new.__dict__["_fitted_zeros"] = Mask.of(free)
     return new
 
@@ -90,7 +92,7 @@ def without_node(net: Network, name: str) -> Network:
     return edited(
         net,
         [_without_parent(net, net[child], name) for child in net.children(name)],
-        nodes=[node for node in net.nodes if node.name != name],
+        removed=name,
         findings={other: label for other, label in net.findings.items() if other != name},
         helpers=net.helpers - {name},
     )
@@ -105,21 +107,21 @@ def rename(net: Network, names: Mapping[str, str]) -> Network:
     if clash := [name for name in new.values() if not name or (name in net and name not in new)]:
         raise ModelError(f"The name {clash[0]!r} is empty or taken. Choose another.")
 
-    def each(names: Collection[str]) -> tuple[str, ...]:
+    def renamed(names: Collection[str]) -> tuple[str, ...]:
         return tuple([new.get(name, name) for name in names])
 
-    def node(old: Node) -> Node:
-        fields = {"name": new.get(old.name, old.name), "parents": each(old.parents)}
+    def renamed_node(old: Node) -> Node:
+        fields = {"name": new.get(old.name, old.name), "parents": renamed(old.parents)}
         return Node._trusted(**vars(old) | fields)
 
     return Network(
-        map(node, net.nodes),
-        [over(rule, each(rule.nodes)) for rule in net.constraints],
-        dict(zip(each(net.findings), net.findings.values(), strict=True)),
+        map(renamed_node, net.nodes),
+        [over(rule, renamed(rule.nodes)) for rule in net.constraints],
+        dict(zip(renamed(net.findings), net.findings.values(), strict=True)),
         net.unsatisfiable,
-        helpers=each(net.helpers),
+        helpers=renamed(net.helpers),
         shielded=with_seals(net, lambda seal: seal._replace(name=new.get(seal.name, seal.name))),
-        unconfirmed=each(net.unconfirmed),
+        unconfirmed=renamed(net.unconfirmed),
         details=net.details,
     )
 
@@ -128,7 +130,7 @@ def with_arc(net: Network, parent: str, child: str) -> Network:
     node, parent, numbers = net[child], net[parent].name, net.variables.numbers
     if parent in node.parents:
         raise ModelError(f"{parent!r} is a parent of {node.name!r} already.")
-    if numbers[node.name] in reach([numbers[parent]], net.structure.parents):
+    if numbers[node.name] in rrenamed([numbers[parent]], net.structure.parents):
         raise ModelError(
             f"An arc from {parent!r} to {node.name!r} would close a cycle. Remove an arc on the "
             "path that leads back first."
@@ -153,10 +155,10 @@ def with_arc(net: Network, parent: str, child: str) -> Network:
     elif experience is not None and experience.ndim:
         experience = experience[..., None].repeat(size, axis=-1) / size
     new = rebuilt(node, move, parents=(*node.parents, parent), experience=experience)
-    return edited(net, [_noting_votes(new)])
+    return edited(net, [_with_gate_notice(new)])
 
 
-def _noting_votes(new: Node) -> Node:
+def _with_gate_notice(new: Node) -> Node:
     """The node after an edit to its arcs, with a notice if a gate might be thought to differ."""
     if isinstance(new.table, KOfN):
         tell(
@@ -181,31 +183,31 @@ def without_arc(net: Network, parent: str, child: str) -> Network:
 def _without_parent(net: Network, node: Node, parent: str) -> Node:
     """The node with its table averaged over one parent, given the others."""
     axis, experience = node.parents.index(parent), node.experience
-    others = _less(node.parents, axis)
+    others = _without(node.parents, axis)
     if parts := by_link(experience, node.table):
-        experience = np.hstack(_less(parts, axis))
+        experience = np.hstack(_without(parts, axis))
     elif experience is not None and experience.ndim:
         experience = experience.sum(axis=axis)
     if isinstance(node.table, COMPACT):
-        if (move := _folding(net, node, axis)) is not None:
-            return _noting_votes(rebuilt(node, move, parents=others, experience=experience))
+        if (move := _absorbing_parent(net, node, axis)) is not None:
+            return _with_gate_notice(rebuilt(node, move, parents=others, experience=experience))
         remedy = (
             f"It is needed to keep P({node.name} given its other parents), as those depend on "
             f"{parent!r}. To drop that parent's part instead, use with_node with "
             "node.replace(parents=...), or with a new table."
         )
         return _without_parent(net, _written_out(net, node, remedy), parent)
-    if node.table is None or _ignores(node.table, axis):
+    if node.table is None or _is_constant_along(node.table, axis):
         return rebuilt(node, lambda t: t.take(0, axis=axis), parents=others, experience=experience)
     joint = prior(net, node.parents)
     # Where the other parents' states cannot occur, the parent's own distribution stands in.
-    alone = joint.sum(axis=_less(range(joint.ndim), axis), keepdims=True)
-    weights = np.where(joint.sum(axis=axis, keepdims=True) > 0, joint, alone)
+    marginal = joint.sum(axis=_without(range(joint.ndim), axis), keepdims=True)
+    weights = np.where(joint.sum(axis=axis, keepdims=True) > 0, joint, marginal)
     weights = (weights / weights.sum(axis=axis, keepdims=True))[..., None]
     return rebuilt(node, lambda t: (t * weights).sum(axis), parents=others, experience=experience)
 
 
-def _folding(net: Network, node: Node, axis: int) -> Callable[[Any], Any] | None:
+def _absorbing_parent(net: Network, node: Node, axis: int) -> Callable[[Any], Any] | None:
     """What takes a parent into a noisy table's leak or a gate's `others`, if that is exact."""
     from jaxshield.inference.priors import is_apart
 
@@ -215,9 +217,9 @@ def _folding(net: Network, node: Node, axis: int) -> Callable[[Any], Any] | None
         link = np.stack([~on, on], axis=1) * 1.0
     else:
         link = table.links[axis]
-    if _ignores(link, 0):
+    if _is_constant_along(link, 0):
         chances = np.eye(len(link))[0]
-    elif is_apart(net, parent, _less(node.parents, axis)):
+    elif is_apart(net, parent, _without(node.parents, axis)):
         chances = prior(net, [parent])
     else:
         return None
@@ -226,10 +228,12 @@ def _folding(net: Network, node: Node, axis: int) -> Callable[[Any], Any] | None
         if gate:
             others = np.convolve(table.others, chances @ link)
             others = others if table.labels[axis] else others[:-1]
-            return replace(table, labels=_less(table.labels, axis), others=tuple(others.tolist()))
+            return replace(
+                table, labels=_without(table.labels, axis), others=tuple(others.tolist())
+            )
         both = noisy_max([(chances @ table.links[axis])[None]], table.leak, order=table.order)
         leak = both.in_full(node.states)[0]
-        return noisy_max(_less(table.links, axis), leak, order=table.order)
+        return noisy_max(_without(table.links, axis), leak, order=table.order)
 
     return move
 
@@ -243,11 +247,11 @@ def _written_out(net: Network, node: Node, remedy: str) -> Node:
     return node.replace(table=table, experience=experience)
 
 
-def _ignores(table: Array, axis: int) -> bool:
+def _is_constant_along(table: Array, axis: int) -> bool:
     return not is_traced(table) and bool((table == table.take([0], axis=axis)).all())
 
 
-def _less(items: Sequence[Any], place: int) -> tuple[Any, ...]:
+def _without(items: Sequence[Any], place: int) -> tuple[Any, ...]:
     return (*items[:place], *items[place + 1 :])
 
 
@@ -282,12 +286,9 @@ def _chosen_states(net: Network, node: Node, given: Any) -> list[list[int]]:
         pairs = [(variables.number(name), label) for name, label in given.items()]
     else:
         labels = given if isinstance(given, list | tuple) else [given] * (given is not None)
-        pairs = (
-            list(zip(parents, labels, strict=True))
-            if len(labels) == len(parents)
-            else [(-1, given)]
-        )
-    if sorted(number for number, _ in pairs) != sorted(parents):
+        fits = len(labels) == len(parents)
+        pairs = list(zip(parents, labels, strict=True)) if fits else None
+    if pairs is None or sorted(number for number, _ in pairs) != sorted(parents):
         raise ModelError(
             f"A row of {node.name!r} is chosen by a state of each of its parents "
             f"({listing(node.parents) or 'it has none'}), not by {given!r}. For several states "

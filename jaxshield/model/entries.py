@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxshield.model.network import Network
 from jaxshield.packing import join
+from jaxshield.segments import starts_of
 from jaxshield.tracing import (
     Array,
     Packed,
@@ -21,6 +22,7 @@ from jaxshield.tracing import (
     constant,
     is_subnormal,
     is_traced,
+    namespace,
 )
 
 
@@ -28,7 +30,7 @@ class Distributions:
     """A vector that is cut into runs of the given lengths, each a row of some table."""
 
     def __init__(self, lengths: np.ndarray) -> None:
-        self.lengths, self.starts = lengths, lengths.cumsum() - lengths
+        self.lengths, self.starts = lengths, starts_of(lengths)
 
     @staticmethod
     def of(shapes: Sequence[tuple[int, ...]]) -> "Distributions":
@@ -46,7 +48,7 @@ class Distributions:
 
     def log_softmax(self, logits: Array) -> Array:
         shifted = logits - self._spread(np.maximum, jax.ops.segment_max, constant(logits))
-        xp = jnp if is_traced(logits) else np
+        xp = namespace(logits)
         return shifted - xp.log(self.sums(xp.exp(shifted)))
 
     def _spread(self, ufunc: np.ufunc, segmented: Any, values: Array) -> Array:
@@ -85,18 +87,19 @@ def entries_of(net: Network) -> Array:
 def with_parts(net: Network) -> Network:
     """A network for lowering, whose traced tables are normalised parts of packed vectors."""
     leaves, treedef = jax.tree.flatten(net.packed_tables)
-    loose = {id(x): x for x in leaves if is_traced(x) and not isinstance(x, Part)}
-    if loose:
-        vector = join(list(loose.values()))
-        sums = Distributions.of([table.shape for table in loose.values()]).sums(vector)
+    unpacked = {id(x): x for x in leaves if is_traced(x) and not isinstance(x, Part)}
+    if unpacked:
+        vector = join(list(unpacked.values()))
+        sums = Distributions.of([table.shape for table in unpacked.values()]).sums(vector)
         scaled = vector / sums * jnp.where(vector < 0, np.nan, 1)
         # Dividing would turn a subnormal entry into 0. In a row that sums to 1 it needs none.
         packed = Packed(jnp.where(is_subnormal(vector) & (abs(sums - 1) < 1e-3), vector, scaled))
-        starts = accumulate([table.size for table in loose.values()], initial=0)
+        starts = accumulate([table.size for table in unpacked.values()], initial=0)
         parts: dict[int, Table] = {
             key: Part(packed, start, table.shape)
-            for (key, table), start in zip(loose.items(), starts, strict=False)
+            for (key, table), start in zip(unpacked.items(), starts, strict=False)
         }
         leaves = [parts.get(id(leaf), leaf) for leaf in leaves]
+    # Unlike a network `of_parts`, this one shows its `Part`s in `tables`.
     fields = {"structure": net.structure, "constraints": net.constraints, "_checked": True}
     return Network._unchecked(tables=treedef.unflatten(leaves), **fields)

@@ -26,8 +26,8 @@ def entry_name(net: Network, node: int, row: int, state: int) -> str:
     else:
         places = np.unravel_index(row, list(map(len, axes)))
         given = ", ".join(axis[place] for axis, place in zip(axes, places, strict=True))
-    own = f"{clip(name)}={clip(net.variables[name][state], 20)}"
-    return f"P({own}{' | ' * bool(given)}{clip(given, 70)})"
+    outcome = f"{clip(name)}={clip(net.variables[name][state], 20)}"
+    return f"P({outcome}{' | ' * bool(given)}{clip(given, 70)})"
 
 
 def largest_by_row(sizes: Mapping[int, np.ndarray], top: int) -> list[tuple[int, int, int]]:
@@ -37,11 +37,11 @@ def largest_by_row(sizes: Mapping[int, np.ndarray], top: int) -> list[tuple[int,
         sizes: for some nodes, a number of either sign for each entry of `table_rows`.
     """
     found = []
-    for node, own in sizes.items():
-        # The last bits must not choose between two states of a row, or between like rows.
-        mantissas, exponents = np.frexp(abs(own))
-        own = np.ldexp(mantissas.round(9), exponents)
-        largest, states = own.max(axis=1), own.argmax(axis=1)
+    for node, numbers in sizes.items():
+        # The last bits must not choose between two states of a row, or between equal rows.
+        mantissas, exponents = np.frexp(abs(numbers))
+        rounded = np.ldexp(mantissas.round(9), exponents)
+        largest, states = rounded.max(axis=1), rounded.argmax(axis=1)
         rows = np.argsort(-largest, kind="stable")[:top].tolist()
         found += [(-largest[row], node, row, int(states[row])) for row in rows if largest[row]]
     return [entry[1:] for entry in sorted(found)[:top]]

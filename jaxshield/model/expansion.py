@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from jaxshield.errors import TooLarge
+from jaxshield.model.arrays import MOST_ENTRIES
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
@@ -18,7 +19,6 @@ from jaxshield.tracing import Array
 COMPACT = NoisyMax, KOfN
 """The kinds of table that have no axis for each parent, and are expanded into helpers."""
 
-_MOST_ENTRIES = 2**27
 _MOST_IN_FULL = 2**22
 _MOST_WHOLE_STATES = 100
 """With more, the higher of two states is found digit by digit: its table would have the cube."""
@@ -56,7 +56,7 @@ def _certain(outcomes: np.ndarray, states: int) -> np.ndarray:
     return table
 
 
-class _Chain:
+class _Helpers:
     """The helpers of one noisy node or gate, in the order in which they are added."""
 
     def __init__(self, node: Node, taken: set[str]) -> None:
@@ -75,7 +75,7 @@ class _Chain:
         self.helpers.append(Node(name, states or self.node.states, parents, table))
         return name
 
-    def whole(self) -> Node:
+    def by_pairs(self) -> Node:
         """The node below helpers that each take the higher of two states."""
         node, ranks = self.node, self.ranks
         higher = _certain(ranks.argsort()[np.maximum.outer(ranks, ranks)], len(ranks))
@@ -117,12 +117,12 @@ class _Chain:
         node, gate = self.node, self.node.table
         masks = zip(node.parents, gate.masks([states[p] for p in node.parents]), strict=True)
         counted = {parent: mask for parent, mask in masks if mask.any()}
-        # An AND gate need only count its parents that do not count, and those up to 1.
+        # Count the parents that are off instead, where fewer of those settle the outcome.
         spare = len(counted) - gate.k + len(gate.others)
         downwards, size = spare < gate.k, min(spare, gate.k, len(counted)) + 1
-        if size**2 * max(map(len, counted.values()), default=0) > _MOST_ENTRIES:
+        if size**2 * max(map(len, counted.values()), default=0) > MOST_ENTRIES:
             raise TooLarge(
-                f"k_of_n of {node.name!r} needs more than {_MOST_ENTRIES:.1e} entries to count up "
+                f"k_of_n of {node.name!r} needs more than {MOST_ENTRIES:.1e} entries to count up "
                 f"to {size - 1:,}. Choose a k nearer to 1 or to the number of parents."
             )
         so_far, levels = [], np.arange(size)
@@ -143,19 +143,19 @@ def noisy_nodes(node: Node, taken: set[str]) -> list[Node]:
     """
     if not node.parents:
         return [node.replace(table=node.table.leak)]
-    if combining_entries(len(node.states)) > _MOST_ENTRIES:
+    if combining_entries(len(node.states)) > MOST_ENTRIES:
         raise TooLarge(
-            f"The noisy table of {node.name!r} needs more than {_MOST_ENTRIES:.1e} entries to "
+            f"The noisy table of {node.name!r} needs more than {MOST_ENTRIES:.1e} entries to "
             "combine its causes. Give the node fewer states."
         )
-    chain = _Chain(node, taken)
-    last = chain.whole() if len(node.states) <= _MOST_WHOLE_STATES else chain.by_digits()
+    chain = _Helpers(node, taken)
+    last = chain.by_pairs() if len(node.states) <= _MOST_WHOLE_STATES else chain.by_digits()
     return [*chain.helpers, last]
 
 
 def gate_nodes(node: Node, taken: set[str], states: Mapping[str, tuple[Label, ...]]) -> list[Node]:
     """As `noisy_nodes`, for a gate in a network with these `states`."""
-    chain = _Chain(node, taken)
+    chain = _Helpers(node, taken)
     last = chain.counting(states)
     return [*chain.helpers, last]
 
@@ -171,7 +171,7 @@ def full_table(node: Node, states: Mapping[str, tuple[Label, ...]], remedy: str)
     return node.table.in_full(node.states)
 
 
-def refuse_large(name: str, entries: int, remedy: str, most: int = _MOST_ENTRIES) -> None:
+def refuse_large(name: str, entries: int, remedy: str, most: int = MOST_ENTRIES) -> None:
     """Refuse to make a table of so many entries for a node."""
     if entries > most:
         raise TooLarge(

@@ -11,6 +11,7 @@ from jaxshield.model.arrays import check_weights, permute
 from jaxshield.model.formulas import Formula
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.segments import split
 from jaxshield.tracing import is_traced
 
 
@@ -18,8 +19,8 @@ def by_link(counts: np.ndarray | None, table: Any) -> list[np.ndarray]:
     """The counts of each link's rows and then the leak's, if a noisy table has them so, or []."""
     if counts is None or not isinstance(table, NoisyMax):
         return []
-    stops = np.cumsum([len(link) for link in table.links], dtype=int)
-    return np.split(counts, stops) if counts.shape == (stops.max(initial=0) + 1,) else []
+    lengths = [*map(len, table.links), 1]
+    return split(counts, lengths) if counts.shape == (sum(lengths),) else []
 
 
 class Experience(Frozen):
@@ -46,7 +47,7 @@ class Experience(Frozen):
         if self.states is not None:
             orders = axis_orders(self.states, parents, what, renaming=not self.labelled)
         if parts := by_link(counts, table):
-            return np.hstack([permute(own, {0: orders.get(n)}) for n, own in enumerate(parts)])
+            return np.hstack([permute(part, {0: orders.get(n)}) for n, part in enumerate(parts)])
         counts = np.asarray(permute(counts, orders))
         if counts.shape != shape:
             raise ModelError(
@@ -55,7 +56,7 @@ class Experience(Frozen):
             )
         return counts
 
-    def following(self, old: Sequence[str], new: Sequence[str], table: Any) -> "Experience":
+    def reordered(self, old: Sequence[str], new: Sequence[str], table: Any) -> "Experience":
         """The same counts for a node whose parents go from the order `old` to `new`."""
         if not self.counts.ndim or old == new:
             return self

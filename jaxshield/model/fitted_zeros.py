@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from jaxshield.model.arrays import table_size, table_to_vector, vector_to_table
 from jaxshield.model.network import Network, with_fitted_zeros
 from jaxshield.model.records import Mask
 from jaxshield.tracing import namespace
@@ -15,13 +16,13 @@ def fitted_zeros(net: Network) -> dict[int, np.ndarray]:
     return {
         node: mask.array()
         for node, mask in net.structure.fitted_zeros
-        if mask.shape == (sum(leaf.size for leaf in jax.tree.leaves(net.tables[node])),)
+        if mask.shape == (table_size(net.tables[node]),)
     }
 
 
 def marked(net: Network, zeros: Mapping[int, np.ndarray]) -> Network:
     """The network with these as its fitted zeros."""
-    masks = {node: Mask.of(own) for node, own in zeros.items() if own.any()}
+    masks = {node: Mask.of(marks) for node, marks in zeros.items() if marks.any()}
     return with_fitted_zeros(net, masks) if masks or net.structure.fitted_zeros else net
 
 
@@ -29,21 +30,19 @@ def lifted(net: Network, value: float) -> Network:
     """The network with a small `value` in place of its fitted zeros. Rows are not normalised."""
     tables = list(net.tables)
     for node, zeros in fitted_zeros(net).items():
-        leaves, treedef = jax.tree.flatten(tables[node])
-        parts = np.split(zeros, np.cumsum([leaf.size for leaf in leaves])[:-1])
-        raised = [
-            namespace(leaf).where(part.reshape(leaf.shape) & (leaf == 0), value, leaf)
-            for leaf, part in zip(leaves, parts, strict=True)
-        ]
-        tables[node] = jax.tree.unflatten(treedef, raised)
+        tables[node] = jax.tree.map(
+            lambda leaf, marks: namespace(leaf).where(marks & (leaf == 0), value, leaf),
+            tables[node],
+            vector_to_table(zeros, tables[node]),
+        )
     return Network.tree_unflatten(net.structure, (tuple(tables), net.constraints))
 
 
 def marked_by(net: Network, raised: Network) -> Network:
     """The network, whose fitted zeros are those that are above 0 in one of the same shapes."""
     zeros = {
-        node: np.concatenate([((a == 0) & (b > 0)).ravel() for a, b in zip(*pair, strict=True)])
-        for node, tables in enumerate(zip(net.tables, raised.tables, strict=True))
-        if (pair := list(map(jax.tree.leaves, tables)))[0]
+        node: (table_to_vector(table) == 0) & (table_to_vector(other) > 0)
+        for node, (table, other) in enumerate(zip(net.tables, raised.tables, strict=True))
+        if table_size(table)
     }
     return marked(net, zeros)

@@ -10,13 +10,12 @@ import numpy as np
 
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.model.alignment import Labels
-from jaxshield.model.arrays import check_rows
+from jaxshield.model.arrays import MOST_ENTRIES, check_rows
 from jaxshield.model.bands import values_of
 from jaxshield.model.labels import LabelIndex, plain, value_key
 from jaxshield.tracing import Array, is_traced, namespace
 
-MOST_ROWS = 2**22
-_MOST_ENTRIES = 2**27
+_MOST_ROWS = 2**22
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,10 +48,10 @@ class Formula:
         """The table, (parents' states..., states)."""
         shape, index = [len(states[parent]) for parent in parents], LabelIndex(states[name])
         rows, size = math.prod(shape), len(states[name])
-        if rows > MOST_ROWS or rows * size > _MOST_ENTRIES:
+        if rows > _MOST_ROWS or rows * size > MOST_ENTRIES:
             raise TooLarge(
                 f"The formula of {name!r} would fill {rows:,} rows of {size:,} entries, and the "
-                f"limits are {MOST_ROWS:,} rows and {_MOST_ENTRIES:,} entries. Use k_of_n or "
+                f"limits are {_MOST_ROWS:,} rows and {MOST_ENTRIES:,} entries. Use k_of_n or "
                 "noisy_or, or combine a few parents at a time in nodes of their own."
             )
         table, traced, codes = np.zeros((rows, size)), [], {}

@@ -4,9 +4,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from jaxshield.model.sharing import Derived, seal
+from jaxshield.model.sharing import ArrayCache, seal
 
-_COPIES = Derived(copies=True)
+_COPIES = ArrayCache(copies=True)
 
 
 class Frozen:

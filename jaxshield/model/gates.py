@@ -12,7 +12,7 @@ import numpy as np
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import AxisLabels, Labels, label_order, new_order
 from jaxshield.model.arrays import check_rows
-from jaxshield.model.labels import LabelIndex, one_or_many, value_key
+from jaxshield.model.labels import LabelIndex, one_or_many, state_mask
 from jaxshield.tracing import is_traced
 
 
@@ -84,24 +84,22 @@ class KOfN:
         """This gate with each label as its parent spells it, or has renamed it from `former`."""
         spelled = []
         for place, (parent, labels) in enumerate(zip(parents, self.labels, strict=True)):
-            own, old = states[parent], former[place] if former else None
+            new, old = states[parent], former[place] if former else None
             what = f"k_of_n of {name!r} was made when the states of {parent!r}"
-            in_place = old and len(old) == len(own) and new_order(old, own, what) is None
-            index = LabelIndex(old if old and in_place else own)
+            in_place = old and len(old) == len(new) and new_order(old, new, what) is None
+            index = LabelIndex(old if old and in_place else new)
             complaint = f"k_of_n of {name!r} counts"
-            spelled.append(tuple([own[n] for n in index.positions(labels, parent, complaint)]))
+            spelled.append(tuple([new[n] for n in index.positions(labels, parent, complaint)]))
         return replace(self, labels=tuple(spelled))
 
     def masks(self, states: Sequence[Labels]) -> list[np.ndarray]:
         """For each parent, given its states, which of them count."""
-        counted = [set(map(value_key, labels)) for labels in self.labels]
-        pairs = zip(states, counted, strict=True)
-        return [np.array([value_key(state) in on for state in own]) for own, on in pairs]
+        return [state_mask(*pair) for pair in zip(states, self.labels, strict=True)]
 
     def chances(self, counts: np.ndarray) -> np.ndarray:
         """The node's distribution, along a new last axis, where so many of its parents count."""
         others = np.array(self.others)
-        # Each side is a sum of its own, as 1 - p would lose a small one.
+        # Both tails are summed, as taking one from 1 would lose a small probability.
         reached = np.append(others[::-1].cumsum()[::-1], 0)
         missed = np.append(0, others.cumsum())
         lacking = np.clip(self.k - counts, 0, len(others))

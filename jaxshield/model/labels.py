@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 
 from jaxshield.errors import ModelError, listing
-from jaxshield.model.numerals import readings
+from jaxshield.model.numerals import as_float, readings
 
 Label = str | int | bool
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?")
 _SPACE = re.compile(r"(?<!\d)\s+|\s+(?!\d)")
 _INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
-_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(z|[+-][\d:]{2,5})?")
-_NO_TIME = re.compile(r"(?<=days) \+?00:00:00$|(?<=:\d\d:\d\d)\.0+$")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(z|[+-][\d:]{2,5})?")
+_ZERO_TIME = re.compile(r"(?<=days) \+?00:00:00$|(?<=:\d\d:\d\d)\.0+$")
 _FRACTION = re.compile(r"[+-]?\d*\.\d*[1-9]0*")
 _FLOAT32_DIGITS = 9
-_USUAL = frozenset([str, int, bool])
+_LABEL_TYPES = frozenset([str, int, bool])
 TRUTH_VALUES = frozenset(["yes", "no", "true", "false", "on", "off", "ok"])
 
 
@@ -34,9 +34,8 @@ def plain(value: Any) -> Any:
     """The Python value of a NumPy scalar, where there is one that means the same."""
     if not isinstance(value, np.generic) or isinstance(value, np.datetime64 | np.timedelta64):
         return value
-    # Through its text, so that the float32 0.1 is not 0.10000000149.
-    narrow = isinstance(value, np.floating) and value.itemsize < 8 and not float(value).is_integer()
-    return float(str(value)) if narrow else value.item()
+    fraction = isinstance(value, np.floating) and not float(value).is_integer()
+    return as_float(value) if fraction else value.item()
 
 
 def is_missing(value: Any) -> bool:
@@ -53,7 +52,7 @@ def as_label(value: Any) -> Label:
     column of integers into floats. Anything else is its text, as pandas writes it to a CSV file.
     A missing value is the empty text.
     """
-    if type(value) in (str, int, bool):
+    if type(value) in _LABEL_TYPES:
         return value
     if is_missing(value):
         return ""
@@ -79,6 +78,17 @@ def value_key(label: Any) -> Any:
     return (label,) if isinstance(label, bool) else label
 
 
+def state_mask(states: Sequence[Label], chosen: Iterable[Label]) -> np.ndarray:
+    """(states,): which states are among the `chosen` ones, which are spelled exactly alike."""
+    keys = set(map(value_key, chosen))
+    return np.array([value_key(state) in keys for state in states])
+
+
+def none_moved(places: Sequence[int | None]) -> bool:
+    """Whether no label has changed its place, given where each stood before, or None if nowhere."""
+    return all(before in (None, now) for now, before in enumerate(places))
+
+
 def text_key(label: Any) -> str | Decimal:
     """A label with its spaces, letter case and spelling of numbers, times and bands set aside."""
     text = unicodedata.normalize("NFC", str(label)).strip().casefold()
@@ -89,7 +99,7 @@ def text_key(label: Any) -> str | Decimal:
             edges = [text_key(edge) for edge in band.group(2, 3)]
             low, high = (e.normalize() + 0 if isinstance(e, Decimal) else e for e in edges)
             return f"{band[1]}{low},{high}{band[4]}"
-        text = _moment(text) if _MOMENT.fullmatch(text) else _NO_TIME.sub("", text)
+        text = _timestamp(text) if _TIMESTAMP.fullmatch(text) else _ZERO_TIME.sub("", text)
     return _SPACE.sub("", text)
 
 
@@ -103,7 +113,7 @@ def _number(text: str) -> Decimal:
     return number
 
 
-def _moment(text: str) -> str:
+def _timestamp(text: str) -> str:
     """One spelling for a date and time in ISO 8601. A bare date stands for its midnight."""
     try:
         moment = datetime.fromisoformat(text.upper())
@@ -182,7 +192,7 @@ class LabelIndex:
         if self.bands is None:
             return None
         code, other = self.bands.codes([point, comma]).tolist()
-        # 1.234 is as it stands unless 1234 has another band. 1,234 is open either way.
+        # 1.234 is a decimal unless 1234 lies in another band. 1,234 needs both readings in one.
         sure = code == other or (other < 0 and not abs(comma) < abs(point))
         return code if sure and code >= 0 else None
 
@@ -201,9 +211,8 @@ class LabelIndex:
         if self.bands is None:
             return f"is not a state of {name!r}. {self.advice(value)}"
         if math.isnan(point) and math.isnan(comma):
-            return f"is neither a state of {name!r} nor a number {self.bands.span}. " + self.advice(
-                value
-            )
+            span = self.bands.span
+            return f"is neither a state of {name!r} nor a number {span}. {self.advice(value)}"
         if abs(point - comma) > 0 and max(self.bands.codes([point, comma])) >= 0:
             return (
                 f"may be {point:g} or {comma:g} for {name!r}, whose bands run {self.bands.span}. "
@@ -250,7 +259,7 @@ def check_states(states: Any, name: str) -> tuple[Label, ...]:
     """The distinct labels of a node, as a tuple."""
     what = f"The states of {name!r}"
     states = as_tuple(states, what)
-    if states and _USUAL.issuperset(map(type, states)) and len(set(states)) == len(states):
+    if states and _LABEL_TYPES.issuperset(map(type, states)) and len(set(states)) == len(states):
         return states
     states = tuple(map(plain, states))
     if not states:

@@ -42,7 +42,7 @@ class MarkovNetwork(Frozen):
         names = check_names(variables, "The variables")
         known = Variables({name: numeric_states(variables[name], name) for name in names})
         checked = tuple(_check_factor(known, factor) for factor in factors)
-        self.__dict__.update(variables=known, factors=checked, _twin=None)
+        self.__dict__.update(variables=known, factors=checked, _validated=None)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         scopes = tuple(names for names, _ in self.factors)
@@ -57,12 +57,12 @@ class MarkovNetwork(Frozen):
         return MarkovNetwork.tree_unflatten, self.tree_flatten()[::-1]
 
     @cached_property
-    def _twin(self) -> "MarkovNetwork | None":
+    def _validated(self) -> "MarkovNetwork | None":
         return MarkovNetwork(self.variables.states, self.factors)
 
     def checked(self) -> "MarkovNetwork":
         """This network with its concrete tables validated, as a `tree_map` may have spoilt them."""
-        return self._twin or self
+        return self._validated or self
 
     @cached_property
     def memo(self) -> dict[Any, Any]:

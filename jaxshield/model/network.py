@@ -1,10 +1,9 @@
 """A Bayesian network: nodes, constraints and findings."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
-from types import MappingProxyType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,83 +11,30 @@ import numpy as np
 
 from jaxshield.collector import collector_paused
 from jaxshield.display import MOST_ITEMS, MOST_ROWS, Sheet, clip, more, some
-from jaxshield.errors import ModelError, check_choice, listing
-from jaxshield.model.constraints import AnyConstraint, Constraint
+from jaxshield.errors import check_choice
+from jaxshield.model.arguments import (
+    check_findings,
+    check_items,
+    expand_one_of,
+    node_numbers,
+    refuse_ambiguous_order,
+)
+from jaxshield.model.constraints import AnyConstraint
 from jaxshield.model.details import Details
 from jaxshield.model.experience import Experience
-from jaxshield.model.formulas import Formula
-from jaxshield.model.frozen import Frozen, read_only
-from jaxshield.model.gates import KOfN, k_of_n
+from jaxshield.model.frozen import read_only
+from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import AnyOf, Label, check_distinct
 from jaxshield.model.node import Node
-from jaxshield.model.noisy import NoisyMax, NoisyOr
-from jaxshield.model.records import Binding, Mask, ShieldRecord
+from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.records import Mask, ShieldRecord
+from jaxshield.model.structure import Structure, Structured, parents_first
 from jaxshield.model.variables import Variables
 from jaxshield.packing import unpack
 from jaxshield.tracing import is_traced
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-@dataclass(frozen=True, eq=False)
-class Structure:
-    """All of a network but its arrays: the static part of the pytree."""
-
-    variables: Variables
-    parents: tuple[tuple[int, ...], ...]
-    order: tuple[int, ...]
-    """The nodes' numbers, parents before children."""
-    looks: tuple[tuple[str | None, tuple[float, float] | None], ...]
-    findings: dict[str, Label]
-    unsatisfiable: str
-    helpers: frozenset[str]
-    shielded: ShieldRecord | None
-    fitted_zeros: tuple[tuple[int, Mask], ...] = ()
-    """For some nodes, the entries that a fit left at 0, with the table's arrays laid end to end."""
-    unconfirmed: frozenset[str] = frozenset()
-    experience: tuple[tuple[int, np.ndarray], ...] = ()
-    """That of each node which has any."""
-    node_details: tuple[tuple[int, Details], ...] = ()
-    details: Details | None = None
-
-    @cached_property
-    def unfitted(self) -> "Structure":
-        """This without experience and fitted zeros, which is how a trace sees it.
-
-        Each fit changes those, so equality leaves them out: fitted networks can be stacked, and
-        share compiled code. That code keeps the structure that it was traced with, and would hand
-        one network's to the next.
-        """
-        return replace(self, fitted_zeros=(), experience=())
-
-    @property
-    def binding(self) -> Binding:
-        return Binding() if self.shielded is None else self.shielded.binding
-
-    @cached_property
-    def _key(self) -> tuple[Any, ...]:
-        rest = self.looks, self.unsatisfiable, self.helpers, self.shielded, self.binding
-        texts = self.node_details, self.details
-        return self.variables, self.parents, repr(self.findings), self.unconfirmed, rest, texts
-
-    def __hash__(self) -> int:
-        return hash(self._key[0])
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Structure) and self._key == other._key)
-
-    @cached_property
-    def children(self) -> list[list[int]]:
-        return _children(self.parents)
-
-
-def _children(parents: Sequence[Sequence[int]]) -> list[list[int]]:
-    children: list[list[int]] = [[] for _ in parents]
-    for child, above in enumerate(parents):
-        for parent in above:
-            children[parent].append(child)
-    return children
 
 
 def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
@@ -111,42 +57,6 @@ class _Unpacked:
 
     def __get__(self, net: "Network", _: type | None = None) -> tuple[Any, ...]:
         return self if net is None else jax.tree.map(unpack, net.packed_tables)
-
-
-class Structured(Frozen):
-    """What networks and influence diagrams both read from their structure."""
-
-    structure: Structure
-
-    @cached_property
-    def memo(self) -> dict[Any, Any]:
-        """Room for what is derived from this model's values, and lives as long as it does."""
-        return {}
-
-    @property
-    def variables(self) -> Variables:
-        return self.structure.variables
-
-    @property
-    def findings(self) -> Mapping[str, Label]:
-        return MappingProxyType(self.structure.findings)
-
-    @property
-    def unconfirmed(self) -> frozenset[str]:
-        """The nodes whose findings came from a file and have been neither kept nor dropped."""
-        return self.structure.unconfirmed
-
-    @property
-    def details(self) -> Details | None:
-        return self.structure.details
-
-    @property
-    def unsatisfiable(self) -> str:
-        return self.structure.unsatisfiable
-
-    @property
-    def helpers(self) -> frozenset[str]:
-        return self.structure.helpers
 
 
 @jax.tree_util.register_pytree_node_class
@@ -187,42 +97,44 @@ class Network(Structured):
         details: Details | None = None,
     ) -> None:
         check_choice("unsatisfiable", unsatisfiable, ("error", "exclude"))
-        nodes = [node.checked() for node in _all_of(nodes, Node, "nodes")]
+        nodes = [node.checked() for node in check_items(nodes, Node, "nodes")]
         if isinstance(findings, Mapping) and any(isinstance(x, AnyOf) for x in findings.values()):
-            nodes, findings = _with_choices(nodes, findings)
+            nodes, findings = expand_one_of(nodes, findings)
         check_distinct([node.name for node in nodes], "The names of the nodes")
         variables = Variables({node.name: node.states for node in nodes})
         parents = tuple(
-            _numbers(variables, node.parents, f"Node {node.name!r} has an unknown parent")
+            node_numbers(variables, node.parents, f"Node {node.name!r} has an unknown parent")
             for node in nodes
         )
         tables = tuple([node.bound_table(variables.states) for node in nodes])
         zeros = [node.bound_zeros(variables.states) for node in nodes]
-        findings = _check_findings(variables, findings or {})
+        findings = check_findings(variables, findings or {})
         helpers = frozenset(variables.names[number] for number in variables.select(helpers))
         structure = Structure(
-            variables,
-            parents,
-            _parents_first(variables.names, parents),
-            tuple((node.title, node.position) for node in nodes),
-            findings,
-            unsatisfiable,
-            helpers,
-            shielded,
-            tuple([(number, mask) for number, mask in enumerate(zeros) if mask]),
-            frozenset(unconfirmed).intersection(findings) - helpers,
-            tuple(
+            variables=variables,
+            parents=parents,
+            order=parents_first(variables.names, parents),
+            looks=tuple((node.title, node.position) for node in nodes),
+            findings=findings,
+            unsatisfiable=unsatisfiable,
+            helpers=helpers,
+            shielded=shielded,
+            fitted_zeros=tuple([(number, mask) for number, mask in enumerate(zeros) if mask]),
+            unconfirmed=frozenset(unconfirmed).intersection(findings) - helpers,
+            experience=tuple(
                 (number, counts)
                 for number, node in enumerate(nodes)
                 if node._experience and (counts := node.bound_experience(variables)) is not None
             ),
-            tuple([(n, node.details) for n, node in enumerate(nodes) if node.details is not None]),
-            details,
+            node_details=tuple(
+                [(n, node.details) for n, node in enumerate(nodes) if node.details is not None]
+            ),
+            details=details,
         )
-        rules = _all_of(constraints, AnyConstraint, "constraints")
+        rules = check_items(constraints, AnyConstraint, "constraints")
         for rule in rules:
-            _numbers(variables, rule.nodes, "A constraint names an unknown node")
-        _refuse_either_order(nodes, rules)
+            node_numbers(variables, rule.nodes, "A constraint names an unknown node")
+        refuse_ambiguous_order(nodes, rules)
         self.__dict__.update(
             structure=structure,
             tables=tables,
@@ -237,9 +149,8 @@ class Network(Structured):
     def tree_unflatten(cls, structure: Structure, leaves: Any) -> "Network":
         if structure.experience or structure.fitted_zeros:
             arrays = jax.tree.leaves(leaves)
-            structure = (
-                structure.unfitted if not arrays or any(map(is_traced, arrays)) else structure
-            )
+            if not arrays or any(map(is_traced, arrays)):
+                structure = structure.unfitted
         return cls._restored(structure, *leaves)
 
     @classmethod
@@ -254,12 +165,13 @@ class Network(Structured):
 
         Queries take the packed vectors whole, and so need no traced operation for each table.
         """
-        fields = {
-            "constraints": jax.tree.map(unpack, constraints),
-            "traced": True,
-            "_checked": True,
-        }
-        return cls._unchecked(structure=structure, packed_tables=tables, **fields)
+        return cls._unchecked(
+            structure=structure,
+            packed_tables=tables,
+            constraints=jax.tree.map(unpack, constraints),
+            traced=True,
+            _checked=True,
+        )
 
     @cached_property
     def packed_tables(self) -> tuple[Any, ...]:
@@ -291,7 +203,7 @@ class Network(Structured):
         kept: dict[str, Any] = {name: getattr(self, name) for name in arguments}
         kept |= {"shielded": self.structure.shielded, "unconfirmed": self.unconfirmed}
         net = Network(**kept | changes)
-        # A node that was built anew around the same table keeps its marks too.
+        # A node that was built anew around the same table keeps its fitted zeros too.
         same = {
             number: mask
             for node, mask in self.structure.fitted_zeros
@@ -459,7 +371,7 @@ class Network(Structured):
         return self._sheet().html()
 
 
-def _editing() -> Any:
+def _editing() -> ModuleType:
     """That module builds on this one."""
     from jaxshield.model import editing
 
@@ -512,106 +424,9 @@ def without_experience(net: Network, nodes: set[int]) -> Network:
     return trusted_copy(net, structure=replace(net.structure, experience=kept))
 
 
-def _refuse_either_order(nodes: Sequence[Node], rules: Sequence[AnyConstraint]) -> None:
-    """Refuse a table that goes by position over states which `Node.replace` has moved."""
-    if not (moved := {node.name: node for node in nodes if node._former_states}):
-        return
-    tables = [
-        (f"The table of {node.name!r}", node.parents, node._parent_states)
-        for node in nodes
-        if not isinstance(node.table, NoisyOr | KOfN | Formula | None)
-    ]
-    tables += [(repr(r), r.nodes, r._states) for r in rules if isinstance(r, Constraint)]
-    for what, names, labels in tables:
-        for axis, name in enumerate(names):
-            if name in moved and (labels is None or labels[axis] is None):
-                raise ModelError(
-                    f"{what} has no labels for {name!r}, whose states were reordered from "
-                    f"{listing(moved[name]._former_states or ())}, and may be meant for either "
-                    "order. For the former, build the network first and reorder the node in it. "
-                    "For the new one, give the table by labels, or build the reordered node anew: "
-                    "Node(n.name, n.states, n.parents, n.table)."
-                )
-
-
 def _same_table(first: Any, second: Any) -> bool:
     if first is second:
         return True
-    ours, theirs = jax.tree.leaves(first), jax.tree.leaves(second)
-    concrete = len(ours) == len(theirs) and not any(map(is_traced, ours + theirs))
-    return concrete and all(map(np.array_equal, ours, theirs))
-
-
-def _all_of(items: Any, kind: Any, what: str) -> tuple[Any, ...]:
-    if items is None:
-        return ()
-    if not isinstance(items, Iterable):
-        raise ModelError(f"A network takes a list of {what}. Put {items!r} in one.")
-    if hasattr(items, "nodes") and kind is Node:
-        raise ModelError(f"A network takes a list of {what}, not a network. Pass its .nodes.")
-    items = tuple(items)
-    for item in items:
-        if not isinstance(item, kind):
-            decides = kind is Node and type(item).__name__ in ("Decision", "Utility")
-            remedy = "Build an InfluenceDiagram of them." if decides else "Remove it."
-            raise ModelError(f"A network's {what} hold {item!r}, which is not one. {remedy}")
-    return items
-
-
-def _numbers(variables: Variables, names: Sequence[str], complaint: str) -> tuple[int, ...]:
-    try:
-        return tuple([variables.numbers[name] for name in names])
-    except KeyError as error:
-        name = error.args[0]
-        raise ModelError(f"{complaint}, {name!r}. {variables.name_index.advice(name)}") from None
-
-
-def _parents_first(names: Sequence[str], parents: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    if all(parent < child for child, above in enumerate(parents) for parent in above):
-        return tuple(range(len(names)))
-    children, waiting = _children(parents), list(map(len, parents))
-    named = dict.fromkeys([n for child, above in enumerate(parents) for n in (child, *above)])
-    order = [node for node in named if not waiting[node]]
-    for node in order:
-        for child in children[node]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                order.append(child)
-    if len(order) < len(names):
-        try:
-            TopologicalSorter(dict(enumerate(parents))).prepare()
-        except CycleError as error:
-            cycle = listing(names[number] for number in error.args[1])
-            raise ModelError(
-                f"The arcs form a cycle through {cycle}. Remove one of them."
-            ) from None
-    return tuple(order)
-
-
-def _with_choices(
-    nodes: list[Node], findings: Mapping[str, Any]
-) -> tuple[list[Node], dict[str, Any]]:
-    """Each finding of several states as one on a new child, which is "yes" in just those."""
-    variables, plain = Variables({node.name: node.states for node in nodes}), {}
-    for name, label in findings.items():
-        number = variables.number(name)
-        codes, parent = variables.codes(number, label, ModelError), variables.names[number]
-        if len(codes) > 1:
-            labels = [variables[parent][code] for code in codes]
-            name, label = f"{parent} is {' or '.join(map(str, labels))}", "yes"
-            if name not in variables:
-                nodes = [*nodes, Node(name, ["yes", "no"], [parent], k_of_n(1, labels))]
-        plain[name] = label
-    return nodes, plain
-
-
-def _check_findings(variables: Variables, findings: Mapping[str, Label]) -> dict[str, Label]:
-    if not isinstance(findings, Mapping):
-        raise ModelError(f"Findings must be {{name: label}}, not {findings!r}.")
-    numbers = variables.select(findings)
-    names = [variables.names[number] for number in numbers]
-    check_distinct(names, "The findings")
-    return {
-        name: variables.states[name][variables.code(number, label, ModelError)]
-        for name, number, label in zip(names, numbers, findings.values(), strict=True)
-    }
+    left, right = jax.tree.leaves(first), jax.tree.leaves(second)
+    concrete = len(left) == len(right) and not any(map(is_traced, left + right))
+    return concrete and all(map(np.array_equal, left, right))

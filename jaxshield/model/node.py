@@ -3,19 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import AxisLabels, axis_orders, is_labelled, new_order, tabulate
-from jaxshield.model.arrays import check_rows, permute
-from jaxshield.model.bands import Bands, bands_of, carried, numeric_states, values_of
+from jaxshield.model.arrays import check_rows, permute, table_size, table_to_vector, vector_to_table
+from jaxshield.model.bands import Bands, bands_of, inherit_numbers, numeric_states, values_of
 from jaxshield.model.details import Details
 from jaxshield.model.experience import Experience, by_link, check_experience
 from jaxshield.model.formulas import Formula
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.gates import KOfN
-from jaxshield.model.labels import Label, check_names
+from jaxshield.model.labels import Label, as_tuple, check_names
 from jaxshield.model.noisy import NoisyMax, NoisyOr
 from jaxshield.model.records import Mask
 
@@ -92,13 +91,15 @@ class Node(Frozen):
                     f"{what} has shape {table.shape}. It needs an axis for each of "
                     f"its {len(parents)} parents, and then one for its {len(states)} states."
                 )
+        if position is not None:
+            position = as_tuple(position, f"The position of {name!r}")
         self.__dict__.update(
             name=name,
             states=states,
             parents=parents,
             table=table,
             title=title,
-            position=None if position is None else tuple(position),
+            position=position,
             _checked=True,
             _parent_states=parent_states,
             _labelled=parent_states is not None,
@@ -133,13 +134,14 @@ class Node(Frozen):
         """
         if "states" in changes or "values" in changes:
             states = numeric_states(changes.get("states", self.states), self.name)
-            states = carried(self.states, states)
+            states = inherit_numbers(self.states, states)
             if "values" in changes:
                 states = bands_of(states) or tuple(states)
             changes["states"] = states
         node, former = self._replaced(changes), self._former_states or self.states
         if self._experience is not None and "experience" not in changes:
             node.__dict__.update(_experience=self._experience_for(node, "table" in changes))
+        # Remember the first order of the states, in their present labels, if it differs.
         if set(node.states) != set(self.states):
             if len(node.states) != len(self.states):
                 return node
@@ -154,7 +156,7 @@ class Node(Frozen):
         if (known := self._experience) is None or len(node.parents) != len(self.parents):
             return None
         if set(node.parents) == set(self.parents):
-            known = known.following(self.parents, node.parents, self.table)
+            known = known.reordered(self.parents, node.parents, self.table)
         elif new_table:
             return None
         if hasattr(node.table, "shape") and known.counts.ndim:
@@ -248,15 +250,10 @@ class Node(Frozen):
 
     def _moved_zeros(self, move: Callable[[Any], Any]) -> Mask | None:
         """The fitted zeros of `move(self.table)`, for a function that only rearranges entries."""
-        if self._fitted_zeros is None:
+        zeros = self._fitted_zeros
+        if zeros is None or zeros.shape != (table_size(self.table),):
             return None
-        leaves, treedef = jax.tree.flatten(self.table)
-        stops = np.cumsum([leaf.size for leaf in leaves])
-        if self._fitted_zeros.shape != (stops[-1],):
-            return None
-        parts = zip(np.split(self._fitted_zeros.array(), stops[:-1]), leaves, strict=True)
-        marks = jax.tree.unflatten(treedef, [part.reshape(leaf.shape) for part, leaf in parts])
-        return Mask.of(np.concatenate(jax.tree.leaves(move(marks)), axis=None) > 0)
+        return Mask.of(table_to_vector(move(vector_to_table(zeros.array(), self.table))) > 0)
 
     def __repr__(self) -> str:
         parents = f", parents={list(self.parents)}" if self.parents else ""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from jaxshield.model.arrays import as_array, check_rows, check_weights, permute
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, LabelIndex, as_tuple, one_or_many, text_key
 from jaxshield.model.sharing import is_sealed, seal
+from jaxshield.segments import split
 from jaxshield.tracing import Array, is_traced, namespace
 
 _ON_WORDS = frozenset(map(text_key, ["yes", "y", "true", "t", "on", "present", "positive", 1]))
@@ -119,22 +119,22 @@ class NoisyMax(Frozen):
 
     def bind(self, name: str, states: Mapping[str, tuple], parents: Sequence[str]) -> "NoisyMax":
         """This table, checked against its node and that node's parents."""
-        own, what = states[name], f"The noisy table of {name!r}"
-        order = own if self.order is None else self.order
-        positions = [p for p in map(LabelIndex(own).find, order) if p is not None]
-        if len(order) != len(own) or len(set(positions)) != len(own):
-            raise ModelError(f"{what} must order each of the states {listing(own)} once.")
-        links = _checked_links(self.links, len(own), what)
-        lowest = np.arange(len(own)) == positions[0]
+        labels, what = states[name], f"The noisy table of {name!r}"
+        order = labels if self.order is None else self.order
+        positions = [p for p in map(LabelIndex(labels).find, order) if p is not None]
+        if len(order) != len(labels) or len(set(positions)) != len(labels):
+            raise ModelError(f"{what} must order each of the states {listing(labels)} once.")
+        links = _checked_links(self.links, len(labels), what)
+        lowest = np.arange(len(labels)) == positions[0]
         leak = check_rows(lowest if self.leak is None else self.leak, f"The leak of {name!r}")
         shapes = [link.shape for link in (*links, leak)]
-        wanted = [(len(states[parent]), len(own)) for parent in parents] + [(len(own),)]
+        wanted = [(len(states[parent]), len(labels)) for parent in parents] + [(len(labels),)]
         if shapes != wanted:
             raise ModelError(
                 f"{what} has arrays of shapes {listing(shapes)}. It needs one link for each "
                 f"parent and then the leak: {listing(wanted)}."
             )
-        return NoisyMax._trusted(links=links, leak=leak, order=tuple(own[p] for p in positions))
+        return NoisyMax._trusted(links=links, leak=leak, order=tuple(labels[p] for p in positions))
 
 
 class NoisyOr(Frozen):
@@ -183,10 +183,8 @@ class NoisyOr(Frozen):
         masks = self._masks(parents, states)
         if xp is np and masks:
             sizes = list(map(len, masks))
-            stacked = seal(
-                np.asarray(rows(np.repeat(self.strengths, sizes) * np.concatenate(masks)))
-            )
-            links = [stacked[a:b] for a, b in pairwise(accumulate(sizes, initial=0))]
+            strengths = np.repeat(self.strengths, sizes) * np.concatenate(masks)
+            links = split(seal(np.asarray(rows(strengths))), sizes)
         else:
             links = [rows(self.strengths[i] * mask) for i, mask in enumerate(masks)]
         order = states[name][::-1] if on[0] else states[name]
@@ -278,10 +276,6 @@ def noisy_max(links: Any, leak: Any = None, *, order: Sequence[Label] | None = N
         order: the node's states from lowest to highest. By default their declared order.
     """
     links = links.to_dict() if is_pandas(links) else links
-    return NoisyMax._unchecked(
-        links=dict(links)
-        if isinstance(links, Mapping)
-        else as_tuple(links, "The links of noisy_max"),
-        leak=leak,
-        order=None if order is None else as_tuple(order, "The order of noisy_max"),
-    )
+    links = dict(links) if isinstance(links, Mapping) else as_tuple(links, "The links of noisy_max")
+    order = None if order is None else as_tuple(order, "The order of noisy_max")
+    return NoisyMax._unchecked(links=links, leak=leak, order=order)

@@ -15,10 +15,20 @@ _PLAIN = re.compile(r"[+-]?(\d+|\d*\.\d+|\d+\.)(e[+-]?\d+)?|[+-]?inf(inity)?", r
 _GROUPED = re.compile(rf"[+-]?[1-9]\d{{0,2}}([,{_GROUPING}])\d{{3}}(?:\1\d{{3}})*(\.\d*)?")
 _SWAP = str.maketrans(",.", ".,")
 
-# A text's characters add up to 0 if all are digits, and to a mark's weight if just one is not.
+# A weight for each byte. The weights of a text add up to 0 if it is all digits, to _POINT or _COMMA
+# if it has one such mark among its digits, and otherwise to more.
 _POINT, _COMMA = 2, 3
 _WEIGHTS = np.full(256, _COMMA + 1, np.uint8)
 _WEIGHTS[list(b"0123456789.,")] = [0] * 10 + [_POINT, _COMMA]
+
+
+def as_float(number: Any) -> float:
+    """A number as a Python float. A narrower one goes by its shortest decimal digits.
+
+    So the float32 0.1 gives 0.1, and not 0.10000000149.
+    """
+    narrow = isinstance(number, np.floating) and number.itemsize < 8
+    return float(str(number) if narrow else number)
 
 
 def read_number(text: str, decimal: str) -> float:
@@ -59,14 +69,14 @@ def all_readings(lines: bytes) -> tuple[np.ndarray, np.ndarray]:
     weights[stops] = weights[starts[signed]] = 0
     marks = np.add.reduceat(weights, starts, dtype=np.intp)
     usual = (marks <= _COMMA) & ends_in_digit
-    # Such as 1,234: one to three digits, a mark, and three more.
+    # Two readings, as of 1,234: one to three digits, a mark, and three more.
     length = lengths - signed
-    twofold = usual & (length >= 5) & (length <= 7) & (chars[starts + signed] != ord("0"))
-    twofold[twofold] = weights[stops[twofold] - 4] > 0
+    ambiguous = usual & (length >= 5) & (length <= 7) & (chars[starts + signed] != ord("0"))
+    ambiguous[ambiguous] = weights[stops[ambiguous] - 4] > 0
     digits = lines if usual.all() else chars[usual.repeat(lengths + 1)].tobytes()
     numbers = np.full(len(stops), np.nan)
     numbers[usual] = np.fromstring(digits.replace(b",", b"."), sep=" ")
-    grouped = np.where(twofold, np.round(1000 * np.where(twofold, numbers, 0)), np.nan)
+    grouped = np.where(ambiguous, np.round(1000 * np.where(ambiguous, numbers, 0)), np.nan)
     point, comma = (np.where(marks == other, grouped, numbers) for other in (_COMMA, _POINT))
     if (unusual := ~usual & (lengths > 0)).any():
         texts = chars[unusual.repeat(lengths + 1)].tobytes().decode().split("\n")[:-1]

@@ -14,8 +14,8 @@ from jaxshield.model.bands import (
     Bands,
     NumericStates,
     bands_of,
-    carried,
     given_values,
+    inherit_numbers,
     numeric_states,
 )
 from jaxshield.model.constraints import AnyConstraint, Comparison, Constraint
@@ -23,7 +23,7 @@ from jaxshield.model.details import Details
 from jaxshield.model.editing import edited, prior, rebuilt, with_seals
 from jaxshield.model.experience import by_link
 from jaxshield.model.gates import KOfN
-from jaxshield.model.labels import LabelIndex, plain, value_key
+from jaxshield.model.labels import LabelIndex, none_moved, plain, value_key
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
@@ -34,7 +34,7 @@ from jaxshield.tracing import Array, is_traced, namespace
 
 def with_states(net: Network, name: str, states: Any) -> Network:
     """`Network.with_states`."""
-    change = _Change(net, net[name], states)
+    change = _StateChange(net, net[name], states)
     name, findings = change.name, dict(net.findings)
     if name in findings:
         what = f"The finding {name}={findings[name]!r}"
@@ -44,10 +44,12 @@ def with_states(net: Network, name: str, states: Any) -> Network:
     children = [net[child] for child in net.children(name)]
     result = edited(
         net,
-        [change.own(), *map(change.child, children)],
-        constraints=[change.rule(rule) if name in rule.nodes else rule for rule in net.constraints],
+        [change.changed_node(), *map(change.changed_child, children)],
+        constraints=[
+            change.changed_rule(rule) if name in rule.nodes else rule for rule in net.constraints
+        ],
         findings=findings,
-        shielded=with_seals(net, change.seal),
+        shielded=with_seals(net, change.changed_seal),
     )
     if change.added.any() and net[name].table is not None:
         uniform = [child.name for child in children if hasattr(child.table, "shape")]
@@ -60,7 +62,7 @@ def with_states(net: Network, name: str, states: Any) -> Network:
     return result
 
 
-class _Change:
+class _StateChange:
     """From the states `old` of one node to the states `new`.
 
     Attributes:
@@ -75,7 +77,7 @@ class _Change:
         else:
             new = numeric_states(states, node.name)
             self.shares = _by_overlap(self.name, self.old, new)
-            self.new = self._with_values(carried(self.old, new))
+            self.new = self._with_values(inherit_numbers(self.old, new))
         self.added = ~self.shares.any(axis=0)
 
     def _renamed(self, names: Any) -> tuple[Labels, np.ndarray]:
@@ -110,7 +112,7 @@ class _Change:
             "remove it first."
         )
 
-    def own(self) -> Node:
+    def changed_node(self) -> Node:
         """The node, with the probability of states that are gone spread over the others."""
         node, table = self.node, self.node.table
         what = f"The table of {self.name!r}"
@@ -182,7 +184,7 @@ class _Change:
                 weights = np.where(likely.any(axis=-2, keepdims=True), likely, weights)
         return weights / np.where(self.added, 1, weights.sum(axis=-2, keepdims=True))
 
-    def child(self, node: Node) -> Node:
+    def changed_child(self, node: Node) -> Node:
         """A child, with rows for the new states."""
         axis, experience = node.parents.index(self.name), node.experience
         if parts := by_link(experience, node.table):
@@ -221,7 +223,7 @@ class _Change:
             raise self.fault(what, f"{listing(labels)} would be merged with other states")
         return tuple([self.new[code] for code in np.flatnonzero(inside)])
 
-    def rule(self, rule: AnyConstraint) -> AnyConstraint:
+    def changed_rule(self, rule: AnyConstraint) -> AnyConstraint:
         """A constraint that names the node."""
         axis, what = rule.nodes.index(self.name), f"The constraint {rule!r}"
         if isinstance(rule, Comparison):
@@ -243,11 +245,10 @@ class _Change:
             raise self.fault(what, "it weighs states differently that would be merged")
         return Constraint(rule.nodes, table)
 
-    def seal(self, seal: Seal) -> Seal:
+    def changed_seal(self, seal: Seal) -> Seal:
         """What a shield remembers of a node, in the new labels if each state just has one."""
-        if seal.name != self.name or not np.array_equal(
-            self.shares.sum(axis=0), [1] * len(self.old)
-        ):
+        one_to_one = np.array_equal(self.shares.sum(axis=0), [1] * len(self.old))
+        if seal.name != self.name or not one_to_one:
             return seal
         codes = list(map(LabelIndex(self.old).find, seal.states))
         if None in codes:
@@ -262,7 +263,7 @@ def _matches(indexes: Sequence[LabelIndex], label: Any) -> list[int | None]:
 def _by_label(old: Labels, new: Labels) -> np.ndarray:
     """Each label keeps its probability. Where none moves, a new one takes the place of an old."""
     found = list(map(LabelIndex(old).find, new))
-    if len(old) == len(new) and all(place in (None, own) for own, place in enumerate(found)):
+    if len(old) == len(new) and none_moved(found):
         return np.eye(len(old))
     exact = LabelIndex(old).by_value
     shares = np.zeros((len(old), len(new)))

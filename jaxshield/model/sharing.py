@@ -26,12 +26,12 @@ def _owner(array: np.ndarray) -> np.ndarray:
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
-class _Link(weakref.ref[np.ndarray]):
+class _Entry(weakref.ref[np.ndarray]):
     """A weak reference that knows its entry. A network may have millions, so they are light."""
 
     __slots__ = "contents", "key", "result"
     key: Hashable
-    result: "_Link"
+    result: "_Entry"
     contents: np.ndarray | None
     """What the source held, unless the result shows that or the source is sealed."""
 
@@ -42,7 +42,7 @@ def _equal(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(first, second)
 
 
-class Derived:
+class ArrayCache:
     """Sealed arrays by the array object that each was made from, for as long as both live.
 
     Args:
@@ -51,23 +51,23 @@ class Derived:
 
     def __init__(self, *, copies: bool = False) -> None:
         self._copies = copies
-        entries = self._entries = dict[Hashable, _Link]()
-        self._forget = lambda link: entries.pop(link.key, None)
+        entries = self._entries = dict[Hashable, _Entry]()
+        self._forget = lambda reference: entries.pop(reference.key, None)
 
     def fetch(
-        self, source: np.ndarray, make: Callable[[], np.ndarray], how: Hashable = None
+        self, source: np.ndarray, make: Callable[[], np.ndarray], variant: Hashable = None
     ) -> np.ndarray:
-        """What `make` gave for this `source` and `how`, or gives now if the source has changed."""
-        key, fixed = id(source) if how is None else (id(source), how), is_sealed(source)
+        """What `make` gave for this `source` and `variant`, or gives now if the source has changed."""
+        key, sealed = id(source) if variant is None else (id(source), variant), is_sealed(source)
         if (entry := self._entries.get(key)) and (result := entry.result()) is not None:
             before = result if entry.contents is None else entry.contents
             intact = entry() is source and is_sealed(result)
-            if intact and (fixed or _equal(source, before)):
+            if intact and (sealed or _equal(source, before)):
                 return result
         result = make()
-        entry, link = _Link(source, self._forget), _Link(result, self._forget)
-        entry.key = link.key = key
-        shown = fixed or self._copies or _equal(source, result)
-        entry.result, entry.contents = link, None if shown else source.copy()
+        entry, reference = _Entry(source, self._forget), _Entry(result, self._forget)
+        entry.key = reference.key = key
+        comparable = sealed or self._copies or _equal(source, result)
+        entry.result, entry.contents = reference, None if comparable else source.copy()
         self._entries[key] = entry
         return result

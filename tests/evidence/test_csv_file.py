@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.evidence import csv_rows
-from jaxshield.evidence.csv_file import read_chunks, read_csv
+from jaxshield.evidence.files import csv_rows
+from jaxshield.evidence.files.reader import read_chunks, read_file
 
 STATES = {"Rain": ["yes", "no"], "Count": [1, 0], "Drink": ["café", "None", "NA", "a, b"]}
 NET = js.Network([js.Node(name, states) for name, states in STATES.items()])
@@ -155,7 +155,7 @@ def test_a_second_header_is_not_learned_from(file):
 def test_an_endless_line_is_refused(file, monkeypatch):
     monkeypatch.setattr(csv_rows, "MAX_LINE", 2**16)
     with pytest.raises(js.EvidenceError, match="characters"):
-        read_csv(file(gzip.compress(b"a," * 2**19) * 1000, "data.csv.gz"))
+        read_file(file(gzip.compress(b"a," * 2**19) * 1000, "data.csv.gz"))
 
 
 def test_compressed_files_and_pipes(file, tmp_path):
@@ -215,7 +215,7 @@ def test_public_tables(data_dir):
         with open(path, newline="") as source:
             names, *rows = csv.reader(source)
         wanted = {name: [row[i].strip() for row in rows] for i, name in enumerate(names)}
-        assert cells(read_csv(path)) == wanted
+        assert cells(read_file(path)) == wanted
 
 
 def test_plain_lines_read_as_the_csv_module_reads_them(file, monkeypatch):

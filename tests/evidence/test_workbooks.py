@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxshield as js
-from jaxshield.evidence.csv_file import read_chunks
+from jaxshield.evidence.files.reader import read_chunks
 from tests.evidence.test_numbers import meter
 
 ROWS = [["id", "X", "Ill"], [1, 1.234, "yes"], [2, 950, None], [3, "110 to 120", "no"]]

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxshield.errors import EvidenceError, OptionError, check_whole
-from jaxshield.evidence.csv_layout import find_layout, read_rows
+from jaxshield.evidence.files.csv_layout import find_layout, read_rows
 from jaxshield.evidence.reading import Reading
 from jaxshield.evidence.texts import Texts, plain_cells
 from jaxshield.model.variables import Variables
@@ -40,21 +40,18 @@ def open_text(path: str | PathLike[str], stack: ExitStack, encoding: str | None)
         file.seek(0)
     if fspath(path).lower().endswith(".gz"):
         file = stack.enter_context(gzip.GzipFile(fileobj=file))
-    if (encoding := find_encoding(b"" if encoding else _beyond_ascii(file), encoding)) is None:
+    if (encoding := find_encoding(b"" if encoding else _encoding_sample(file), encoding)) is None:
         raise UnicodeError
     file.seek(0)
     return stack.enter_context(io.TextIOWrapper(file, encoding, newline=""))
 
 
-def _beyond_ascii(file: IO[bytes]) -> bytes:
+def _encoding_sample(file: IO[bytes]) -> bytes:
     """The first block that says anything of the encoding. It may come late in a long file."""
     line = 0
     while (block := file.read(2**16)) and block.isascii() and line <= MAX_LINE:
         line = 0 if b"\n" in block or b"\r" in block else line + len(block)
-    # Read on to a separator or a line end, so that no character is cut.
-    while (more := file.read(4)) and (block := block + more)[-1] >= 0x30 and len(block) < 2**17:
-        pass
-    return block
+    return block + file.read(2**16)  # The block may end inside its only such character.
 
 
 def _without_comments(lines: Iterable[str]) -> Iterator[str]:
@@ -68,20 +65,20 @@ def _without_comments(lines: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Some cases: the line on which each starts, and their cells, row after row."""
 
     lines: np.ndarray
     cells: Texts | np.ndarray
 
-    def cut(self, rows: int) -> tuple["Batch", "Batch"]:
+    def cut(self, rows: int) -> tuple["RowBatch", "RowBatch"]:
         """The first rows, and the rest."""
         cells = rows * len(self.cells) // len(self.lines)
-        head = Batch(self.lines[:rows], self.cells[:cells])
-        return head, Batch(self.lines[rows:], self.cells[cells:])
+        head = RowBatch(self.lines[:rows], self.cells[:cells])
+        return head, RowBatch(self.lines[rows:], self.cells[cells:])
 
 
-class Rows:
+class CsvFile:
     """The header of a file, and its rows a batch at a time. Messages call a line a `unit`."""
 
     def __init__(
@@ -92,7 +89,7 @@ class Rows:
         reading: Reading,
         unit: str = "line",
     ) -> None:
-        self.unit, self._waiting = unit, range(0)
+        self.unit, self._empty_lines = unit, range(0)
         self._ahead: list[str] = []
         """Lines that have been taken from the file but not parsed, the last first."""
         self.path, self._file, self._ended, self._lines_read = path, file, False, 0
@@ -102,7 +99,8 @@ class Rows:
         ):
             raise OptionError(f'separator must be one character, such as ";", not {separator!r}.')
         if header is not None:
-            check_whole("header", header, 1)
+            header = check_whole("header", header, 1)
+        # Skip to the header, and stand empty lines in for those above it, to keep the numbering.
         for _ in zip(range((header or 1) - 1), self._lines(), strict=False):
             pass
         sample = "\n" * self._lines_read + file.read(_SAMPLE) + file.readline(MAX_LINE)
@@ -143,30 +141,30 @@ class Rows:
             yield line
         self._ended = True
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RowBatch]:
         """All cases. Each batch has at least one."""
         width = len(self.names)
         size = min(max(_BLOCK, 2**9 * width), MAX_LINE // 4)
         while text := self._file.read(size) + self._file.readline(MAX_LINE):
-            if not (self.netica or self._waiting or len(text) >= MAX_LINE) and (
+            if not (self.netica or self._empty_lines or len(text) >= MAX_LINE) and (
                 cells := plain_cells(text, self.separator, width, csv.field_size_limit())
             ):
                 first = self._lines_read + 1
                 self._lines_read += len(cells) // width
-                yield Batch(np.arange(first, self._lines_read + 1), cells)
+                yield RowBatch(np.arange(first, self._lines_read + 1), cells)
                 continue
             self._ahead = io.StringIO(text, newline="").readlines()[::-1]
             if (batch := self._parsed()).lines.size:
                 yield batch
-        if self._waiting and width > 1:
+        if self._empty_lines and width > 1:
             tell(
                 "Skipped %d empty rows at the end of %s. For a last case with nothing observed, "
                 "write ? in a cell.",
-                len(self._waiting),
+                len(self._empty_lines),
                 self.path,
             )
 
-    def _parsed(self) -> Batch:
+    def _parsed(self) -> RowBatch:
         """The cases that start in the lines ahead.
 
         A row of bare separators is a case with nothing observed, as data frames write one, unless
@@ -183,23 +181,23 @@ class Rows:
                 # A lone "" is how data frames write a blank in a table of one column.
                 if empty and (width > 1 or row != [""]):
                     if (len(row) >= width or width == 1) and not self.netica:
-                        waiting = self._waiting or range(line, line)
-                        self._waiting = range(waiting.start, waiting.stop + 1)
+                        empty_lines = self._empty_lines or range(line, line)
+                        self._empty_lines = range(empty_lines.start, empty_lines.stop + 1)
                     continue
                 if self.netica and any("{" in cell for cell in row):
                     raise self.fault(
                         line, "a finding in braces is uncertain. Write a state, or * for a blank."
                     )
-                if self._waiting:
-                    lines += self._waiting
-                    cells += [""] * (width * len(self._waiting))
-                    self._waiting = range(0)
+                if self._empty_lines:
+                    lines += self._empty_lines
+                    cells += [""] * (width * len(self._empty_lines))
+                    self._empty_lines = range(0)
                 lines.append(line)
                 cells += row if len(row) == width else self._trimmed(line, row)
         except csv.Error as error:
             message = f"a cell is too long ({error}). Is a quote left open?"
             raise self.fault(line, message) from None
-        return Batch(np.array(lines), np.fromiter(cells, object, len(cells)))
+        return RowBatch(np.array(lines), np.fromiter(cells, object, len(cells)))
 
     def _trimmed(self, line: int, row: list[str]) -> list[str]:
         width = len(self.names)

@@ -12,6 +12,7 @@ from zipfile import ZipFile
 
 from jaxshield.display import one_line
 from jaxshield.errors import EvidenceError, JaxShieldError, OptionError, listing
+from jaxshield.evidence.files.csv_layout import MOST_TITLES
 from jaxshield.model.labels import LabelIndex, as_label
 from jaxshield.model.variables import Variables
 from jaxshield.optional import need
@@ -23,7 +24,6 @@ MOST_CELLS = 2**26
 """Of the rectangle from A1 to a sheet's last value."""
 _MOST_BYTES = 2**32
 """Of a workbook once it is unpacked."""
-_MOST_TITLES = 50
 _MARKED = re.compile(r"\W*[\d\s]*[.,]\d[\d.,]*(e[+-]?\d+)?\s*", re.IGNORECASE)
 
 
@@ -94,7 +94,7 @@ def _choose(path: Any, sheets: list[Any], wanted: Any, variables: Variables | No
 
 def _nodes_named(sheet: Any, variables: Variables) -> int:
     """The most nodes that one of the first rows names."""
-    rows = islice(filter(None, map(_filled, _rows(sheet))), _MOST_TITLES)
+    rows = islice(filter(None, map(_filled, _rows(sheet))), MOST_TITLES)
     return max(len({*map(variables.name_index.find, row)} - {None}) for row in rows)
 
 

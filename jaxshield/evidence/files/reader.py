@@ -16,10 +16,10 @@ import numpy as np
 
 from jaxshield.collector import collector_paused
 from jaxshield.errors import EvidenceError, listing
-from jaxshield.evidence import parquet, workbooks
 from jaxshield.evidence.blanks import blanks_by_column
-from jaxshield.evidence.csv_rows import Batch, Rows, open_text
-from jaxshield.evidence.frames import Cells, Column, Table, read_texts
+from jaxshield.evidence.files import parquet, workbooks
+from jaxshield.evidence.files.csv_rows import CsvFile, RowBatch, open_text
+from jaxshield.evidence.frames import Column, LazyColumn, Table, read_texts
 from jaxshield.evidence.reading import Reading, check_reading, refuse_options
 from jaxshield.evidence.texts import as_lines
 from jaxshield.evidence.totals import refuse_totals
@@ -27,7 +27,7 @@ from jaxshield.model.variables import Variables
 from jaxshield.text import tell
 
 
-def read_csv(
+def read_file(
     path: str | PathLike[str], variables: Variables | None = None, **reading: Unpack[Reading]
 ) -> Table:
     """The columns of a CSV file, a Netica case file, a workbook or a Parquet file.
@@ -73,7 +73,7 @@ def _workbook_chunks(
     refuse_options(reading, ("encoding", "separator"), "a file of text")
     sheet = workbooks.read_sheet(path, reading.get("sheet"), variables, reading.get("decimal"))
     reading = reading | {"separator": "\t", "decimal": sheet.decimal}
-    file = Rows(f"the sheet {sheet.name!r} of {path}", sheet.text, variables, reading, "row")
+    file = CsvFile(f"the sheet {sheet.name!r} of {path}", sheet.text, variables, reading, "row")
     if (gaps := [row for row in sheet.gaps if row > file.header_line]) and len(file.names) > 1:
         tell(
             "Skipped the empty rows %s of %s. For a case with nothing observed, write ? in a cell.",
@@ -84,13 +84,13 @@ def _workbook_chunks(
 
 
 def _chunks(
-    file: Rows, variables: Variables | None, rows: int | None, reading: Reading
+    file: CsvFile, variables: Variables | None, rows: int | None, reading: Reading
 ) -> Iterator[Table]:
-    batches, facts = file.batches(), _facts(file, variables, reading)
+    batches, fields = file.batches(), _shared_fields(file, variables, reading)
     measured = [variables is not None and variables.is_banded(name) for name in file.names]
     ahead = next(batches, None)
 
-    def chunk() -> Iterator[Batch]:
+    def chunk() -> Iterator[RowBatch]:
         nonlocal ahead
         room = rows or sys.maxsize
         while ahead is not None and room:
@@ -100,7 +100,7 @@ def _chunks(
             ahead = rest if len(rest.lines) else next(batches, None)
 
     while True:
-        table = _collect(file, chunk(), np.array(measured))._replace(**facts)
+        table = _collect(file, chunk(), np.array(measured))._replace(**fields)
         if ahead is None and variables is not None:
             refuse_totals(table, variables)
         yield table
@@ -114,7 +114,7 @@ def _text_chunks(
     encoding = reading.get("encoding")
     try:
         with ExitStack() as stack:
-            file = Rows(path, open_text(path, stack, encoding), variables, reading)
+            file = CsvFile(path, open_text(path, stack, encoding), variables, reading)
             yield from _chunks(file, variables, rows, reading)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise EvidenceError(f"{path} is not a complete gzip file ({error}).") from None
@@ -125,7 +125,7 @@ def _text_chunks(
         ) from None
 
 
-def _facts(file: Rows, variables: Variables | None, reading: Reading) -> dict[str, Any]:
+def _shared_fields(file: CsvFile, variables: Variables | None, reading: Reading) -> dict[str, Any]:
     """The fields of `Table` that all chunks of a file share."""
     blanks = blanks_by_column(reading.get("blanks"), file.names)
     special = {name.lower(): name for name in file.names if name not in (variables or ())}
@@ -134,13 +134,13 @@ def _facts(file: Rows, variables: Variables | None, reading: Reading) -> dict[st
         blanks = dict.fromkeys(file.names, ("*", "?")) | blanks
     elif not (weights and ids):  # Alone in another file, either may be a variable like any other.
         weights = ids = None
-    facts = {"path": file.path, "blanks": blanks, "weight_column": weights, "id_column": ids}
+    fields = {"path": file.path, "blanks": blanks, "weight_column": weights, "id_column": ids}
     decimal = reading.get("decimal") or ("." if file.netica else None)
-    return facts | {"decimal": decimal, "points": file.separator == "," or file.unit == "row"}
+    return fields | {"decimal": decimal, "usual_point": file.separator == "," or file.unit == "row"}
 
 
 @collector_paused()
-def _collect(file: Rows, batches: Iterable[Batch], measured: np.ndarray) -> Table:
+def _collect(file: CsvFile, batches: Iterable[RowBatch], measured: np.ndarray) -> Table:
     """Rows as a table. Labels are numbered as they appear, in loops that run in C.
 
     Args:
@@ -163,7 +163,7 @@ def _collect(file: Rows, batches: Iterable[Batch], measured: np.ndarray) -> Tabl
     columns: list[tuple[Any, Any]] = []
     for number, name in enumerate(file.names):
         if number in texts:
-            columns.append((name, Cells(read_texts, b"".join(texts.pop(number)))))
+            columns.append((name, LazyColumn(read_texts, b"".join(texts.pop(number)))))
             continue
         known, positions = next(labelled)
         used = next((code for value, code in known.items() if value.strip()), None)

@@ -15,12 +15,12 @@ SPACES = " "
 """The separator that stands for any run of spaces and tabs."""
 
 _SEPARATORS = ("\t", ",", ";", "|")
-_MOST_TITLES = 50
-_ROWS_TO_TELL = 12
+MOST_TITLES = 50
+_ENOUGH_ROWS = 12
 """With so many rows, a value that stands in the first alone is unlikely to be a state."""
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     """The start of a file, as it reads with one separator."""
 
     separator: str
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
         return filled_width(self.rows[0]) if self.rows else 0
 
     @property
-    def fit(self) -> int:
+    def regularity(self) -> int:
         """The rows that have the header's width, less those that do not."""
         width = self.width
         return sum(1 if filled_width(row) <= width <= len(row) else -1 for row in self.rows)
@@ -70,7 +70,7 @@ def find_layout(
     separator: str | None,
     header: int | None,
     netica: bool,
-) -> Layout:
+) -> CsvLayout:
     """The layout of the file that starts with `sample`, or an error if there are two readings.
 
     Args:
@@ -91,26 +91,35 @@ def find_layout(
     return layout
 
 
-def _choose(path: Any, layouts: dict[str, Layout], netica: bool) -> Layout:
+def _choose(path: Any, layouts: dict[str, CsvLayout], netica: bool) -> CsvLayout:
     spaced, commas = layouts[SPACES], layouts[","]
     found = [
         layout
         for layout in layouts.values()
         if layout.plausible and (netica or layout is not spaced)
     ]
-    best = max(((layout.nodes, layout.fit) for layout in found), default=(0, 0))
-    # Labels hold spaces too often for those to part the cells without a further sign.
-    if not netica and spaced.nodes > max(best[0], commas.nodes) and spaced.fit == len(spaced.rows):
+    best = max(((layout.nodes, layout.regularity) for layout in found), default=(0, 0))
+    # Labels often hold spaces, so spaces separate only if the header then names more nodes.
+    if (
+        not netica
+        and spaced.nodes > max(best[0], commas.nodes)
+        and spaced.regularity == len(spaced.rows)
+    ):
         return spaced
     if not found or (commas.nodes > best[0] and commas.width == 1):
-        if commas.nodes or not spaced.plausible or spaced.titled or spaced.fit < len(spaced.rows):
+        if (
+            commas.nodes
+            or not spaced.plausible
+            or spaced.titled
+            or spaced.regularity < len(spaced.rows)
+        ):
             return commas
         if spaced.width == 2 and all("  " not in row[0].strip() for row in commas.rows):
             tell('%s is read as one column. If spaces part its cells, pass separator=" ".', path)
             return commas
         found = [spaced, commas]
     else:
-        found = [layout for layout in found if (layout.nodes, layout.fit) == best]
+        found = [layout for layout in found if (layout.nodes, layout.regularity) == best]
     # No label holds a tab, and none of Netica's holds any other separator.
     if len(found) > 1 and found[0].separator != "\t" and not netica:
         raise EvidenceError(
@@ -122,23 +131,23 @@ def _choose(path: Any, layouts: dict[str, Layout], netica: bool) -> Layout:
 
 def _layout(
     sample: str, separator: str, variables: Variables | None, header: int | None, first: bool
-) -> Layout:
+) -> CsvLayout:
     numbered = [
         (line, row)
         for line, row in _numbered_rows(sample, separator, header or 1)
         if any(cell.strip() for cell in row)
     ]
     if not numbered:
-        return Layout(separator, [], header or 1, 0, False)
+        return CsvLayout(separator, [], header or 1, 0, False)
     rows = [row for _, row in numbered]
-    candidates = [0] if header or first else _wide_rows(rows)[:_MOST_TITLES]
+    candidates = [0] if header or first else _wide_rows(rows)[:MOST_TITLES]
     nodes = [0]
     if variables is not None:
         find = variables.name_index.find
-        # A label may name a node too, so names count as often as they differ.
+        # A state may be spelled like a node, and fill a whole row, so only distinct names count.
         nodes = [len({find(cell) for cell in rows[n]} - {None}) for n in candidates]
     above = candidates[nodes.index(max(nodes))]
-    return Layout(separator, rows[above:], numbered[above][0], max(nodes), above > 0)
+    return CsvLayout(separator, rows[above:], numbered[above][0], max(nodes), above > 0)
 
 
 def _numbered_rows(sample: str, separator: str, start: int) -> Iterator[tuple[int, list[str]]]:
@@ -169,7 +178,7 @@ def _wide_rows(rows: list[list[str]]) -> list[int]:
     return wide or [0]
 
 
-def _may_be_title(layout: Layout, sample: str) -> bool:
+def _may_be_title(layout: CsvLayout, sample: str) -> bool:
     """Whether the row below the header holds nothing that its columns hold again."""
     width = layout.width
     if len(layout.rows) < 3 or layout.rows[1][width:] or len(layout.rows[1]) < width:
@@ -181,9 +190,9 @@ def _may_be_title(layout: Layout, sample: str) -> bool:
     ):
         return False
     repeating = sum(2 * len(column) <= len(rest) for column in columns)
-    if len(rest) >= _ROWS_TO_TELL and repeating >= 2:
+    if len(rest) >= _ENOUGH_ROWS and repeating >= 2:
         return True
-    # A sentence has a space behind its commas that the rows below lack.
+    # In a title that is a sentence, a space follows each comma. In the rows below it none does.
     lines = io.StringIO(sample, newline="").readlines()[layout.line - 1 :]
     spaced = [f"{layout.separator} " in line for line in lines if line.strip()][:2] == [True, False]
     return spaced and width > 1 and any(len(column) < len(rest) for column in columns)

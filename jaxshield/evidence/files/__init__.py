@@ -1,0 +1,1 @@
+"""Tables of cases from files: CSV, Netica case files, Excel workbooks and Parquet."""
