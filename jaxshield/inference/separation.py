@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxshield.inference.query import check_model
 from jaxshield.lowering.graphs import Model
-from jaxshield.model.network import Network, _children
+from jaxshield.model.network import Network
+from jaxshield.model.structure import children_of
 from jaxshield.shielding.groups.membership import groups_of
 
 
@@ -23,7 +24,7 @@ def independent(net: Model, a: Any, b: Any, given: Any = ()) -> bool:
     first, second, seen = (model.variables.select(names) for names in (a, b, given))
     parents, always = _arcs(model)
     observed = {*seen, *always}
-    reached = {node for node, _ in bayes_ball(first, parents, _children(parents), observed)}
+    reached = {node for node, _ in bayes_ball(first, parents, children_of(parents), observed)}
     return reached.isdisjoint(set(second) - observed)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxshield.display import MOST_ITEMS, MOST_ROWS, Sheet, clip, more, some
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import AxisLabels, axis_orders, is_labelled, new_order, tabulate
+from jaxshield.model.arguments import check_items
 from jaxshield.model.arrays import as_array, permute
 from jaxshield.model.bands import Bands, bands_of, values_of
 from jaxshield.model.constraints import AnyConstraint, States
@@ -17,8 +18,9 @@ from jaxshield.model.details import Details
 from jaxshield.model.formulas import Formula
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, LabelIndex, check_distinct, check_names
-from jaxshield.model.network import Network, Structure, Structured, _all_of
+from jaxshield.model.network import Network
 from jaxshield.model.node import Node
+from jaxshield.model.structure import Structure, Structured
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array, is_traced
 
@@ -250,8 +252,8 @@ class InfluenceDiagram(Structured):
         unconfirmed: Iterable[str] = (),
         details: Details | None = None,
     ) -> None:
-        nodes = _all_of(nodes, AnyNode, "nodes")
-        rules = _all_of(constraints, AnyConstraint, "constraints")
+        nodes = check_items(nodes, AnyNode, "nodes")
+        rules = check_items(constraints, AnyConstraint, "constraints")
         check_distinct([node.name for node in nodes], "The names of the nodes")
         utilities = [node for node in nodes if isinstance(node, Utility)]
         _refuse_uses({utility.name for utility in utilities}, nodes, rules, findings)
@@ -307,7 +309,7 @@ class InfluenceDiagram(Structured):
 
     def with_node(self, node: AnyNode) -> "InfluenceDiagram":
         """A copy with this node added, or in the place of the one that has its name."""
-        (node,) = _all_of([node], AnyNode, "nodes")
+        (node,) = check_items([node], AnyNode, "nodes")
         return self.replace(nodes=(self._by_name | {node.name: node}).values())
 
     def children(self, name: str) -> tuple[str, ...]:

@@ -10,11 +10,12 @@ import numpy as np
 from jaxshield.collector import collector_paused
 from jaxshield.display import Sheet, some
 from jaxshield.errors import ModelError, TooLarge, check_whole, listing
+from jaxshield.model.arguments import check_items
 from jaxshield.model.bands import bands_of, given_values, values_of
 from jaxshield.model.constraints import AnyConstraint, over
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import check_distinct
-from jaxshield.model.network import Network, Structure, _all_of
+from jaxshield.model.network import Network, Structure
 from jaxshield.model.node import Node
 from jaxshield.model.variables import Variables
 
@@ -93,8 +94,8 @@ class DynamicNetwork(Frozen):
         first: Iterable[Node] = (),
         constraints: Iterable[AnyConstraint] = (),
     ) -> None:
-        nodes, first = _all_of(nodes, Node, "nodes"), _all_of(first, Node, "first nodes")
-        rules = _all_of(constraints, AnyConstraint, "constraints")
+        nodes, first = check_items(nodes, Node, "nodes"), check_items(first, Node, "first nodes")
+        rules = check_items(constraints, AnyConstraint, "constraints")
         _check_step(nodes, rules)
         given = _stand_ins(nodes, first)
         wanted = {earlier(parent) for node in nodes for parent in node.parents}

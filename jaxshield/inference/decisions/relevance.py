@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jaxshield.engine.types import Scope
 from jaxshield.inference.separation import bayes_ball
 from jaxshield.lowering.diagrams import LoweredDiagram
-from jaxshield.model.network import _children, reach
+from jaxshield.model.network import reach
+from jaxshield.model.structure import children_of
 
 _FEW_STATES = 2**6  # Of what is known. With more, each utility is given only what it needs.
 _SMALL_JOINT = 2**10
@@ -58,7 +59,7 @@ class Arcs:
     def __init__(self, lowered: LoweredDiagram, seen: Seen, informs: Mapping[int, Scope]) -> None:
         self.sizes, self.sliced = list(lowered.sizes), seen.sliced
         self.parents = [informs.get(node, own) for node, own in enumerate(lowered.parents)]
-        self.children, self._factors = _children(self.parents), lowered.factors
+        self.children, self._factors = children_of(self.parents), lowered.factors
         # Uncertain evidence acts as an observed child.
         self._weighs = {self.add(1, (node,)): node for node in seen.weighed}
         self._observed = seen.sliced.union(self._weighs)

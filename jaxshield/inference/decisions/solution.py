@@ -18,7 +18,7 @@ from jaxshield.inference.decisions.expectation import (
 from jaxshield.inference.decisions.relevance import Arcs
 from jaxshield.inference.decisions.schedule import Schedule, Stage
 from jaxshield.lowering.diagrams import Worth
-from jaxshield.model.poison import with_nan_derivative
+from jaxshield.model.nan_derivative import with_nan_derivative
 from jaxshield.shielding.groups.problem import all_states
 from jaxshield.tracing import Array, is_traced, namespace
 
