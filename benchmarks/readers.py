@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxshield as js
-from jaxshield.evidence.csv_file import read_chunks
+from jaxshield.evidence.files.reader import read_chunks
 
 SUFFIXES = ["bif", "bifxml", "net", "xdsl", "uai", "dne", "json"]
 PEER_SUFFIXES = SUFFIXES[:5]

@@ -9,7 +9,7 @@ from jaxshield.cli.columns import id_columns, named_columns, without
 from jaxshield.cli.diagrams import check_command
 from jaxshield.cli.words import given, split_evidence
 from jaxshield.errors import FormatError, OptionError
-from jaxshield.evidence.csv_file import read_csv
+from jaxshield.evidence.files.reader import read_file
 from jaxshield.evidence.frames import Table
 from jaxshield.evidence.reading import Reading
 from jaxshield.model.findings import shown_findings
@@ -54,7 +54,7 @@ def reading(args: Namespace) -> Reading:
 
 def read_data(args: Namespace, variables: Variables) -> Table:
     """The table at `args.data`, without its ids and the columns to ignore."""
-    table = read_csv(args.data, variables, **reading(args))
+    table = read_file(args.data, variables, **reading(args))
     return without(table, named_columns(args.ignore, table) + id_columns(table, variables))
 
 

@@ -17,7 +17,7 @@ from jaxshield.cli.inputs import load_model, reading
 from jaxshield.cli.overwriting import suffix
 from jaxshield.cli.words import LIMITS, given, node_names, read_evidence
 from jaxshield.errors import EvidenceError, ImpossibleEvidence, OptionError
-from jaxshield.evidence.csv_file import read_chunks
+from jaxshield.evidence.files.reader import read_chunks
 from jaxshield.evidence.frames import Column, Table
 from jaxshield.inference.conflicts import with_conflict
 from jaxshield.inference.query import own_nodes

@@ -18,7 +18,7 @@ from jaxshield.cli.query import _constant
 from jaxshield.cli.words import LIMITS, given, node_names
 from jaxshield.display import aligned, some
 from jaxshield.errors import EvidenceError, OptionError
-from jaxshield.evidence.csv_file import read_csv
+from jaxshield.evidence.files.reader import read_file
 from jaxshield.evidence.frames import Column, Table, read_column
 from jaxshield.evidence.sequence_encoding import gathered
 from jaxshield.evidence.step_rows import Arrangement, arrange
@@ -35,7 +35,7 @@ def read_sequences(
 ) -> tuple[js.Sequences, Table, Arrangement]:
     """The sequences in a file, its table, and the places of its rows. `case` holds in each row."""
     variables = net.variables
-    table = read_csv(path, variables, **reading(args))
+    table = read_file(path, variables, **reading(args))
     rows = arrange(table, variables, **given(args, *_KEYS))
     skipped = named_columns(args.ignore, table)
     kept = named_columns(vars(args).get("keep", ()), table)
