@@ -14,6 +14,7 @@ from jaxshield.learn.counting import Counter
 from jaxshield.learn.structure.tidying import without_blanks
 from jaxshield.model.bands import Bands, numeric_states
 from jaxshield.model.labels import Label
+from jaxshield.model.numerals import as_float
 
 FEW_STATES = 30
 """So many whole numbers or words may be states, if they recur."""
@@ -135,8 +136,7 @@ def cut(
         counts = counter.table([0])
         usual = min(max(round(max(counts.sum(), len(rows)) ** (1 / 3)), 2), _USUAL_BINS)
         places = _even_cuts(counts, min(bins or usual, len(values)))
-    # Through text, so that the float32 0.1 is not 0.10000000149.
-    inner = {_plainest(*(float(str(x)) for x in values[at - 1 : at + 1])) for at in places}
+    inner = {_plainest(*map(as_float, values[at - 1 : at + 1])) for at in places}
     return Bands([-math.inf, *sorted(inner), math.inf])
 
 
