@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from jaxshield.model.network import Network, Structure
+from jaxshield.model.structure import tied
 from jaxshield.shielding.groups.order import together
 
 Nodes = tuple[int, ...]
@@ -31,15 +32,6 @@ def groups_of(net: Network) -> tuple[Group, ...]:
     if not net.constraints:
         return ()
     return _groups(net.structure, tuple([rule.nodes for rule in net.constraints]))
-
-
-def tied(neighbours: Sequence[Sequence[int]], sets: Sequence[Nodes]) -> list[Sequence[int]]:
-    """`neighbours` with a ring through each set, so that reaching one of its nodes reaches all."""
-    rings: dict[int, list[int]] = {}
-    for nodes in sets:
-        for node, following in zip(nodes, nodes[1:] + nodes[:1], strict=True):
-            rings.setdefault(node, []).append(following)
-    return [(*own, *rings[node]) if node in rings else own for node, own in enumerate(neighbours)]
 
 
 def components(neighbours: Sequence[Sequence[int]]) -> list[int]:
