@@ -1,4 +1,4 @@
-"""What the readers of models and of data share: the encoding of a file, and notices."""
+"""What the readers of models and of data share: the encoding of a file, and notices to the user."""
 
 import codecs
 import logging
@@ -8,10 +8,10 @@ from jaxshield.errors import OptionError
 logger = logging.getLogger("jaxshield")
 
 tell = logger.warning
-"""Tell the user something that no change to their program would avoid."""
+"""Log a notice. It is no Python warning, as it is about the data and not about the program."""
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-"""A few labels are too little to tell more code pages apart."""
+"""The encodings that are detected. A few labels are too little to identify other code pages."""
 
 
 def find_encoding(data: bytes, encoding: str | None = None) -> str | None:
@@ -27,6 +27,7 @@ def find_encoding(data: bytes, encoding: str | None = None) -> str | None:
 
 
 def _detected(data: bytes) -> str | None:
+    """The encoding that chardet finds, or None for data that is not text."""
     if data.isascii():  # Most files are, and loading chardet takes longer than reading them.
         return "utf-8"
     import chardet

@@ -8,10 +8,13 @@ from jaxshield.model.labels import TRUTH_VALUES, LabelIndex, as_label, is_missin
 
 _SPREADSHEET_ERRORS = "#n/a #na #div/0! #value! #ref! #name? #num! #null! #spill! #calc!"
 _IN_ANY_CASE = frozenset(["?", "*", "n/a", "<na>", "\\n", *_SPREADSHEET_ERRORS.split()])
+"""The marks for a blank that match in any letter case."""
 _TYPED = frozenset(["?", "*", "na", "n/a", "#n/a", "nan"])
+"""The marks that are also accepted for the value of a single case."""
 _REGIONS = frozenset(["EU", "EMEA", "APAC", "LATAM"])
-# Na, Nan, Nat and Null are names.
+"""States beside which NA is likely to mean North America."""
 _AS_SPELLED = frozenset(["NA", "na", "NaN", "nan", "NAN", "NaT", "NULL", "null"])
+"""The marks for a blank that match only as spelled here. Na, Nan, Nat and Null are names."""
 
 
 def is_empty(value: Any) -> bool:
@@ -46,7 +49,7 @@ def may_be_state(word: str, states: Sequence[Any]) -> bool:
 
 
 def is_named(value: Any, blanks: Sequence[Any]) -> bool:
-    """Whether a cell is among the caller's `blanks`. Letter case counts, to tell NA from Na."""
+    """Whether a cell is among the caller's `blanks`. Letter case counts: NA is not Na."""
     text = str(as_label(value)).strip()
     return any(
         text == blank.strip() if isinstance(blank, str) else LabelIndex([blank]).find(value) == 0

@@ -28,23 +28,40 @@ if TYPE_CHECKING:
     import pandas as pd
 
 BLANK = -1
+"""The code of a value that was not observed."""
 
 
 @jax.tree_util.register_pytree_node_class
 class Cases(Frozen):
     """Rows of evidence as integers: the fast form, and a pytree that JAX can trace.
 
+    `len(cases)` is the number of rows, and `cases[rows]` selects some as NumPy would.
+
     Args:
         names: the node of each column.
-        codes: state positions, (rows, names), with -1 for a blank. One row alone, (names,), is
-            one case, as `vmap` makes it. Masked cells are blank. The columns of a frame or a
-            dictionary are found by name.
+        codes: state positions, (rows, names), with -1 for a blank. One row alone, (names,), is one
+            case, as `vmap` makes it. Masked cells are blank. The columns of a frame or a dictionary
+            are found by name.
         states: `{name: states}` that the codes refer to. Queries check it against the network.
-        likelihoods: `{name: Likelihood}`, or `{(name, name, ...): Likelihood}` for several nodes
-            at once. One without an axis of rows holds for all. A node may have a code too.
-        weights: how many cases each row stands for in fitting and learning. By default 1.
-        index: a pandas index of the rows, which results carry on. By default that of `codes`.
-            It does not pass into `jit`, which would compile anew for each index.
+        likelihoods: `{name: Likelihood}`, or `{(name, name, ...): Likelihood}` for several nodes at
+            once. One without an axis of rows holds for all. A node may have a code too.
+        weights: (rows,): how many cases each row stands for in fitting and learning. By default 1.
+        index: a pandas index of the rows, which results carry on. By default that of `codes`. It
+            does not pass into `jit`, which would compile anew for each index.
+
+    Attributes:
+        names: a tuple with the node of each column.
+        codes: integers, (rows, names) or (names,).
+        states: a mapping `{name: states}`, or None.
+        likelihoods: `{name or tuple of names: Likelihood}`.
+        weights: (rows,), or None.
+        index: a pandas index, or None.
+
+    Example:
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])])
+        >>> cases = js.Cases(["Rain"], [[0], [1], [-1]])
+        >>> np.exp(js.log_evidence(net, cases)).round(2).tolist()
+        [0.2, 0.8, 1.0]
     """
 
     names: tuple[str, ...]
@@ -53,6 +70,7 @@ class Cases(Frozen):
     weights: Array | None = None
     index: "pd.Index | None" = None
     _keys: tuple[Key, ...] = ()
+    """The keys of `likelihoods`, which are static. Their values, `_likelihoods`, are leaves."""
     _likelihoods: tuple[Likelihood | OneOf, ...] = ()
     _findings: str = ""
     """For samples, the network's findings as they are printed."""
@@ -119,10 +137,12 @@ class Cases(Frozen):
         self.__dict__.update(fields)
 
     def tree_flatten(self) -> tuple[Any, Any]:
+        """For JAX: the codes, weights and likelihoods are the leaves. The index is dropped."""
         return (self.codes, self.weights, self._likelihoods), (self.names, self.states, self._keys)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Cases":
+        """For JAX: cases that are not checked until a query takes them."""
         fields = ("names", "states", "_keys", "codes", "weights", "_likelihoods")
         return cls._unchecked(**dict(zip(fields, (*static, *leaves), strict=True)))
 
@@ -163,7 +183,7 @@ class Cases(Frozen):
         return "\n".join([title, *given_findings(self._findings)])
 
     def to_frame(self) -> "pd.DataFrame":
-        """The rows as labels, in a pandas table of categorical columns."""
+        """The rows as labels, in a pandas frame (rows, names) of categorical columns."""
         import pandas as pd
 
         if self._keys:
@@ -184,7 +204,7 @@ class Cases(Frozen):
 
 
 class Likelihoods(dict[Key, Likelihood | OneOf]):
-    """The likelihoods of `Cases`. A name also finds its part of the one under a tuple."""
+    """The likelihoods of `Cases`. One name also finds its slice of one under a tuple of names."""
 
     def __missing__(self, name: Key) -> Likelihood:
         for key, value in self.items():
@@ -194,7 +214,7 @@ class Likelihoods(dict[Key, Likelihood | OneOf]):
 
 
 def check_row_weights(weights: Any, rows: int, index: "pd.Index | None") -> Array:
-    """What each of a table's rows counts for. A Series is matched to the table's `index`."""
+    """Checked weights, (rows,). A Series or a dictionary is matched to the table's `index`."""
     what = "The column of weights"
     if isinstance(weights, Mapping):
         import pandas as pd
@@ -209,7 +229,7 @@ def check_row_weights(weights: Any, rows: int, index: "pd.Index | None") -> Arra
 
 
 def _with_all_rows(key: Key, value: Likelihood | OneOf, rows: int | None) -> Likelihood | OneOf:
-    """Every leaf of a table has an axis of rows, so that `vmap` and slicing treat all alike."""
+    """A likelihood repeated for each row, so that `vmap` and slicing treat all leaves alike."""
     if rows is None or isinstance(value, OneOf) or value.rows(key) is not None:
         return value
     values = value.values
@@ -217,6 +237,7 @@ def _with_all_rows(key: Key, value: Likelihood | OneOf, rows: int | None) -> Lik
 
 
 def _as_codes(codes: Any, names: Sequence[str]) -> np.ndarray:
+    """Codes as an array, with labelled columns in the order of `names`, and -1 for blanks."""
     if is_labelled(codes):
         array, labels = last_axis_labels(codes, "column", "The table of codes")
         if labels is not None:

@@ -26,9 +26,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _UNKNOWN = BLANK - 1
+"""The code of a value that is neither a state nor a blank."""
 _REMEDY = "Correct the cell, or list the values that mean a blank in blanks=."
 _NUMERAL = re.compile(r"[+-]?[\d.]+(e[+-]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+"""A numeral such as 2.000, whose point may separate the thousands."""
 
 
 def code_type(sizes: Collection[int]) -> np.dtype:
@@ -43,10 +45,11 @@ def encode_column(
     states: LabelIndex,
     remedy: str = _REMEDY,
 ) -> np.ndarray:
-    """The position among `states` of each row's value in the column `name`, or -1 for a blank.
+    """(rows,): the position among `states` of each value in the column `name`, or -1 for a blank.
 
     Args:
         column: the column, or its entry in `Table.columns`, which is faster for measurements.
+        remedy: ends the error for a value that is no state.
     """
     read = (lambda: column) if isinstance(column, Column) else column
     if states.bands is None:
@@ -61,6 +64,7 @@ def encode_column(
 def _encode_labels(
     table: Table, name: Any, column: Column, states: LabelIndex, remedy: str
 ) -> np.ndarray:
+    """`encode_column` by labels alone. Each distinct value is matched once."""
     named = table.blanks.get(name)
     lookup = [_code(value, states, named) for value in column.values]
     ambiguities = {
@@ -80,7 +84,7 @@ def _encode_labels(
 
 
 def encode_word(name: str, word: str, states: LabelIndex) -> int:
-    """The code of one case's value that is a mark for a blank, unless it is a state."""
+    """The code of a single value such as "NA": that of a state of that name, or -1 for a blank."""
     table, column = Table(1, [], lambda _: "the evidence"), Column([word], np.zeros(1, np.intp))
     if not is_typed_blank(word):
         table = table._replace(blanks={name: ()})
@@ -88,6 +92,7 @@ def encode_word(name: str, word: str, states: LabelIndex) -> int:
 
 
 def _code(value: Any, states: LabelIndex, named: tuple[Any, ...] | None) -> int:
+    """The code of one value. `named` holds the caller's blanks for its column, if there are any."""
     if named and is_named(value, named):
         return BLANK
     if (code := (states.match if states.bands is None else states.find)(value)) is not None:
@@ -98,7 +103,11 @@ def _code(value: Any, states: LabelIndex, named: tuple[Any, ...] | None) -> int:
 def _ambiguity(
     column: Column, place: int, code: int, name: Any, states: LabelIndex, usual_blanks: bool
 ) -> str | None:
-    """Why it would be a guess to take a value for the state `code`, if it would."""
+    """Why it would be a guess to give the value at `place` this `code`, or None if it would not.
+
+    Args:
+        usual_blanks: whether the default marks for a blank apply, as the caller has named none.
+    """
     if not isinstance(value := column.values[place], str):
         return None
     text, state = value.strip(), None if code == BLANK else states.labels[code]
@@ -129,7 +138,10 @@ def _ambiguity(
 def _case_ambiguities(
     column: Column, lookup: list[int], name: Any, states: LabelIndex
 ) -> dict[int, str]:
-    """The values whose letter case may carry meaning, as the column has them in several: AA, Aa."""
+    """`{place: reason}` for values that match a state only if letter case is ignored.
+
+    That is a guess where the column holds several spellings that may be distinct, as AA and Aa are.
+    """
     groups: dict[str, dict[int, str]] = defaultdict(dict)
     for place, (value, code) in enumerate(zip(column.values, lookup, strict=True)):
         if code >= 0 and isinstance(value, str):
@@ -151,7 +163,7 @@ def _case_ambiguities(
 
 
 def tell_blanks(name: Any, column: Column, places: list[int]) -> None:
-    """Give notice of the values at `places`, which were taken for blanks though not empty."""
+    """Give notice of the marks at `places` that were read as blanks, except for "?"."""
     words = [
         p for p in places if is_blank_word(column.values[p]) and column.values[p].strip() != "?"
     ]
@@ -161,7 +173,7 @@ def tell_blanks(name: Any, column: Column, places: list[int]) -> None:
 
 
 def own_weights(data: Any, ignore: Any = ()) -> np.ndarray | None:
-    """The weights that `Cases` or a Netica case file give their rows, unless they are ignored."""
+    """(rows,): the weights that `Cases` or a Netica case file hold. None if absent or ignored."""
     if isinstance(data, Cases):
         return None if data.weights is None else concrete(data.weights)
     if not isinstance(data, Table) or data.weight_column is None:
@@ -173,7 +185,7 @@ def own_weights(data: Any, ignore: Any = ()) -> np.ndarray | None:
 
 
 def column_of_weights(table: Table, name: str) -> np.ndarray:
-    """A column as finite numbers of at least 0."""
+    """(rows,): the column `name` as finite numbers of at least 0."""
     index = LabelIndex(tuple(name for name, _ in table.columns))
     if (position := index.find(name)) is None:
         raise EvidenceError(f"The data has no column {name!r} of weights. {index.advice(name)}")

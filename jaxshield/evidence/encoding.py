@@ -97,6 +97,15 @@ def encode(
             - `sheet` is the name of a workbook's sheet.
             - `decimal` is "." or ",": the decimal mark of numbers that are written as text.
             - `sequence`, `time` and `every` are for a `DynamicNetwork`, which gives `Sequences`.
+
+    Returns:
+        `Cases` whose `codes` are (rows, columns), with -1 for a blank. One case gives one row.
+
+    Example:
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"]), js.Node("Heat", js.Bands([0, 20, 40]))])
+        >>> cases = js.encode(net, [{"Rain": "no", "Heat": 31.5}, {"Rain": "Yes", "Heat": None}])
+        >>> cases.names, cases.codes.tolist()
+        (('Rain', 'Heat'), [[1, 1], [0, -1]])
     """
     if isinstance(net, DynamicNetwork):
         from jaxshield.evidence.sequence_encoding import observe_sequences
@@ -120,6 +129,7 @@ def encode(
 
 
 def _from_cases(variables: Variables, cases: Cases, ignore: tuple[Any, ...]) -> Observations:
+    """`observe` for `Cases`, which are checked anew: JAX may have put any arrays in them."""
     kept, columns = match_columns(variables, cases.names, ignore)
     if cases.states is not None:
         _check_coding(variables, cases.states, ignore)

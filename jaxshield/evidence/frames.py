@@ -1,4 +1,7 @@
-"""Any table of labels, read column by column as its distinct values and where they stand."""
+"""`Table`, the one form of all tables of labels, and reading pandas, Polars and Arrow into it.
+
+A column is read as its distinct values and their positions, so each value is matched only once.
+"""
 
 import re
 import sys
@@ -16,11 +19,13 @@ from jaxshield.evidence.sequences import NOT_CASES, Sequences
 from jaxshield.model.labels import as_label, is_missing, plain, value_key
 
 _FEW_ROWS = 32
+"""A pandas frame with at most this many rows, and more columns than this, is read as lists."""
 _PLAIN_TYPES = frozenset(["object", "str", "string", "bool", "int64", "float64"])
+"""The pandas types whose values are unchanged in an array of objects."""
 
 
 class Column(NamedTuple):
-    """Row i holds `values[positions[i]]`, or nothing where the position is -1."""
+    """A column as its distinct values. Row i holds `values[positions[i]]`, or nothing for -1."""
 
     values: list[Any]
     positions: np.ndarray
@@ -30,7 +35,7 @@ class Column(NamedTuple):
         return np.bincount(self.positions.astype(np.intp) + 1, minlength=len(self.values) + 1)[1:]
 
     def first_row(self, marked: np.ndarray) -> int | None:
-        """The first row that holds one of the marked values, if any does."""
+        """The first row whose value is marked, or None. `marked` is a mask over `values`."""
         rows = np.flatnonzero(np.append(marked, False)[self.positions]) if marked.any() else []
         return int(rows[0]) if len(rows) else None
 
@@ -41,7 +46,7 @@ class Column(NamedTuple):
 
 
 class LazyColumn(NamedTuple):
-    """A column in memory. Calling it finds its distinct values, which measurements can skip."""
+    """A column that is read when it is called. Measurements are taken from `source` directly."""
 
     read: Callable[[Any], Column]
     source: Any
@@ -51,11 +56,13 @@ class LazyColumn(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Named columns, each read only if it is called for."""
+    """A table of labels from any source, with what is known about how to read its cells."""
 
     rows: int
     columns: list[tuple[Any, Callable[[], Column]]]
+    """(name, a function that reads the column), so that ignored columns cost nothing."""
     describe_row: Callable[[int], str] = "row {}".format
+    """Names a row in a message, such as "line 12 of cases.csv"."""
     index: Any = None
     """The index of a pandas frame."""
     path: Any = None
@@ -71,7 +78,7 @@ class Table(NamedTuple):
     decimal: str | None = None
     """The decimal mark of numbers that are written as text, where that is known."""
     usual_point: bool = False
-    """Whether decimal points are usual in such a file, as they are where commas part the cells."""
+    """Whether a decimal point is to be expected: in a workbook or a comma-separated file."""
 
     def column(self, name: Any) -> Column | None:
         """The column of exactly that name, if there is one."""
@@ -143,7 +150,7 @@ def read_texts(lines: bytes) -> Column:
 
 
 def typed_numbers(read: Callable[[], Column]) -> np.ndarray | None:
-    """A column as an array with NaN for a blank, if its type is that of integers or floats."""
+    """(rows,): a column of integers or floats, with NaN for a blank. None for any other type."""
     if not isinstance(read, LazyColumn):
         return None
     if isinstance(source := read.source, list):
@@ -177,7 +184,10 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _pandas_columns(frame: Any) -> list[tuple[Any, Callable[[], Column]]]:
-    """pandas takes longer to hand over a column than Python takes to read a few cells."""
+    """`Table.columns` of a pandas frame.
+
+    A short, wide frame is converted at once, as pandas is slow to hand over each column.
+    """
     rows, width = frame.shape
     if rows <= _FEW_ROWS < width and _PLAIN_TYPES.issuperset(map(str, set(frame.dtypes))):
         cells = zip(frame.columns, frame.to_numpy(object).T.tolist(), strict=True)
@@ -226,6 +236,7 @@ def _from_arrow(column: Any) -> Column:
 
 
 def _from_cells(cells: Iterable[Any]) -> Column:
+    """A column from Python values, one at a time."""
     found: dict[Any, tuple[int, Any]] = {}
     try:
         positions = [

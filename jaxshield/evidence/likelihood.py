@@ -30,16 +30,26 @@ class Likelihood(Frozen):
     covers several nodes of one size at once, and is (names, states) or (rows, names, states).
 
     Args:
-        weights: one entry a state, or (rows, states) for a table of such observations. A Series
-            or a dictionary is read by its labels, and a frame by those of its columns.
-        log: the weights' natural logarithms instead, such as a neural network's logits. -inf
-            rules a state out, and so does a number more than 1e6 below the largest in its row.
+        weights: (states,), or (rows, states) for a table of such observations. A Series or a
+            dictionary is read by its labels, and a frame by those of its columns.
+        log: the weights' natural logarithms instead, such as a neural network's logits. -inf rules
+            a state out, and so does a number more than 1e6 below the largest in its row.
+
+    Attributes:
+        weights, log: the array that was given, and None for the other.
+        values: whichever of the two was given.
+        states: the label of each position on the last axis, or None if they came without labels.
+        index: the index of the pandas frame that the rows came from, or None.
+
+    Example:
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])])
+        >>> js.marginals(net, {"Rain": js.Likelihood([0.8, 0.2])})["Rain"].round(2).tolist()
+        [0.5, 0.5]
     """
 
     weights: Array | None = None
     log: Array | None = None
     states: Labels | None = None
-    """The state of each weight, if they came with labels."""
     row_index: RowIndex = NO_INDEX
 
     def __init__(self, weights: Any = None, *, log: Any = None) -> None:
@@ -63,14 +73,16 @@ class Likelihood(Frozen):
 
     @classmethod
     def of(cls, values: Array, log: bool, states: Labels | None = None) -> "Likelihood":
-        """One made from numbers that need no check, and no copy."""
+        """For internal use: a likelihood whose numbers are neither checked nor copied."""
         return cls._trusted(**{"log" if log else "weights": values}, states=states)
 
     def tree_flatten(self) -> tuple[Any, Any]:
+        """For JAX: the weights or their logarithms are the leaf."""
         return (self.weights, self.log), (self.states, self.row_index)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Likelihood":
+        """For JAX: a likelihood that is not checked until a query takes it."""
         weights, log = leaves
         return cls._unchecked(weights=weights, log=log, states=static[0], row_index=static[1])
 
@@ -91,11 +103,11 @@ class Likelihood(Frozen):
         return self.row_index.of(len(self.values)) if np.ndim(self.values) == 2 else None
 
     def with_values(self, values: Array) -> "Likelihood":
-        """One of the same kind and for the same states, with no index."""
+        """For internal use: a copy with other `values`, which are not checked, and no index."""
         return Likelihood.of(values, self.log is not None, self.states)
 
     def rows(self, key: Key) -> int | None:
-        """The number of its rows as evidence on `key`, or None if it holds for any row."""
+        """For internal use: its rows as evidence on `key`, or None if it holds for every row."""
         shape, one = np.shape(self.values), (len(key),) if isinstance(key, tuple) else ()
         if len(shape) - len(one) not in (1, 2) or shape[-1 - len(one) : -1] != one:
             axes = f"{len(key)} names, states" if one else "states"
@@ -106,7 +118,7 @@ class Likelihood(Frozen):
         return shape[0] if len(shape) - len(one) == 2 else None
 
     def by_name(self, names: tuple[str, ...]) -> "Likelihood":
-        """The same for a tuple of names, with the rows of a frame put in their order."""
+        """For internal use: a copy with the rows of a frame in the order of `names`."""
         if (index := self.index) is None:
             return self
         if self.row_index == NO_INDEX:
@@ -115,7 +127,7 @@ class Likelihood(Frozen):
         return self.with_values(permute(self.values, {0: order}))
 
     def bind(self, key: Key, variables: Variables, nodes: Sequence[int]) -> "Likelihood":
-        """The same with its numbers checked, and in the order of the states of the `nodes`."""
+        """For internal use: a checked copy, in the order of the states of the numbered `nodes`."""
         what, log = subject(key), self.log is not None
         values = _checked(self.values, log, what)
         if self.states is not None:
@@ -170,8 +182,9 @@ def one_of(labels: Any) -> OneOf:
     a node with bands, a number stands for its band.
 
     Example:
-        >>> one_of(["mild", "severe"])
-        one_of(['mild', 'severe'])
+        >>> net = js.Network([js.Node("Pain", ["none", "mild", "severe"], table=[0.6, 0.3, 0.1])])
+        >>> js.marginals(net, {"Pain": js.one_of(["mild", "severe"])})["Pain"].round(2).tolist()
+        [0.0, 0.75, 0.25]
     """
     if isinstance(labels, Mapping) or any(map(is_traced, jax.tree.leaves(labels))):
         raise EvidenceError(
@@ -189,7 +202,10 @@ def one_of(labels: Any) -> OneOf:
 
 
 def check_uncertain(key: Any, value: Any) -> Likelihood | OneOf:
-    """The value for a key that takes no label, with the rows of a frame matched to its names."""
+    """Check that `value` is uncertain evidence that `key`, a name or a tuple of names, can take.
+
+    Under a tuple, the rows of a frame are put in the order of the names.
+    """
     if isinstance(key, tuple) and key and isinstance(value, Likelihood):
         return value.by_name(key)
     if isinstance(key, tuple) or not isinstance(value, Likelihood | OneOf):
@@ -206,7 +222,7 @@ def subject(key: Key) -> str:
 
 
 def as_evidence(check: Callable[..., Any], *arguments: Any) -> Any:
-    """Run a check that models share, with its error as one of evidence."""
+    """Call a check from `model`, and raise any `ModelError` as an `EvidenceError`."""
     try:
         return check(*arguments)
     except ModelError as error:

@@ -45,6 +45,7 @@ def from_mapping(
 def _from_any_values(
     variables: Variables, case: Mapping[Any, Any], ignore: tuple[Any, ...]
 ) -> Observations:
+    """`from_mapping` for all but one case of exactly spelled labels."""
     uncertain = {
         key: check_uncertain(key, value)
         for key, value in case.items()
@@ -98,6 +99,7 @@ def _from_any_values(
 
 
 def _has_rows(value: Any) -> bool:
+    """Whether a value is a list, array or Series, and not one label."""
     if hasattr(value, "ndim"):
         return value.ndim > 0
     # The columns of Polars and Arrow have no `ndim`.
@@ -105,7 +107,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def _as_labels(value: Any, variables: Variables, number: int) -> Any:
-    """A label, or a list, array or Series of them."""
+    """The value for one variable as a label, or as a list, 1-D array or Series of labels."""
     name = variables.names[number]
     if isinstance(value, tuple | range | Set | Mapping):
         if variables.state_indexes[number].find(value) is not None:

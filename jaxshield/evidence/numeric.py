@@ -21,13 +21,14 @@ _UNSURE = OUTSIDE - 1
 
 
 class Numerals(NamedTuple):
-    """The numbers that some values stand for. NaN where one is not a number."""
+    """The numbers that the values of a column stand for. Each field is (values,)."""
 
     numbers: np.ndarray
+    """The likelier reading, or NaN for a value that is no number."""
     others: np.ndarray
-    """A second reading where the column leaves one open, as 1,234 may be 1234. Otherwise NaN."""
+    """The second reading, where the column allows one, as 1,234 may be 1234. Otherwise NaN."""
     doubted: np.ndarray
-    """Where the second reading is likely enough to matter even if it lies in no band."""
+    """Where the second reading is likely enough to refuse the value even if it lies in no band."""
 
 
 def _readings(values: Sequence[Any] | bytes) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +43,10 @@ def _readings(values: Sequence[Any] | bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_numerals(table: Table, values: Sequence[Any] | bytes) -> Numerals:
-    """A column's values as numbers, by the decimal mark that the table or they show."""
+    """A column's values as numbers, by the decimal mark that the table names or the values show.
+
+    docs/tables.md lists the rules, under "Numbers".
+    """
     point, comma = _readings(values)
     numbers, others = np.fmin(point, comma), np.full(len(point), np.nan)
     if table.decimal is not None:
@@ -67,7 +71,7 @@ def read_numerals(table: Table, values: Sequence[Any] | bytes) -> Numerals:
 
 
 def _two_readings(table: Table, row: int, value: Any, number: float, other: float) -> EvidenceError:
-    """The error for a numeral that would have to be guessed at."""
+    """The error for a numeral that may be either of two numbers."""
     return EvidenceError(
         f"In {table.describe_row(row)}, {value!r} may be {number:g} or {other:g}. Write numbers "
         'without a mark between the thousands, or name a table\'s decimal mark: decimal="." or '
@@ -88,7 +92,7 @@ def column_numbers(table: Table, read: Callable[[], Column]) -> np.ndarray:
 
 
 def numeric_labels(states: LabelIndex, dtype: np.dtype) -> dict[int, np.generic]:
-    """`{position: value}` for the labels that a value of this type could stand for."""
+    """`{position: value}` for the labels that a number or boolean of this type can equal."""
     numbers = [key for key in map(text_key, states.labels) if isinstance(key, Decimal)]
     if dtype.kind == "b":
         candidates = [False, True]
@@ -104,7 +108,7 @@ def numeric_labels(states: LabelIndex, dtype: np.dtype) -> dict[int, np.generic]
 
 
 def band_codes(numbers: Array, states: LabelIndex) -> Array:
-    """`Bands.codes` for a node's states, among which a label that is the number comes first."""
+    """`Bands.codes` for a node's states, except that a number equal to a label gets that state."""
     assert states.bands is not None
     codes = states.bands.codes(numbers)
     for position, label in numeric_labels(states, np.dtype(numbers.dtype)).items():
@@ -113,7 +117,7 @@ def band_codes(numbers: Array, states: LabelIndex) -> Array:
 
 
 def encode_numbers(table: Table, name: Any, numbers: np.ndarray, states: LabelIndex) -> np.ndarray:
-    """The codes of a column whose type is a number."""
+    """(rows,): the band of each number in a column of a numeric type, or -1 for a blank."""
     codes = _codes(table, name, numbers, states)
     if len(codes) and codes[row := int(codes.argmin())] == OUTSIDE:
         raise _outside(table, row, name, plain(numbers[row]), states)
@@ -123,7 +127,12 @@ def encode_numbers(table: Table, name: Any, numbers: np.ndarray, states: LabelIn
 def encode_numerals(
     table: Table, name: Any, read: Callable[[], Column], states: LabelIndex
 ) -> tuple[np.ndarray, Column]:
-    """The codes of the rows that hold a number, with -1 in the others, and a column of those."""
+    """Band the numbers in a column of text or of mixed values.
+
+    Returns:
+        The codes, (rows,), with -1 in the rows that hold no number. And a column in which only
+            those rows are filled, to be matched as labels.
+    """
     lines = read.source if isinstance(read, LazyColumn) and isinstance(read.source, bytes) else None
     # A label or a named blank that looks like a number goes by its text, and not by its size.
     spelled = {x for x in (*states.labels, *table.blanks.get(name, ())) if isinstance(x, str)}
@@ -156,7 +165,7 @@ def encode_numerals(
 def _numeral_codes(
     table: Table, name: Any, numerals: Numerals, states: LabelIndex
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The code of each value, and whether it is a number."""
+    """The code of each value, which may be `OUTSIDE` or `_UNSURE`, and whether it is a number."""
     numbers, others, doubted = numerals
     is_number, codes = ~np.isnan(numbers), _codes(table, name, numbers, states)
     unsettled = np.flatnonzero(is_number & ~np.isnan(others))
@@ -168,6 +177,7 @@ def _numeral_codes(
 
 
 def _codes(table: Table, name: Any, numbers: np.ndarray, states: LabelIndex) -> np.ndarray:
+    """`band_codes`, with -1 for the numbers that the caller has named as blanks."""
     codes = np.asarray(band_codes(numbers, states))
     for blank in table.blanks.get(name, ()):
         codes[numbers == readings(blank)[0]] = BLANK

@@ -16,17 +16,18 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Nodes = int | tuple[int, ...]
-"""A `Key` by number."""
+"""A `Key` by number: one variable, or a tuple of them."""
 
 
 class Observations(NamedTuple):
-    """Evidence by variable number."""
+    """Checked evidence, with variables and states by number. Every form is turned into this."""
 
     columns: tuple[int, ...]
+    """The variable of each column of `codes`."""
     codes: Array
     """(rows, columns), with -1 for a blank. Concrete codes are known to be in range."""
     single: bool
-    """One case, whose results have no axis of rows."""
+    """Whether it is one case, whose results have no axis of rows."""
     likelihoods: Mapping[Nodes, Likelihood] = MappingProxyType({})
     """Each is in the order of its nodes' states. One without an axis of rows holds for all."""
     index: "pd.Index | None" = None  # pyright: ignore[reportIncompatibleMethodOverride]

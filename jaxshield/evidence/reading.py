@@ -6,7 +6,7 @@ from jaxshield.errors import OptionError, check_choice, listing
 
 
 class Reading(TypedDict, total=False):
-    """Each is worked out from the table if it is left out, or None."""
+    """The options for reading a table, as `encode` documents them. None means "work it out"."""
 
     blanks: Any
     """The values that mean "not observed": a list, or `{column: list}`."""

@@ -20,7 +20,7 @@ class RowIndex:
         self.index = index
 
     def of(self, rows: int) -> "pd.Index | None":
-        """The index, unless a `tree_map` has since changed the number of rows."""
+        """The index, or None if `jax.tree.map` has changed the number of `rows` since."""
         return self.index if self.index is not None and len(self.index) == rows else None
 
     def __hash__(self) -> int:
@@ -38,6 +38,7 @@ NO_INDEX = RowIndex()
 
 
 def _is_default(index: "pd.Index | None") -> bool:
+    """Whether an index is None, or just counts the rows from 0."""
     if index is None:
         return True
     unnamed = index.nlevels == 1 and index.name is None and index.dtype.kind == "i"

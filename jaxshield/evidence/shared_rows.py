@@ -1,4 +1,4 @@
-"""Bringing the parts of one piece of evidence to the same rows."""
+"""Aligning the rows of the arrays and likelihoods that make up one piece of evidence."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,18 +14,23 @@ if TYPE_CHECKING:
 
 
 class Extent(NamedTuple):
-    """A part that has a value for each row."""
+    """The rows of one part of the evidence, such as an array of labels or a likelihood."""
 
     what: str
+    """The part's name, as the subject of an error message."""
     rows: int
     labels: "pd.Index | None"
+    """Its pandas index, if it has one."""
 
 
 class SharedRows:
-    """The rows that all parts must have. Parts with an index follow the first that has one.
+    """The rows that all parts of some evidence have in common.
+
+    All parts must be equally long. Those with a pandas index are put in the order of the first.
 
     Attributes:
         count: the number of rows, or None if no part has any: the evidence is then one case.
+        index: the first part's index, or None if no part has one.
         likelihoods: those given, with their rows in the order of `index`.
     """
 

@@ -1,4 +1,4 @@
-"""Many cells of a file as bytes. A Python string for each would take most of the time."""
+"""Many cells of a file in one array of bytes, as a Python string for each would be slow."""
 
 from collections.abc import Iterable, Iterator
 from typing import Self
@@ -11,7 +11,7 @@ _NEWLINE, _QUOTE, _SPACE, _LAST_SIGN = b'\n" ~'
 
 
 class Texts:
-    """Text i is `chars[starts[i]:stops[i]]` in UTF-8. None holds a line feed."""
+    """A sequence of texts without line feeds. Text i is `chars[starts[i]:stops[i]]` in UTF-8."""
 
     def __init__(self, chars: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         self.chars, self.starts, self.stops = chars, starts, stops
@@ -41,17 +41,18 @@ class Texts:
 
 
 def as_lines(cells: Texts | Iterable[str]) -> bytes:
-    """`Texts.lines` of any cells, in which a line feed becomes a carriage return."""
+    """`Texts.lines` of any cells. A line feed within a cell becomes a carriage return."""
     if isinstance(cells, Texts):
         return cells.lines()
     return "\n".join([*[cell.replace("\n", "\r") for cell in cells], ""]).encode(errors="replace")
 
 
 def plain_cells(text: str, separator: str, width: int, longest: int) -> Texts | None:
-    """The cells of some whole lines, or None unless cutting at each separator is all they need.
+    """The cells of some whole lines, row after row, or None unless all the lines are plain.
 
-    So each line has `width` cells of at most `longest` bytes, and is not blank. No cell starts with
-    a space, and quotes only stand around a whole cell.
+    A plain line can be read by cutting it at each separator. It has `width` cells of at most
+    `longest` bytes, of which some start with a visible ASCII character. No cell starts with a
+    space, and quotes only stand around a whole cell.
     """
     data = text.encode().replace(b"\r\n", b"\n") if "\r" in text else text.encode()
     if b"\r" in data or not separator.isascii() or separator == " ":

@@ -1,4 +1,4 @@
-"""Rows of totals, whose numbers could pass for measurements."""
+"""Recognising a last row of totals or averages, whose numbers could pass for measurements."""
 
 import re
 
@@ -10,11 +10,12 @@ TOTAL = re.compile(
     r"((grand|sub|overall|column)[ -]?)?totals?( ?\(.*\)| general| général)?|totale|totaal"
     r"|sum|summe|gesamt(summe|ergebnis)?"
 )
+"""The labels that spreadsheets and people give to a row of totals, in small letters."""
 _AVERAGE = re.compile(r"average|avg|mean|median|mittelwert|moyenne|promedio")
 
 
 def refuse_totals(table: Table, variables: Variables) -> None:
-    """Refuse a last row of measurements that a column which is no node marks as totals."""
+    """Refuse a file of measurements whose last row says "Total" or the like in a spare column."""
     if not table.rows or not any(variables.is_banded(name) for name, _ in table.columns):
         return
     for name, read in table.columns:

@@ -17,10 +17,14 @@ from jaxshield.model.variables import Variables
 def encode_traced(
     variables: Variables, labels: Mapping[int, jax.Array], rows: int
 ) -> tuple[list[int], list[jax.Array]]:
-    """The variables in a new order, and their codes in blocks, each (rows, some variables).
+    """The codes of `{variable: traced labels}`, each () or (rows,).
 
-    NaN is a blank, as it is in a table. Any other value that is no label and in no band gets a code
-    out of range, for which the engine gives NaN.
+    Variables with the same states and type of array are encoded together. NaN is a blank, as it is
+    in a table. Any other value that is no label and in no band gets a code out of range, for which
+    the engine gives NaN.
+
+    Returns:
+        The variables in a new order, and their codes in blocks, each (rows, some variables).
     """
     groups: dict[tuple[LabelIndex, np.dtype, int], list[int]] = {}
     for number, value in labels.items():

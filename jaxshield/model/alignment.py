@@ -28,6 +28,7 @@ _UNNAMED = re.compile(r"(row|col|dim)_\d+|state")
 """Names that pandas, xarray and `to_frame` give to an axis that has none of its own."""
 
 _BY_POSITION = "To go by position, pass a list or an array."
+"""The remedy that ends most error messages here."""
 
 
 def is_labelled(values: object) -> bool:
@@ -112,10 +113,10 @@ def tabulate(
 
 
 def last_axis_labels(values: Any, name: str, what: str) -> tuple[Array, Labels | None]:
-    """One row or a table of them as an array, with the labels of its last axis, called `name`.
+    """A labelled vector, or a table of such rows, as an array and the labels of its last axis.
 
     The labels are those of a Series, of a frame's columns, or the keys of a dictionary, whose
-    values may be columns. Rows stay in their order.
+    values may be columns. Rows stay in their order. `name` names the last axis in messages.
     """
     if isinstance(values, list | tuple) and not hasattr(values, "_asdict"):
         array, labels = tabulate(values, {"row": None, name: None}, what)
@@ -134,7 +135,10 @@ def last_axis_labels(values: Any, name: str, what: str) -> tuple[Array, Labels |
 
 
 def label_order(given: Sequence[Any], name: str, wanted: Sequence[Label], what: str) -> list[int]:
-    """Where each label `wanted` for the axis `name` stands in `given`, which must have it once."""
+    """For each label `wanted` on the axis `name`, its position in `given`.
+
+    `given` must hold exactly those labels, each once.
+    """
     axis = _Axis(name, wanted, what)
     codes = axis.codes(given)
     _check_entries([axis], [codes], what)
@@ -147,9 +151,10 @@ def label_order(given: Sequence[Any], name: str, wanted: Sequence[Label], what: 
 def axis_orders(
     given: AxisLabels, axes: Mapping[str, Labels], what: str, *, renaming: bool = False
 ) -> dict[int, list[int]]:
-    """What `permute` needs to bring an array with the labels `given` into the order of `axes`.
+    """The `orders` for `permute` that take an array with the labels `given` to those of `axes`.
 
-    With `renaming`, the labels of `axes` may be new names for the same places.
+    Args:
+        renaming: accept labels in `axes` that are new names for the same positions.
     """
     orders = {}
     for number, (labels, (name, wanted)) in enumerate(zip(given, axes.items(), strict=True)):
@@ -223,7 +228,10 @@ def align_rows(values: Any, index: "pd.Index | None", what: str) -> Any:
 
 
 class _Axis:
-    """One axis of the result, which turns labels into positions along it."""
+    """One axis of the result of `tabulate`, which turns labels into positions along it.
+
+    If its labels are not `known` beforehand, it numbers them in the order in which they are seen.
+    """
 
     def __init__(self, name: str, labels: Sequence[Label] | None, what: str) -> None:
         self.name, self.what = name, what
@@ -277,13 +285,18 @@ class _Axis:
 
 
 class _Entries(NamedTuple):
-    """Some entries. `codes` has their positions on each axis, and broadcasts against `values`."""
+    """Some entries of the result.
+
+    `codes` has an array for each axis with their positions on it, which broadcasts against
+    `values`.
+    """
 
     codes: list[np.ndarray]
     values: Array
 
 
 def _entries(values: Any, axes: list[_Axis], what: str) -> Iterator[_Entries]:
+    """All entries of `values`, found by descending through its lists and dictionaries."""
     if not is_labelled(values):
         array = as_array(values, what)
         if array.ndim != len(axes):
@@ -388,6 +401,7 @@ def _check_entries(axes: list[_Axis], codes: list[np.ndarray], what: str) -> Non
 
 
 def _describe(axes: list[_Axis], codes: Sequence[Any]) -> str:
+    """One entry for a message, such as "Rain='yes', Grass='wet'"."""
     return ", ".join(
         f"{axis.name}={(axis.labels or range(axis.size))[code]!r}"
         for axis, code in zip(axes, codes, strict=True)

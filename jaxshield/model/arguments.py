@@ -1,4 +1,4 @@
-"""x"""
+"""Checking the lists and findings that a model's constructor is given."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,6 +14,11 @@ from jaxshield.model.variables import Variables
 
 
 def check_items(items: Any, kind: Any, what: str) -> tuple[Any, ...]:
+    """`items` as a tuple, each of which must be of the type `kind`. None gives an empty one.
+
+    Args:
+        what: their plural for an error message, such as "nodes".
+    """
     if items is None:
         return ()
     if not isinstance(items, Iterable):
@@ -30,6 +35,7 @@ def check_items(items: Any, kind: Any, what: str) -> tuple[Any, ...]:
 
 
 def node_numbers(variables: Variables, names: Sequence[str], complaint: str) -> tuple[int, ...]:
+    """The numbers of names that are spelled exactly. `complaint` starts the error for another."""
     try:
         return tuple([variables.numbers[name] for name in names])
     except KeyError as error:
@@ -40,7 +46,10 @@ def node_numbers(variables: Variables, names: Sequence[str], complaint: str) -> 
 def expand_one_of(
     nodes: list[Node], findings: Mapping[str, Any]
 ) -> tuple[list[Node], dict[str, Any]]:
-    """Each finding of several states as one on a new child, which is "yes" in just those."""
+    """The nodes and findings, with each `one_of` finding replaced by a finding on a new child.
+
+    The child is a gate that is "yes" in just the listed states of its parent.
+    """
     variables, plain = Variables({node.name: node.states for node in nodes}), {}
     for name, label in findings.items():
         number = variables.number(name)
@@ -55,6 +64,7 @@ def expand_one_of(
 
 
 def check_findings(variables: Variables, findings: Mapping[str, Label]) -> dict[str, Label]:
+    """The findings, with each name and label as the model spells it."""
     if not isinstance(findings, Mapping):
         raise ModelError(f"Findings must be {{name: label}}, not {findings!r}.")
     numbers = variables.select(findings)
@@ -67,7 +77,10 @@ def check_findings(variables: Variables, findings: Mapping[str, Label]) -> dict[
 
 
 def refuse_ambiguous_order(nodes: Sequence[Node], rules: Sequence[AnyConstraint]) -> None:
-    """Refuse a table that goes by position over states which `Node.replace` has moved."""
+    """Refuse a table without labels over a node whose states `Node.replace` has reordered.
+
+    Nothing shows whether such a table was written for the old order or for the new one.
+    """
     if not (moved := {node.name: node for node in nodes if node._former_states}):
         return
     tables = [

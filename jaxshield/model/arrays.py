@@ -1,4 +1,7 @@
-"""Checking the arrays that a model is made of."""
+"""Checking, normalising and rearranging the arrays that a model is made of.
+
+An argument `what` is the subject of an error message, such as "The table of 'Rain'".
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,13 +22,16 @@ ROUNDING = 0.01
 """The furthest from 1 that the sum of a row may be, however few digits it has."""
 
 _FLOAT32_GAP = 1e-5
-"""What computing in float32 can leave of a gap between a row's sum and 1."""
+"""The gap between a row's sum and 1 that arithmetic in float32 can leave. Always accepted."""
 
 _MOST_DIGITS = 9
+"""The most significant digits that `beyond_rounding` looks for in an entry."""
 
 _NORMALISED = 1e-14
+"""A row whose sum is this close to 1 is not divided, so a second check changes no bit."""
 
 _FEW_ENTRIES = 64
+"""Up to this many entries, a loop in Python checks a table faster than NumPy does."""
 
 _CHECKED, _PERMUTED = ArrayCache(), ArrayCache()
 
@@ -50,7 +56,7 @@ def as_array(values: Any, what: str) -> Array:
 
 
 def check_weights(values: Any, what: str) -> Array:
-    """Finite, non-negative numbers, as a read-only array."""
+    """`values` as a read-only array of finite numbers of at least 0. A tracer is not checked."""
     array = as_array(values, what)
     if is_traced(array):
         return array
@@ -67,9 +73,10 @@ def check_weights(values: Any, what: str) -> Array:
 
 
 def check_rows(values: Any, what: str) -> Array:
-    """Distributions along the last axis. Rows that are off by rounding alone are normalised.
+    """`values` as a sealed array of distributions along the last axis. A tracer is not checked.
 
-    The same NumPy array, while it is unchanged, gives the same result. So does that result.
+    Rows that miss 1 by rounding alone are normalised. Passing the same unchanged NumPy array again,
+    or passing the result, gives the same object, so nodes can share one table.
     """
     if type(values) is np.ndarray:
         return _CHECKED.fetch(values, lambda: np.asarray(_check_rows(values, what)))
@@ -89,7 +96,7 @@ def _check_rows(values: Any, what: str) -> Array:
 
 
 def _plainly_normalised(array: np.ndarray) -> bool:
-    """A quick test for small tables, strict enough that the order of summing does not matter."""
+    """Whether a small table needs no work. So strict that the order of summing is immaterial."""
     if array.size > _FEW_ENTRIES:
         return False
     for row in array.reshape(-1, array.shape[-1]).tolist():
@@ -99,6 +106,7 @@ def _plainly_normalised(array: np.ndarray) -> bool:
 
 
 def _normalised(array: np.ndarray, precision: float, what: str) -> np.ndarray:
+    """The rows divided by their sums, or an error for a bad entry or a sum too far from 1."""
     sums = np.einsum("...k->...", array)
     gaps = abs(sums - 1)
     worst = gaps.max()
@@ -146,6 +154,7 @@ def beyond_rounding(table: np.ndarray, precision: float = 0.0) -> np.ndarray:
 
 
 def _precision(values: Any) -> float:
+    """The machine epsilon of 16-bit floats, or 0 for any wider type."""
     dtype = getattr(values, "dtype", None)
     narrow = isinstance(dtype, np.dtype) and dtype.name in ("float16", "bfloat16")
     return float(jnp.finfo(dtype).eps) if narrow else 0.0
@@ -171,9 +180,13 @@ def vector_to_table(vector: np.ndarray, like: Any) -> Any:
 def permute(
     array: Array, orders: Mapping[int, Sequence[int] | None], axes: Sequence[int] | None = None
 ) -> Array:
-    """`array` with the positions along some axes in a new order, given as `{axis: positions}`.
+    """`array` with its entries reordered along some axes, and then the axes themselves.
 
-    Then the axes themselves are put in the order `axes`, if that is given.
+    Nodes that share an array and permute it alike share the result too.
+
+    Args:
+        orders: `{axis: the old position of each new entry}`. None leaves an axis as it is.
+        axes: as for `np.transpose`.
     """
     # An axis of the wrong length is left for the check of shapes, which can say more.
     moves = tuple(

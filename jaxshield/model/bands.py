@@ -29,18 +29,27 @@ class Bands(Frozen):
     """The states of a numeric node: the intervals between some edges. Iterating gives the labels.
 
     Args:
-        edges: rising numbers, one more than there are bands. The outer two are included, and may
-            be infinite.
-        labels: one for each band. By default "110 to 120", or "< 110" and ">= 120" at an
-            infinite end.
+        edges: (bands + 1,) rising numbers. The outer two are included, and may be infinite.
+        labels: one for each band. By default "110 to 120", or "< 110" and ">= 120" at an infinite
+            end.
         closed: "left" puts a number on an inner edge in the band above it, "right" in the band
             below it.
         strict: False takes edges as Netica does. They may then fall, and one that is given twice
             makes a band of that number alone.
 
+    Attributes:
+        edges: a tuple of floats, one more than there are bands.
+        labels: a tuple with the label of each band.
+        closed: "left" or "right".
+        middles: a tuple with the middle of each band, or None if one is infinite.
+        span: the range of all bands as text, such as "from 0 to 20".
+
     Example:
-        >>> Bands([0, 10, 20]).codes([0, 10, 20, float("nan")]).tolist()
-        [0, 1, 1, -1]
+        >>> bands = js.Bands([0, 10, 20])
+        >>> bands.labels
+        ('0 to 10', '10 to 20')
+        >>> bands.codes([0, 10, 20, np.nan, 21]).tolist()
+        [0, 1, 1, -1, -2]
     """
 
     edges: tuple[float, ...]
@@ -69,7 +78,7 @@ class Bands(Frozen):
         self.__dict__.update(edges=edges, labels=labels, closed=closed)
 
     def codes(self, numbers: Any) -> Array:
-        """The band of each number, in an array of any shape, which may be traced.
+        """The position of each number's band, in the shape of `numbers`, which may be traced.
 
         NaN gives -1, and a number that no band holds gives -2. The edges are rounded to the
         precision of the numbers, so that the float32 0.7 lies on the edge 0.7.
@@ -141,6 +150,7 @@ def _check_edges(edges: Any, strict: bool) -> tuple[float, ...]:
 
 
 def _label(first: float, second: float, closed: str) -> str:
+    """The default label of the band between two edges."""
     low, high = sorted([first, second])
     if low == high:
         return number_text(low)
@@ -170,12 +180,15 @@ class NumericStates(Frozen, tuple[Label, ...]):
 
     @cached_property
     def key(self) -> str:
-        """What tells these states from others with the same labels."""
+        """Text that distinguishes these states from others with the same labels."""
         return repr((self.bands, self.values))
 
 
 def numeric_states(states: Any, name: str, values: Any = None) -> tuple[Label, ...]:
-    """`check_states`, for labels, `Bands` or another node's states, with any `values` added."""
+    """The checked states of the node `name`, from labels, `Bands` or another node's states.
+
+    The result is a plain tuple, or `NumericStates` if there are bands or `values`.
+    """
     if values is None and type(states) in (list, tuple):
         return check_states(states, name)
     bands = states if isinstance(states, Bands) else bands_of(states)
@@ -206,7 +219,7 @@ def given_values(states: Any) -> tuple[float, ...] | None:
 
 
 def values_of(states: Sequence[Label]) -> tuple[float, ...] | None:
-    """A number for each state: those given, or the bands' middles, or the labels' own."""
+    """A number for each state: those given, else the bands' middles, else numeric labels."""
     if (values := given_values(states)) is not None:
         return values
     if (bands := bands_of(states)) is not None:
@@ -216,10 +229,10 @@ def values_of(states: Sequence[Label]) -> tuple[float, ...] | None:
 
 
 def inherit_numbers(old: tuple[Label, ...], new: tuple[Label, ...]) -> tuple[Label, ...]:
-    """Plain labels that replace the states `old`, with the bands and values that still hold.
+    """The labels `new`, with whatever bands and values of the states `old` still apply to them.
 
-    Values follow their labels, or their places if the labels are renamed. Bands hold as long as
-    they stay in order, forwards or backwards.
+    Values follow their labels, or their positions if the labels are renamed. Bands are kept as long
+    as they stay neighbours, in rising or falling order. States that have numbers keep theirs.
     """
     if type(old) is not NumericStates or type(new) is NumericStates:
         return new

@@ -1,4 +1,9 @@
-"""Tying a shield's record to the nodes that it covers, and refusing it once they have changed."""
+"""Recording the tables that a shield was made for, and refusing it once they have changed.
+
+`bind` makes the record, whose parts are described in `records`, and `check_shield` compares a
+network with it. Renaming or reordering nodes and states does not make a shield stale, nor does
+rounding by another tool.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
@@ -20,6 +25,7 @@ from jaxshield.model.support import Allowed, allowed_above, satisfiable
 from jaxshield.tracing import Array, concrete, is_traced, namespace
 
 _NEAREST = 32
+"""How many of the nearest tables are tried first, to show that an obstacle cannot occur."""
 
 
 class Cover(NamedTuple):
@@ -33,7 +39,7 @@ class Cover(NamedTuple):
 
 
 def bind(net: Network, cover: Cover) -> Binding:
-    """The binding to a network's present tables."""
+    """Record the present parents, states and tables of the nodes that a shield covers."""
     parents, groups, helpers = net.structure.parents, dict(cover.groups), set(cover.helpers)
     # A file may hold a noisy table as a chain of helpers, which then stand for that table.
     pending = list(groups)
@@ -77,8 +83,9 @@ def cover_of(net: Network) -> Cover:
 def check_shield(net: Network) -> tuple[Array, ...]:
     """Raise `ShieldError` if a network's shield is stale. Its tables must have been validated.
 
-    Returns the tables. Where traced values show the shield to be stale, those it covers are NaN.
-    So are the derivatives by those, which would take the shield to stay as it is.
+    Returns the tables. Traced values cannot raise, so the covered tables become NaN if those show
+    the shield to be stale. Derivatives by covered tables are always NaN, as they would ignore that
+    the shield must change with them.
     """
     binding = net.structure.binding
     if binding.fault:
@@ -123,7 +130,9 @@ def _refuse(cause: str) -> NoReturn:
 
 
 class _SealedNodes:
-    """The nodes of a network that some seals stand for, through changes of names and of order.
+    """The nodes of a network that some seals stand for, although names or orders may have changed.
+
+    A node is found by its name, or failing that by its position.
 
     Attributes:
         nodes: for each seal, the number of its node.
@@ -161,6 +170,7 @@ class _SealedNodes:
         )
 
     def check_structure(self) -> None:
+        """Refuse a covered node with other parents, or a helper with another role or finding."""
         net, covered = self.net, {n for n, s in self._sealed() if s.group is not None}
         for node, seal in self._sealed():
             if seal.group is None:
@@ -180,7 +190,7 @@ class _SealedNodes:
                 _refuse(f"the finding on the helper {net.names[node]!r} has changed")
 
     def check_tables(self) -> Array | np.bool:
-        """True, or a traced boolean in place of an error."""
+        """Refuse tables whose checksums have changed. Under tracing, return whether none has."""
         found = self.tables()
         recorded = [self.seals[number].checksums for number in found]
         same = np.equal(list(map(length, found.values())), list(map(len, recorded)))
@@ -196,6 +206,7 @@ class _SealedNodes:
         return {n: self._table(n) for n, seal in enumerate(self.seals) if seal.group is not None}
 
     def _table(self, number: int) -> Array:
+        """One of `tables`. Of an observed helper, only the column of its finding counts."""
         net, seal, node = self.net, self.seals[number], self.nodes[number]
         table, states = net.tables[node], self.orders[number]
         axes = [net.structure.parents[node].index(self.nodes[p]) for p in seal.parents]
@@ -236,6 +247,7 @@ def _positions(old: Sequence[Label], new: Sequence[Label]) -> list[int]:
 
 
 def _take(table: Array, orders: Iterable[list[int]]) -> Array:
+    """`table` with the positions along its first axes in these orders."""
     for axis, order in enumerate(orders):
         if order != sorted(order):
             table = table.take(np.array(order), axis=axis)
@@ -243,11 +255,13 @@ def _take(table: Array, orders: Iterable[list[int]]) -> Array:
 
 
 def _finding(net: Network, node: int) -> int | None:
+    """The position of a node's finding among its states, or None if it has none."""
     name = net.names[node]
     return net.variables.code(node, net.findings[name]) if name in net.findings else None
 
 
 def _effects(net: Network, cover: Cover, group: int) -> str:
+    """The names of a group's effect nodes, for a message."""
     nodes = [n for n, other in cover.groups.items() if other == group and n not in cover.helpers]
     return listing([net.names[node] for node in nodes], 6)
 
@@ -262,7 +276,10 @@ def _tied(net: Network, cover: Cover, neighbours: Sequence[Sequence[int]]) -> li
 
 
 def _check_paths(net: Network, cover: Cover) -> None:
-    """A new constraint on a group, or a new path that leaves it and returns, would enlarge it."""
+    """Refuse a new constraint on a group, or a new directed path that leaves it and returns.
+
+    Either would make the group larger than the one that was shielded.
+    """
     children, groups = _tied(net, cover, net.structure.children), cover.groups
     constrained = {n for rule in net.constraints for n in net.variables.select(rule.nodes)}
     exits: dict[int, list[int]] = {}

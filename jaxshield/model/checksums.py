@@ -1,8 +1,8 @@
-"""Checksums of tables that tell an edit from the rounding of another tool.
+"""Checksums of tables, which detect an edit but tolerate the rounding of another tool.
 
-Each run of 64 entries has one complex checksum: the sum of their logarithms, each turned by the
-golden angle from the last. Logarithms make the test relative, as a shield's error is, and the
-turns keep equal changes, or two entries that swap places, from cancelling.
+Each run of 64 entries p[k] has the complex checksum sum(ln p[k] * exp(i k g)), where g is the
+golden angle. Logarithms make the test relative, as a shield's error is. The differing phases keep
+opposite changes, or two entries that swap places, from cancelling.
 """
 
 import math
@@ -16,8 +16,10 @@ from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, namespace
 
 _RUN = 64
+"""The entries that share one checksum."""
 _ANGLES = np.arange(_RUN) * np.pi * (3 - math.sqrt(5))
 _TURNS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
+"""(_RUN, 2): the real and the imaginary part of exp(i k g)."""
 
 _ROUNDING = 1e-5
 """The relative change of an entry that is put down to rounding. Some tools keep six digits."""
@@ -53,12 +55,13 @@ def _sums(tables: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def _logs(table: Array) -> Array:
-    """ln of the entries. That of 0 is taken as 1, which no probability's is."""
+    """ln of the entries as a vector. That of 0 is taken as 1, which no probability's is."""
     xp = namespace(table)
     return xp.log(xp.where(table == 0, np.e, table)).ravel()
 
 
 def _add_runs(values: Array, runs: np.ndarray) -> Array:
+    """The sums of consecutive segments of `values`, whose lengths are `runs`."""
     if namespace(values) is np:
         return np.add.reduceat(values, starts_of(runs))
     owners = jnp.repeat(jnp.arange(len(runs)), runs, total_repeat_length=len(values))

@@ -27,9 +27,22 @@ def _check_nodes(nodes: Any) -> tuple[str, ...]:
 
 @jax.tree_util.register_pytree_node_class
 class Constraint(Frozen):
-    """Non-negative weights on the joint states of `nodes`, one axis a node. 0 forbids a state.
+    """A rule that gives a weight to each joint state of some nodes. 0 forbids a state.
 
-    A Series, a frame or a dictionary is read by its labels, and needs every joint state.
+    Args:
+        nodes: the names of the nodes.
+        table: (*nodes' states): weights of at least 0, with an axis for each node in order. A
+            Series, a frame or a dictionary is read by its labels, and needs every joint state.
+
+    Attributes:
+        nodes: a tuple of the names.
+        table: the weights, as a read-only array.
+
+    Example:
+        >>> coins = [js.Node(name, ["heads", "tails"], table=[0.5, 0.5]) for name in "AB"]
+        >>> rule = js.Constraint(["A", "B"], [[0, 1], [1, 2]])
+        >>> js.marginals(js.Network(coins, [rule]))["A"].round(2).tolist()
+        [0.25, 0.75]
     """
 
     nodes: tuple[str, ...]
@@ -37,7 +50,7 @@ class Constraint(Frozen):
     _states: AxisLabels | None = None
     """The order in which `table` has each node's states, where that is known."""
     _labelled: bool = False
-    """Whether those labels came with the table, and not from a network that it was in."""
+    """As `Node._labelled`: whether the user gave `_states`, and not a network."""
 
     def __init__(self, nodes: Sequence[str], table: Any) -> None:
         nodes = _check_nodes(nodes)
@@ -51,10 +64,12 @@ class Constraint(Frozen):
         self.__dict__.update(nodes=nodes, table=table)
 
     def tree_flatten(self) -> tuple[Any, Any]:
+        """For JAX: the table is the only leaf."""
         return (self.table,), (self.nodes, self._states, self._labelled)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Constraint":
+        """For JAX: a constraint whose table is not checked."""
         nodes, states, labelled = static
         return cls._unchecked(nodes=nodes, table=leaves[0], _states=states, _labelled=labelled)
 
@@ -62,7 +77,7 @@ class Constraint(Frozen):
         return f"Constraint([{listing(self.nodes)}])"
 
     def bind(self, states: States) -> "Constraint":
-        """This constraint, checked against and ordered by the states of its nodes."""
+        """For internal use: a copy that is checked and ordered by a network's `{name: states}`."""
         what = f"The constraint on {listing(self.nodes)}"
         table, axes = Constraint(self.nodes, self.table).table, {n: states[n] for n in self.nodes}
         if self._states is not None:
@@ -77,7 +92,7 @@ class Constraint(Frozen):
 @jax.tree_util.register_static
 @dataclass(frozen=True, repr=False)
 class Count:
-    """From `low` to `high` of the nodes are on: node i is on in the states `labels[i]`."""
+    """The rule that from `low` to `high` of the nodes are on. Node i is on in `labels[i]`."""
 
     nodes: tuple[str, ...]
     labels: tuple[tuple[Label, ...], ...]
@@ -104,7 +119,7 @@ class Count:
 @jax.tree_util.register_static
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The nodes' labels are all equal, or all different."""
+    """The rule that the nodes' labels are all equal, or all different."""
 
     nodes: tuple[str, ...]
     equal: bool
@@ -141,7 +156,7 @@ Counted = Sequence[str] | Mapping[str, Any]
 
 
 def over(rule: AnyConstraint, nodes: Sequence[str]) -> AnyConstraint:
-    """The same rule over nodes of other names."""
+    """The same rule over nodes of other names, given in the order of `rule.nodes`."""
     if isinstance(rule, Constraint):
         return Constraint._trusted(**vars(rule) | {"nodes": tuple(nodes)})
     return replace(rule, nodes=tuple(nodes))
@@ -150,10 +165,19 @@ def over(rule: AnyConstraint, nodes: Sequence[str]) -> AnyConstraint:
 def count_between(
     nodes: Counted, state: Any = None, low: int = 0, high: int | None = None
 ) -> Count:
-    """From `low` to `high` of the nodes, bounds included, are in `state`.
+    """The constraint that from `low` to `high` of the nodes, bounds included, are in `state`.
 
-    `state` is a label or a list of labels. Where nodes differ, give `{name: label or labels}` in
-    place of both `nodes` and `state`.
+    Args:
+        nodes: their names. Where the states that count differ between nodes, give `{name: label or
+            labels}` and no `state`.
+        state: a label, or a list of labels that all count.
+        low, high: by default 0 and the number of nodes.
+
+    Example:
+        >>> coins = [js.Node(name, ["heads", "tails"], table=[0.5, 0.5]) for name in "ABC"]
+        >>> rule = js.count_between(["A", "B", "C"], "heads", low=2, high=3)
+        >>> js.marginals(js.Network(coins, [rule]))["A"].round(2).tolist()
+        [0.75, 0.25]
     """
     if isinstance(nodes, Mapping) != (state is None):
         raise ModelError("Give either a list of nodes and a state, or {name: label} alone.")
@@ -173,25 +197,59 @@ def count_between(
 
 
 def at_least_one(nodes: Counted, state: Any = None) -> Count:
-    """At least one of the nodes is in `state`. The arguments are those of `count_between`."""
+    """The constraint that at least one node is in `state`. The arguments are as in `count_between`.
+
+    Example:
+        >>> coins = [js.Node(name, ["heads", "tails"], table=[0.5, 0.5]) for name in "AB"]
+        >>> net = js.Network(coins, [js.at_least_one(["A", "B"], "heads")])
+        >>> js.marginals(net)["A"].round(2).tolist()
+        [0.67, 0.33]
+    """
     return count_between(nodes, state, low=1)
 
 
 def at_most_one(nodes: Counted, state: Any = None) -> Count:
-    """At most one of the nodes is in `state`. The arguments are those of `count_between`."""
+    """The constraint that at most one node is in `state`. The arguments are as in `count_between`.
+
+    Example:
+        >>> coins = [js.Node(name, ["heads", "tails"], table=[0.5, 0.5]) for name in "AB"]
+        >>> net = js.Network(coins, [js.at_most_one({"A": "heads", "B": "tails"})])
+        >>> js.marginals(net)["A"].round(2).tolist()
+        [0.33, 0.67]
+    """
     return count_between(nodes, state, high=1)
 
 
 def exactly_one(nodes: Counted, state: Any = None) -> Count:
-    """Exactly one of the nodes is in `state`. The arguments are those of `count_between`."""
+    """The constraint that exactly one node is in `state`. The arguments are as in `count_between`.
+
+    Example:
+        >>> doors = [js.Node(name, ["prize", "empty"], table=[0.5, 0.5]) for name in "ABCD"]
+        >>> net = js.Network(doors, [js.exactly_one(["A", "B", "C", "D"], "prize")])
+        >>> js.marginals(net)["A"].round(2).tolist()
+        [0.25, 0.75]
+    """
     return count_between(nodes, state, low=1, high=1)
 
 
 def all_equal(nodes: Sequence[str]) -> Comparison:
-    """The nodes all take the same label."""
+    """The constraint that the named nodes all take the same label.
+
+    Example:
+        >>> coins = [js.Node(name, ["heads", "tails"], table=[0.75, 0.25]) for name in "AB"]
+        >>> js.marginals(js.Network(coins, [js.all_equal(["A", "B"])]))["A"].round(2).tolist()
+        [0.9, 0.1]
+    """
     return Comparison(_check_nodes(nodes), equal=True)
 
 
 def all_different(nodes: Sequence[str]) -> Comparison:
-    """No two of the nodes take the same label."""
+    """The constraint that no two of the named nodes take the same label.
+
+    Example:
+        >>> seats = [js.Node(name, [1, 2, 3], table=[0.5, 0.25, 0.25]) for name in "AB"]
+        >>> net = js.Network(seats, [js.all_different(["A", "B"])])
+        >>> js.marginals(net, {"A": 1})["B"].round(2).tolist()
+        [0.0, 0.5, 0.5]
+    """
     return Comparison(_check_nodes(nodes), equal=False)

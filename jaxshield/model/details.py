@@ -8,23 +8,25 @@ from jaxshield.errors import ModelError
 from jaxshield.model.labels import Label
 
 REMARK = "// remark"
-"""The key of a part that holds a comment in the file's syntax. No field has it."""
+"""The key of a `Part` that holds a comment in the file's syntax. No real field has this key."""
 
 TABLE_REMARK = "// table"
-"""The same, in a node's second block: that of its table, or in XDSL of its drawing."""
+"""As `REMARK`, for a comment in a node's second block: its table, or in XDSL its drawing."""
 
 ROW_LABELS = "/ rows"
-"""The key of a part which says that comments labelled the rows of the node's table."""
+"""The key of a `Part` which says that comments labelled the rows of the node's table."""
 
 
 class Part(NamedTuple):
-    """A field, block or XML element that means something to its own format alone."""
+    """A field, block or XML element of a model file that the library keeps but does not use."""
 
     key: str
     text: str | None = None
     """A field's value as the file spells it, or an element's text. None for a block."""
     attributes: tuple[tuple[str, str], ...] = ()
+    """(name, value) for each attribute of an XML element."""
     parts: tuple["Part", ...] = ()
+    """What a block or an element contains."""
 
     @property
     def kind(self) -> str:
@@ -33,10 +35,10 @@ class Part(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The parts of a node or network in its file, and what it was there.
+    """The unused `Part`s of a node or network in its file, and how the file described that node.
 
-    Parts speak of nodes, states and tables as the file had them. `save` compares those with the
-    network that it is given, so no edit needs to know of the parts.
+    Parts may refer to names, states and tables as the file had them. `save` compares this record
+    with the network that it is given to see which parts still apply, so edits can ignore them.
     """
 
     format: str
@@ -46,7 +48,7 @@ class Source(NamedTuple):
     parents: tuple[str, ...] = ()
     position: tuple[float, float] | None = None
     checksum: str = ""
-    """Of the table and the states that it is over, if a part depends on them."""
+    """A checksum of the table and of the states on its axes, if a part depends on them."""
 
 
 ByState = Mapping[Label, str] | tuple[tuple[Label, str], ...]
@@ -58,11 +60,22 @@ class Details:
 
     Args:
         comment: a description, of any length.
-        name: of a network.
-        title: of a network. A node has its own.
-        state_titles: of a node, `{label: a longer name to show}`. Kept as pairs.
-        state_comments: of a node, `{label: a description}`. Kept as pairs.
+        name: the name of a network.
+        title: the title of a network. That of a node is `Node.title`.
+        state_titles: for a node, `{label: a longer name to show}`.
+        state_comments: for a node, `{label: a description}`.
         source: set by `load`: all else that the file held, for saving in the same format.
+
+    Attributes:
+        comment, name, title: text, or None.
+        state_titles, state_comments: tuples of `(label, text)` pairs.
+        source: what `load` has kept, or None.
+
+    Example:
+        >>> details = js.Details("Read at noon", state_titles={"hi": "Above 30 degrees"})
+        >>> node = js.Node("Heat", ["hi", "lo"], details=details)
+        >>> dict(node.details.state_titles)
+        {'hi': 'Above 30 degrees'}
     """
 
     comment: str | None = None

@@ -1,4 +1,8 @@
-"""Adding, removing and renaming nodes and arcs, and setting rows. `Network` documents each edit."""
+"""Adding, removing and renaming nodes and arcs, and setting rows.
+
+The methods of `Network` with the same names document these edits, and pass a checked network.
+Removing an arc needs a query, so this is the one module of `model` that imports `inference`.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,7 +20,7 @@ from jaxshield.model.expansion import COMPACT, full_table, refuse_large
 from jaxshield.model.experience import by_link
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import check_distinct, check_names
-from jaxshield.model.network import Network
+from jaxshield.model.network import Network, reach
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 from jaxshield.model.records import Mask, Seal, ShieldRecord
@@ -27,7 +31,10 @@ from jaxshield.tracing import Array, is_traced, namespace
 def edited(
     net: Network, changed: Sequence[Node], removed: str | None = None, **changes: Any
 ) -> Network:
-    """x"""
+    """The network with the `changed` nodes replaced or added by name, and one `removed`.
+
+    `changes` are further arguments of `Network`. Raises `ShieldError` if a shield would be stale.
+    """
     nodes = {node.name: node for node in (*net.nodes, *changed) if node.name != removed}
     result = net.replace(nodes=nodes.values(), **changes)
     result.checked()
@@ -35,10 +42,11 @@ def edited(
 
 
 def rebuilt(node: Node, move: Callable[[Any], Any], new_zeros: Any = None, **changes: Any) -> Node:
-    """A network's node with `move(table)`, whose zeros are a fit's where those that moved were.
+    """A copy of a network's node with the table `move(node.table)`, which keeps its fitted zeros.
 
     Args:
-        new_zeros: marks further entries as free in a fit, in the shape of the new table.
+        move: maps the old table to the new one. It is also applied to the mask of fitted zeros.
+        new_zeros: a mask in the shape of the new table, of further zeros that a fit may raise.
         changes: other arguments of `Node`.
     """
     kept = ("name", "states", "parents", "title", "position", "experience", "details")
@@ -56,14 +64,14 @@ def rebuilt(node: Node, move: Callable[[Any], Any], new_zeros: Any = None, **cha
 
 
 def with_seals(net: Network, change: Callable[[Seal], Seal]) -> ShieldRecord | None:
-    """The network's shield record, with a change to what it remembers of each node."""
+    """The network's shield record, if it has one, with `change` applied to each seal."""
     if (record := net.structure.shielded) is None:
         return None
     return record.bound(record.binding._replace(seals=tuple(map(change, record.binding.seals))))
 
 
 def prior(net: Network, names: Sequence[str]) -> np.ndarray:
-    """The joint distribution of some nodes, which only a query can give."""
+    """The joint distribution of some nodes without the findings, with an axis for each name."""
     from jaxshield.inference import priors
 
     return priors.prior(net, names)
@@ -130,7 +138,7 @@ def with_arc(net: Network, parent: str, child: str) -> Network:
     node, parent, numbers = net[child], net[parent].name, net.variables.numbers
     if parent in node.parents:
         raise ModelError(f"{parent!r} is a parent of {node.name!r} already.")
-    if numbers[node.name] in rrenamed([numbers[parent]], net.structure.parents):
+    if numbers[node.name] in reach([numbers[parent]], net.structure.parents):
         raise ModelError(
             f"An arc from {parent!r} to {node.name!r} would close a cycle. Remove an arc on the "
             "path that leads back first."
@@ -159,7 +167,7 @@ def with_arc(net: Network, parent: str, child: str) -> Network:
 
 
 def _with_gate_notice(new: Node) -> Node:
-    """The node after an edit to its arcs, with a notice if a gate might be thought to differ."""
+    """The node itself. For a gate, a notice says that an edit to its arcs changes no votes."""
     if isinstance(new.table, KOfN):
         tell(
             "%r keeps its distribution, as %r. To change which parents vote, use with_node with "
@@ -181,7 +189,7 @@ def without_arc(net: Network, parent: str, child: str) -> Network:
 
 
 def _without_parent(net: Network, node: Node, parent: str) -> Node:
-    """The node with its table averaged over one parent, given the others."""
+    """The node without the parent X: P(node | others) = sum_x P(node | others, x) P(x | others)."""
     axis, experience = node.parents.index(parent), node.experience
     others = _without(node.parents, axis)
     if parts := by_link(experience, node.table):
@@ -208,7 +216,11 @@ def _without_parent(net: Network, node: Node, parent: str) -> Node:
 
 
 def _absorbing_parent(net: Network, node: Node, axis: int) -> Callable[[Any], Any] | None:
-    """What takes a parent into a noisy table's leak or a gate's `others`, if that is exact."""
+    """A function that removes the parent at `axis` from a noisy table or a gate, or None.
+
+    The parent's effect, averaged over its prior, joins the leak or the gate's `others`. That is
+    exact only if the parent has no effect, or is independent of the other parents.
+    """
     from jaxshield.inference.priors import is_apart
 
     table, parent = node.table, node.parents[axis]
@@ -248,10 +260,12 @@ def _written_out(net: Network, node: Node, remedy: str) -> Node:
 
 
 def _is_constant_along(table: Array, axis: int) -> bool:
+    """Whether a concrete table is the same at each position of an axis."""
     return not is_traced(table) and bool((table == table.take([0], axis=axis)).all())
 
 
 def _without(items: Sequence[Any], place: int) -> tuple[Any, ...]:
+    """`items` without the one at `place`."""
     return (*items[:place], *items[place + 1 :])
 
 

@@ -1,4 +1,4 @@
-"""All the numbers of a network as one vector, so that work on them is done in a few array steps."""
+"""All the numbers of a network as one vector, its *entries*, to work on in a few array steps."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from jaxshield.tracing import (
 
 
 class Distributions:
-    """A vector that is cut into runs of the given lengths, each a row of some table."""
+    """A vector cut into segments of the given lengths, each a row of some table."""
 
     def __init__(self, lengths: np.ndarray) -> None:
         self.lengths, self.starts = lengths, starts_of(lengths)
@@ -40,6 +40,7 @@ class Distributions:
 
     @cached_property
     def row_of(self) -> np.ndarray:
+        """For each entry, the number of its row."""
         return np.arange(len(self.lengths), dtype=np.int32).repeat(self.lengths)
 
     def sums(self, values: SameArray) -> SameArray:
@@ -47,11 +48,13 @@ class Distributions:
         return cast(SameArray, self._spread(np.add, jax.ops.segment_sum, values))
 
     def log_softmax(self, logits: Array) -> Array:
+        """ln of the softmax of each row."""
         shifted = logits - self._spread(np.maximum, jax.ops.segment_max, constant(logits))
         xp = namespace(logits)
         return shifted - xp.log(self.sums(xp.exp(shifted)))
 
     def _spread(self, ufunc: np.ufunc, segmented: Any, values: Array) -> Array:
+        """Reduce each row, by `ufunc` or under tracing by `segmented`, and repeat that along it."""
         if is_traced(values):
             rows = segmented(values, self.row_of, len(self.lengths), indices_are_sorted=True)
             return rows.at[self.row_of].get(mode="promise_in_bounds", indices_are_sorted=True)
@@ -59,7 +62,7 @@ class Distributions:
 
 
 class Block(NamedTuple):
-    """One array of a network: a table, a link or leak of a noisy table, or weights."""
+    """Where one array of a network lies in its entries: a table, link, leak or table of weights."""
 
     node: int | None
     """None for the weights of a constraint."""
@@ -69,7 +72,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(net: Network) -> list[Block]:
-    """The leaves of a network as a pytree, laid end to end. Their vector is its *entries*."""
+    """A `Block` for each leaf of the network as a pytree, in order."""
     owners = [*enumerate(net.packed_tables), (None, net.constraints)]
     shapes = [(node, leaf.shape) for node, tree in owners for leaf in jax.tree.leaves(tree)]
     stops = accumulate(math.prod(shape) for _, shape in shapes)
@@ -80,12 +83,15 @@ def blocks_of(net: Network) -> list[Block]:
 
 
 def entries_of(net: Network) -> Array:
-    """The vector that `blocks_of` lays out."""
+    """The network's entries: all its arrays end to end, as `blocks_of` lays them out."""
     return join(jax.tree.leaves(net))
 
 
 def with_parts(net: Network) -> Network:
-    """A network for lowering, whose traced tables are normalised parts of packed vectors."""
+    """The network with its traced tables normalised, as `Part`s of one vector, for lowering.
+
+    A negative entry becomes NaN, since traced values cannot raise an error.
+    """
     leaves, treedef = jax.tree.flatten(net.packed_tables)
     unpacked = {id(x): x for x in leaves if is_traced(x) and not isinstance(x, Part)}
     if unpacked:

@@ -1,4 +1,4 @@
-"""Any table as a list of rows, and its entries by name."""
+"""Naming and ranking the entries of tables, for results that list the most important ones."""
 
 from collections.abc import Mapping
 
@@ -11,14 +11,14 @@ from jaxshield.model.noisy import NoisyMax
 
 
 def table_rows(net: Network, node: int) -> np.ndarray:
-    """(rows, states). A noisy table has the rows of each link in turn, and then the leak."""
+    """A table as (rows, states). A noisy one has the rows of each link, and then the leak."""
     size = net.variables.sizes[node]
     leaves = [leaf.reshape(-1, size) for leaf in jax.tree.leaves(net.tables[node])]
     return np.concatenate([np.empty((0, size)), *leaves])
 
 
 def entry_name(net: Network, node: int, row: int, state: int) -> str:
-    """An entry of `table_rows` as a conditional probability."""
+    """An entry of `table_rows` as text, such as "P(Grass=wet | Rain=yes)"."""
     name, parents = net.names[node], [net.names[p] for p in net.structure.parents[node]]
     axes = [[f"{parent}={label}" for label in net.variables[parent]] for parent in parents]
     if isinstance(net.tables[node], NoisyMax):
@@ -31,7 +31,9 @@ def entry_name(net: Network, node: int, row: int, state: int) -> str:
 
 
 def largest_by_row(sizes: Mapping[int, np.ndarray], top: int) -> list[tuple[int, int, int]]:
-    """(node, row, state) of the largest entry in each of the `top` rows with the largest, if not 0.
+    """(node, row, state) of the `top` largest entries by magnitude, with at most one from a row.
+
+    Entries of 0 are left out.
 
     Args:
         sizes: for some nodes, a number of either sign for each entry of `table_rows`.

@@ -1,4 +1,8 @@
-"""Noisy tables and gates as small ordinary nodes, for the engine and for other tools."""
+"""Writing noisy tables and gates as chains of small ordinary nodes, or as full tables.
+
+Each helper node of a chain combines one more parent with the result so far (parent divorcing), so
+the size is linear in the number of parents. The engine and most file formats need this form.
+"""
 
 import math
 from collections.abc import Container, Mapping, Sequence
@@ -20,10 +24,15 @@ COMPACT = NoisyMax, KOfN
 """The kinds of table that have no axis for each parent, and are expanded into helpers."""
 
 _MOST_IN_FULL = 2**22
+"""The most entries of a noisy table or gate that is written out with an axis for each parent."""
 _MOST_WHOLE_STATES = 100
-"""With more, the higher of two states is found digit by digit: its table would have the cube."""
+"""Up to this many states, one table of states**3 entries takes the higher of two.
+
+With more, ranks are split into two digits, which are compared one after the other.
+"""
 
 _CERTAIN = WeakValueDictionary[tuple[tuple[int, ...], bytes], np.ndarray]()
+"""The tables that `_certain` has made, for as long as they are in use."""
 
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:
@@ -36,7 +45,7 @@ def fresh_name(wanted: str, taken: Container[str]) -> str:
 
 
 def combining_entries(states: int) -> int:
-    """The entries of the tables that take the higher of two among so many states."""
+    """The total size of the tables that take the higher of two states, for a node of `states`."""
     if states <= _MOST_WHOLE_STATES:
         return states**3
     base = _base(states)
@@ -49,7 +58,7 @@ def _base(states: int) -> int:
 
 
 def _certain(outcomes: np.ndarray, states: int) -> np.ndarray:
-    """The table of a node that takes the state `outcomes[parents' states]`, shared while in use."""
+    """The deterministic table of a node that takes the state `outcomes[parents' states]`."""
     key = (*outcomes.shape, states), outcomes.tobytes()
     if (table := _CERTAIN.get(key)) is None:
         table = _CERTAIN[key] = seal(1.0 * (outcomes[..., None] == np.arange(states)))
@@ -57,7 +66,11 @@ def _certain(outcomes: np.ndarray, states: int) -> np.ndarray:
 
 
 class _Helpers:
-    """The helpers of one noisy node or gate, in the order in which they are added."""
+    """Builds the helper nodes of one noisy node or gate.
+
+    `by_pairs`, `by_digits` and `counting` each fill `helpers`, and return the node with helpers for
+    its parents. The names of the helpers are added to `taken`.
+    """
 
     def __init__(self, node: Node, taken: set[str]) -> None:
         self.node, self.taken = node, taken
@@ -70,13 +83,14 @@ class _Helpers:
     def add(
         self, role: str, parents: Sequence[str], table: Array, states: Sequence[Label] = ()
     ) -> str:
+        """Add a helper, by default with the node's states, and return its name."""
         name = fresh_name(f"{self.node.name}_{role}", self.taken)
         self.taken.add(name)
         self.helpers.append(Node(name, states or self.node.states, parents, table))
         return name
 
     def by_pairs(self) -> Node:
-        """The node below helpers that each take the higher of two states."""
+        """Noisy-max as a chain: each helper takes the higher of the last and of one link."""
         node, ranks = self.node, self.ranks
         higher = _certain(ranks.argsort()[np.maximum.outer(ranks, ranks)], len(ranks))
         pair = [self.add("leak", [], node.table.leak)]
@@ -88,7 +102,7 @@ class _Helpers:
         return node.replace(parents=pair, table=higher)
 
     def by_digits(self) -> Node:
-        """The node below helpers that hold the highest rank so far as a high and a low digit."""
+        """Noisy-max for many states: helpers hold the highest rank so far as two digits."""
         node, ranks, base = self.node, self.ranks, _base(len(self.ranks))
         first, second = np.indices((base, base))
         larger = np.maximum(first, second)
@@ -113,7 +127,7 @@ class _Helpers:
         return node.replace(parents=[high, low], table=_certain(joined, len(ranks)))
 
     def counting(self, states: Mapping[str, tuple[Label, ...]]) -> Node:
-        """A gate below helpers that each add one parent to a count, as far as that matters."""
+        """A gate as a chain of counters, which stop at the count that settles the outcome."""
         node, gate = self.node, self.node.table
         masks = zip(node.parents, gate.masks([states[p] for p in node.parents]), strict=True)
         counted = {parent: mask for parent, mask in masks if mask.any()}
@@ -136,10 +150,10 @@ class _Helpers:
 
 
 def noisy_nodes(node: Node, taken: set[str]) -> list[Node]:
-    """A noisy node as ordinary ones, ending with the node itself.
+    """A noisy node as ordinary nodes: its helpers, and last the node itself.
 
-    The leak and each link are the table of one helper node, in that order among the helpers. All
-    the rest have helpers for parents, and find the highest state. Their names are added to `taken`.
+    The leak and then each link is the table of one helper. The other helpers have only helpers for
+    parents, and find the highest state. The helpers' names are added to `taken`.
     """
     if not node.parents:
         return [node.replace(table=node.table.leak)]
@@ -172,7 +186,7 @@ def full_table(node: Node, states: Mapping[str, tuple[Label, ...]], remedy: str)
 
 
 def refuse_large(name: str, entries: int, remedy: str, most: int = MOST_ENTRIES) -> None:
-    """Refuse to make a table of so many entries for a node."""
+    """Raise `TooLarge` if the table of the node `name` would have more than `most` entries."""
     if entries > most:
         raise TooLarge(
             f"The full table of {name!r} would have 10^{math.log10(entries):.1f} entries, and the "
@@ -181,7 +195,7 @@ def refuse_large(name: str, entries: int, remedy: str, most: int = MOST_ENTRIES)
 
 
 def has_compact(net: Network) -> bool:
-    """Whether `expand_noisy` has anything to do."""
+    """Whether the network has a noisy table or a gate."""
     return not set(map(type, net.tables)).isdisjoint(COMPACT)
 
 

@@ -1,4 +1,4 @@
-"""How many cases each row of a table counts as."""
+"""Experience: the number of cases that each row of a table counts as, when `update` adds more."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +16,10 @@ from jaxshield.tracing import is_traced
 
 
 def by_link(counts: np.ndarray | None, table: Any) -> list[np.ndarray]:
-    """The counts of each link's rows and then the leak's, if a noisy table has them so, or []."""
+    """A noisy table's counts, split into those of each link's rows and then that of the leak.
+
+    Empty unless the table is noisy and the counts are a vector of that length.
+    """
     if counts is None or not isinstance(table, NoisyMax):
         return []
     lengths = [*map(len, table.links), 1]
@@ -24,13 +27,14 @@ def by_link(counts: np.ndarray | None, table: Any) -> list[np.ndarray]:
 
 
 class Experience(Frozen):
-    """One number for all rows, an array with an axis for each parent, or one that is `by_link`."""
+    """A node's experience, with the labels that let it follow its parents' states."""
 
     counts: np.ndarray
+    """One number for all rows, an array (*parents' states), or a vector for `by_link`."""
     states: AxisLabels | None
     """The order in which `counts` has each parent's states, where that is known."""
     labelled: bool
-    """Whether those labels came with the counts, and not from a network."""
+    """As `Node._labelled`: whether the user gave `states`, and not a network."""
 
     def __init__(
         self, counts: np.ndarray, states: AxisLabels | None = None, labelled: bool = False
@@ -38,7 +42,10 @@ class Experience(Frozen):
         self.__setstate__({"counts": counts, "states": states, "labelled": labelled})
 
     def bound(self, name: str, parents: Mapping[str, Labels], table: Any) -> np.ndarray:
-        """The counts in the order of the parents' states. A full `table` gets one for each row."""
+        """The counts, checked and ordered by the parents' states in a network.
+
+        One number becomes one for each row, unless the `table` is noisy, a gate or None.
+        """
         counts, shape = self.counts, tuple(map(len, parents.values()))
         if not counts.ndim:
             dense = hasattr(table, "shape") or isinstance(table, Formula)

@@ -1,4 +1,4 @@
-"""Telling the user of a network's findings, and of those that a file left entered.
+"""Messages about a network's findings, above all those that a file left entered.
 
 Netica saves whatever case was last entered. Such findings hold, as they do there, but are
 *unconfirmed* until the caller has chosen to keep or drop them.
@@ -14,6 +14,7 @@ from jaxshield.model.network import Network
 CHOICE = 'Load the file with findings="drop" to clear them, or findings="keep" if they always hold.'
 
 _MOST_SHOWN = 12
+"""The most findings that one message lists."""
 
 
 def shown_findings(model: Network | MarkovNetwork, names: Collection[str] | None = None) -> str:
@@ -28,12 +29,12 @@ def shown_findings(model: Network | MarkovNetwork, names: Collection[str] | None
 
 
 def given_findings(findings: str) -> list[str]:
-    """The line, if any is needed, that ends a printed answer. It takes `shown_findings`."""
+    """The line that ends a printed answer, in a list, or []. It takes `shown_findings`."""
     return [f"Given the findings {findings}"] if findings else []
 
 
 def blame_findings(model: Network | MarkovNetwork, names: Collection[str] | None = None) -> str:
-    """The sentences, if any are needed, that end an error which findings may have caused."""
+    """Sentences that name the findings, to end an error that they may have caused. May be empty."""
     if not (shown := shown_findings(model, names)):
         return ""
     advice = f" {CHOICE}" if isinstance(model, Network) and model.unconfirmed else ""
@@ -41,13 +42,13 @@ def blame_findings(model: Network | MarkovNetwork, names: Collection[str] | None
 
 
 def left_entered(net: Network, consequence: str, names: Collection[str] | None = None) -> str:
-    """A message on the unconfirmed findings, or those on `names`: their effect, and the choice."""
+    """A message that names unconfirmed findings, their `consequence` and the remedy."""
     shown = shown_findings(net, net.unconfirmed if names is None else names)
     return f"The model's file has the findings {shown} entered, {consequence}. {CHOICE}"
 
 
 def refuse_unconfirmed(net: Network, what: str) -> None:
-    """Refuse unconfirmed findings for a call `what` that fits tables, which they would bias."""
+    """Refuse unconfirmed findings in `what`, a call that fits tables, which they would bias."""
     if net.unconfirmed:
         raise ModelError(left_entered(net, f"so {what} would take them to hold in every case"))
 

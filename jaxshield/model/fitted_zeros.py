@@ -1,4 +1,8 @@
-"""Zeros that a fit produced. Unlike those that the user wrote, they are free in the next fit."""
+"""Zeros that a fit produced, as opposed to those that the user wrote.
+
+A zero that the user wrote is structural, and every fit keeps it. One that a fit produced only means
+that no case showed that state, so the next fit may raise it.
+"""
 
 from collections.abc import Mapping
 
@@ -12,7 +16,7 @@ from jaxshield.tracing import namespace
 
 
 def fitted_zeros(net: Network) -> dict[int, np.ndarray]:
-    """For some nodes, which entries a fit left at 0, with the table's arrays laid end to end."""
+    """`{node: mask over table_to_vector(its table)}`, for the nodes that have fitted zeros."""
     return {
         node: mask.array()
         for node, mask in net.structure.fitted_zeros
@@ -21,7 +25,7 @@ def fitted_zeros(net: Network) -> dict[int, np.ndarray]:
 
 
 def marked(net: Network, zeros: Mapping[int, np.ndarray]) -> Network:
-    """The network with these as its fitted zeros."""
+    """The network with exactly these fitted zeros, given as `fitted_zeros` returns them."""
     masks = {node: Mask.of(marks) for node, marks in zeros.items() if marks.any()}
     return with_fitted_zeros(net, masks) if masks or net.structure.fitted_zeros else net
 
@@ -39,7 +43,7 @@ def lifted(net: Network, value: float) -> Network:
 
 
 def marked_by(net: Network, raised: Network) -> Network:
-    """The network, whose fitted zeros are those that are above 0 in one of the same shapes."""
+    """The inverse of `lifted`: `net`, whose zeros count as fitted where `raised` is above 0."""
     zeros = {
         node: (table_to_vector(table) == 0) & (table_to_vector(other) > 0)
         for node, (table, other) in enumerate(zip(net.tables, raised.tables, strict=True))

@@ -16,6 +16,7 @@ from jaxshield.model.labels import LabelIndex, plain, value_key
 from jaxshield.tracing import Array, is_traced, namespace
 
 _MOST_ROWS = 2**22
+"""The most rows that a formula fills. Each is one call in Python."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +34,7 @@ class Formula:
     def without_labels(
         self, name: str, states: Labels, parents: Sequence[str]
     ) -> tuple["Formula", None]:
+        """As for `NoisyMax`. A formula has nothing to put in order."""
         return self, None
 
     def rearranged(
@@ -45,7 +47,7 @@ class Formula:
         return replace(self, arguments=tuple(map(parents.index, before)))
 
     def bind(self, name: str, states: Mapping[str, Labels], parents: Sequence[str]) -> Array:
-        """The table, (parents' states..., states)."""
+        """The table, (*parents' states, states), from one call of the function for each row."""
         shape, index = [len(states[parent]) for parent in parents], LabelIndex(states[name])
         rows, size = math.prod(shape), len(states[name])
         if rows > _MOST_ROWS or rows * size > MOST_ENTRIES:
@@ -80,6 +82,7 @@ class Formula:
         return check_rows(table.reshape(*shape, size), f"The formula of {name!r}")
 
     def _inputs(self, name: str, parent: str, states: Labels) -> Sequence[Any]:
+        """What the function is passed for each state of a parent: its label or its value."""
         if (inputs := values_of(states) if self.values else states) is None:
             raise ModelError(
                 f"The formula of {name!r} takes values, but {parent!r} has none. Give it values=."
@@ -90,12 +93,19 @@ class Formula:
 def formula(function: Callable[..., Any], *, values: bool = False) -> Formula:
     """A table that a function fills in, once for each joint state of the parents.
 
-    The function is called when a network is built, which keeps only the table.
+    The function is called when a network is built, which keeps only the table, (*parents' states,
+    states).
 
     Args:
-        function: takes the parents' labels, in their order. Returns a label, a number in one of
-            the node's bands, or `{label: probability}`, where states left out have probability 0.
+        function: takes the parents' labels, in their order. Returns a label, a number in one of the
+            node's bands, or `{label: probability}`, where states left out have probability 0.
         values: pass the parents' values, such as the middles of their bands, in place of labels.
+
+    Example:
+        >>> coins = [js.Node(name, [0, 1], table=[0.5, 0.5]) for name in "AB"]
+        >>> total = js.Node("Total", [0, 1, 2], ["A", "B"], js.formula(lambda a, b: a + b))
+        >>> js.marginals(js.Network([*coins, total]))["Total"].round(2).tolist()
+        [0.25, 0.5, 0.25]
     """
     if not callable(function):
         raise ModelError(f"formula takes a function of the parents' labels, not {function!r}.")

@@ -1,4 +1,4 @@
-"""The base of immutable model objects."""
+"""The base class of immutable model objects."""
 
 from typing import Any, NoReturn, Self
 
@@ -10,7 +10,7 @@ _COPIES = ArrayCache(copies=True)
 
 
 class Frozen:
-    """Attributes are set once, through `__dict__`, by the constructor."""
+    """An object whose attributes are set once, through `__dict__`. Its arrays are read-only."""
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"This {type(self).__name__} is immutable. Build a new one instead.")
@@ -24,7 +24,10 @@ class Frozen:
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
-        """An instance made without validation: JAX fills pytrees with gradients and sentinels."""
+        """An instance made without the constructor's checks. Writable arrays are copied.
+
+        JAX needs this, as it fills pytrees with gradients and placeholders that are not valid.
+        """
         made = object.__new__(cls)
         made.__setstate__(fields)
         return made

@@ -1,4 +1,4 @@
-"""Voting gates, whose size grows with the number of parents and not with their product."""
+"""Voting gates: deterministic tables whose size is linear in the number of parents."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +22,9 @@ class KOfN:
     """What `k_of_n` returns. It has no numbers to fit or trace, so it is a pytree without leaves.
 
     Attributes:
+        k, others, negated: the arguments of `k_of_n`.
         state: the labels that count in any parent, if they were given for all alike.
-        labels: for each parent, the labels that count. One with none does not bear on the node.
+        labels: for each parent, the labels that count. A parent with none has no effect.
         names: the parent that each of `labels` is for, until a `Node` has put them in its order.
     """
 
@@ -43,7 +44,7 @@ class KOfN:
     def without_labels(
         self, name: str, states: Labels, parents: Sequence[str]
     ) -> tuple["KOfN", None]:
-        """This gate with its labels in the order of `parents`."""
+        """As for `NoisyMax`: this gate with its `labels` in the order of `parents`."""
         what, labels = f"k_of_n of {name!r}", self.labels
         if len(states) != 2:
             raise ModelError(f"{what} needs two states, but the node has {listing(states)}.")
@@ -65,7 +66,11 @@ class KOfN:
         return replace(self, labels=labels, names=None), None
 
     def moved(self, old: Sequence[str], new: Sequence[str], reversed_states: bool) -> "KOfN":
-        """The gate of a node whose parents go from `old` to `new`, where some may come or go."""
+        """The gate for a node whose parents change from `old` to `new`.
+
+        If their number is the same, a new parent takes the labels of one that has gone. Otherwise
+        it takes `state`. `reversed_states` says that the node's two states change places.
+        """
         known, labels = dict(zip(old, self.labels, strict=True)), ()
         if len(old) == len(new):
             spare = filterfalse(set(new).__contains__, old)
@@ -81,7 +86,11 @@ class KOfN:
         parents: Sequence[str],
         former: AxisLabels | None = None,
     ) -> "KOfN":
-        """This gate with each label as its parent spells it, or has renamed it from `former`."""
+        """This gate with each label as its parent spells it.
+
+        Args:
+            former: the parents' states when the gate was last bound, to follow renamed labels.
+        """
         spelled = []
         for place, (parent, labels) in enumerate(zip(parents, self.labels, strict=True)):
             new, old = states[parent], former[place] if former else None
@@ -97,7 +106,7 @@ class KOfN:
         return [state_mask(*pair) for pair in zip(states, self.labels, strict=True)]
 
     def chances(self, counts: np.ndarray) -> np.ndarray:
-        """The node's distribution, along a new last axis, where so many of its parents count."""
+        """(*counts.shape, 2): the node's distribution, given how many of its parents count."""
         others = np.array(self.others)
         # Both tails are summed, as taking one from 1 would lose a small probability.
         reached = np.append(others[::-1].cumsum()[::-1], 0)
@@ -114,15 +123,20 @@ class KOfN:
 def k_of_n(k: int, state: Any, *, others: Any = None, negated: bool = False) -> KOfN:
     """A table for a node that is in its first state when at least `k` parents are in `state`.
 
-    Otherwise the node is in its second state. k = 1 is an OR gate, and k = n an AND gate. The
-    table is never written out: a query takes about n min(k, n - k + 1)^2 steps. `fit` leaves it
-    as it is.
+    Otherwise the node is in its second state. k = 1 is an OR gate, and k = n an AND gate. The table
+    is never written out: a query takes about n min(k, n - k + 1)^2 steps. `fit` leaves it as it is.
 
     Args:
         state: a label or a list of labels, or `{parent: label or labels}` where parents differ.
-        others: the chances that 0, 1, 2, ... further parts count, which have no nodes and are
-            independent of the parents. `without_arc` sets this.
+        others: the probabilities of 0, 1, 2, ... further votes, from parts that have no nodes and
+            are independent of the parents. `without_arc` sets this.
         negated: swap the node's two states, for a NOR or NAND gate.
+
+    Example:
+        >>> pumps = [js.Node(name, ["failed", "works"], table=[0.1, 0.9]) for name in "ABC"]
+        >>> plant = js.Node("Plant", ["down", "up"], ["A", "B", "C"], js.k_of_n(2, "failed"))
+        >>> js.marginals(js.Network([*pumps, plant]))["Plant"].round(3).tolist()
+        [0.028, 0.972]
     """
     if not isinstance(k, Integral) or isinstance(k, bool) or int(k) < 1:
         raise ModelError(f"k_of_n takes a whole number k of at least 1, not {k!r}.")

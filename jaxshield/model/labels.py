@@ -21,13 +21,19 @@ Label = str | int | bool
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?")
 _SPACE = re.compile(r"(?<!\d)\s+|\s+(?!\d)")
+"""White space, except between two digits: "1 2" must stay apart from "12"."""
 _INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
+"""A band as `pandas.cut` writes it, such as "(0, 5]"."""
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(z|[+-][\d:]{2,5})?")
 _ZERO_TIME = re.compile(r"(?<=days) \+?00:00:00$|(?<=:\d\d:\d\d)\.0+$")
+"""What may be left off a duration: "00:00:00" after its days, or ".000" after its seconds."""
 _FRACTION = re.compile(r"[+-]?\d*\.\d*[1-9]0*")
+"""A decimal that is not a whole number."""
 _FLOAT32_DIGITS = 9
+"""The significant digits that identify any float32."""
 _LABEL_TYPES = frozenset([str, int, bool])
 TRUTH_VALUES = frozenset(["yes", "no", "true", "false", "on", "off", "ok"])
+"""Words that are known to be words, although some are as short as a code such as "EU"."""
 
 
 def plain(value: Any) -> Any:
@@ -90,7 +96,11 @@ def none_moved(places: Sequence[int | None]) -> bool:
 
 
 def text_key(label: Any) -> str | Decimal:
-    """A label with its spaces, letter case and spelling of numbers, times and bands set aside."""
+    """A key under which different spellings of one label are equal.
+
+    It ignores spaces and letter case, and how numbers, ISO times and intervals are written. The key
+    of a number is a `Decimal`.
+    """
     text = unicodedata.normalize("NFC", str(label)).strip().casefold()
     if not text[:1].isalpha():
         if _NUMBER.fullmatch(text):
@@ -104,7 +114,7 @@ def text_key(label: Any) -> str | Decimal:
 
 
 def _number(text: str) -> Decimal:
-    """The number, less the digits that a float32 gains when it becomes a Python float."""
+    """The number that a text spells. "0.10000000149011612", a widened float32, gives 0.1."""
     number = Decimal(text)
     if len(text) > _FLOAT32_DIGITS + 1 and 1e-37 < abs(wide := float(text)) < 2**23:
         narrow = np.float32(wide)
@@ -123,7 +133,11 @@ def _timestamp(text: str) -> str:
 
 
 def is_one_word(spellings: Iterable[str]) -> bool:
-    """Whether these are a word as people type it: in small letters, capitals or with a capital."""
+    """Whether texts that differ in letter case are one word, and not codes such as AA and Aa.
+
+    They are if each is in small letters, in capitals or capitalised, and the word has more than two
+    distinct letters or is one of `TRUTH_VALUES`.
+    """
     spellings = {" ".join(text.split()) for text in spellings}
     word = min(spellings).lower()
     usual = spellings <= {word, word.upper(), word.title(), word.capitalize()}
@@ -139,13 +153,19 @@ def _may_be_two_codes(first: str, second: Label) -> bool:
 
 
 class AnyOf:
-    """Some states of one node. `one_of` makes it."""
+    """Several states of one node: the base of what `one_of` returns, for models to recognise."""
 
     labels: tuple[Label, ...]
 
 
 class LabelIndex:
-    """The position of each label in a sequence, and of each number if they are a numeric node's."""
+    """Finds the position of a label in a sequence, however it is spelled.
+
+    Attributes:
+        labels: the sequence.
+        bands: the `Bands` of a numeric node's states, else None.
+        by_value: `{value_key(label): position}`, for labels that are spelled exactly.
+    """
 
     def __init__(self, labels: Sequence[Label]) -> None:
         self.labels = labels
@@ -154,6 +174,7 @@ class LabelIndex:
 
     @cached_property
     def _by_text(self) -> dict[str | Decimal, int | None]:
+        """`{text_key(label): position}`, with None for a key that several labels share."""
         found: dict[str | Decimal, int | None] = {}
         for position, label in enumerate(self.labels):
             key = text_key(label)
@@ -181,7 +202,10 @@ class LabelIndex:
         return position
 
     def match(self, value: Any) -> int | None:
-        """As `find`, and failing that the band of a number, unless it can be read in two ways."""
+        """As `find`, and failing that the band that a number lies in.
+
+        None also for a numeral such as "1,234" whose two readings give different answers.
+        """
         if (position := self.find(value)) is not None:
             return position
         point, comma = readings(plain(value))
@@ -197,7 +221,11 @@ class LabelIndex:
         return code if sure and code >= 0 else None
 
     def positions(self, labels: Iterable[Any], name: str, subject: str) -> list[int]:
-        """The states of the node `name` that some labels or numbers stand for, each once."""
+        """The sorted, distinct positions that `match` finds for some labels or numbers.
+
+        Args:
+            name, subject: the node, and the words that start the error for an unknown label.
+        """
         found = set()
         for label in labels:
             if (position := self.match(label)) is None:
@@ -206,7 +234,7 @@ class LabelIndex:
         return sorted(found)
 
     def fault(self, value: Any, name: Any) -> str:
-        """Why `match` finds no state of the node `name`: the rest of a sentence, and advice."""
+        """Why `match` finds no state of the node `name`, as a message to follow the value."""
         point, comma = readings(plain(value))
         if self.bands is None:
             return f"is not a state of {name!r}. {self.advice(value)}"

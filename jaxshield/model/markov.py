@@ -23,8 +23,20 @@ class MarkovNetwork(Frozen):
 
     Args:
         variables: `{name: states}`.
-        factors: `(names, table)` pairs, each table with one axis a name. A Series, a frame or a
-            dictionary is read by its labels.
+        factors: `(names, table)` pairs. A table is (*names' states), with weights of at least 0. A
+            Series, a frame or a dictionary is read by its labels.
+
+    Attributes:
+        variables: a mapping `{name: states}`.
+        names: a tuple of the variables' names.
+        factors: a tuple of `(names, read-only array)` pairs.
+        traced: whether any table is a JAX tracer.
+
+    Example:
+        >>> states = {"A": ["up", "down"], "B": ["up", "down"]}
+        >>> net = js.MarkovNetwork(states, [(["A", "B"], [[3, 1], [1, 3]])])
+        >>> js.marginals(net, {"A": "up"})["B"].round(2).tolist()
+        [0.75, 0.25]
     """
 
     variables: Variables
@@ -45,11 +57,13 @@ class MarkovNetwork(Frozen):
         self.__dict__.update(variables=known, factors=checked, _validated=None)
 
     def tree_flatten(self) -> tuple[Any, Any]:
+        """For JAX: the tables are the leaves."""
         scopes = tuple(names for names, _ in self.factors)
         return [table for _, table in self.factors], (self.variables, scopes)
 
     @classmethod
     def tree_unflatten(cls, static: Any, tables: Any) -> "MarkovNetwork":
+        """For JAX: a network that is validated on first use."""
         variables, scopes = static
         return cls._unchecked(variables=variables, factors=tuple(zip(scopes, tables, strict=True)))
 
@@ -58,15 +72,16 @@ class MarkovNetwork(Frozen):
 
     @cached_property
     def _validated(self) -> "MarkovNetwork | None":
+        """A validated copy. The constructor sets this to None, as its result needs none."""
         return MarkovNetwork(self.variables.states, self.factors)
 
     def checked(self) -> "MarkovNetwork":
-        """This network with its concrete tables validated, as a `tree_map` may have spoilt them."""
+        """This network with its tables validated, which they are not after `jax.tree.map`."""
         return self._validated or self
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """Room for what is derived from this network's values, and lives as long as it does."""
+        """A cache for what is computed from this network's tables. It is freed with the network."""
         return {}
 
     @cached_property
@@ -76,6 +91,7 @@ class MarkovNetwork(Frozen):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the variables, in the order in which they were given."""
         return self.variables.names
 
     def __repr__(self) -> str:

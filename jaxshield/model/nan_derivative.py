@@ -1,4 +1,4 @@
-"""Marking a traced array's derivatives as unknown, while all other derivatives stay right."""
+"""An identity function whose derivative is NaN, for derivatives that would be silently wrong."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxshield.tracing import Array
 
 @jax.custom_jvp
 def with_nan_derivative(array: Array) -> Array:
-    """The same values. Any derivative by them is NaN."""
+    """The same values. Any derivative by them is NaN, and those by other arrays stay right."""
     return array
 
 

@@ -1,4 +1,4 @@
-"""A Bayesian network: nodes, constraints and findings."""
+"""The class `Network`. Its edits are carried out by `editing` and `restating`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
-    """The `starts` and all that follows from them: their ancestors, say, given the parents."""
+    """The `starts` and all nodes reached from them. With the parents, these are the ancestors."""
     found = set(starts)
     pending = list(found)
     while pending:
@@ -50,9 +50,10 @@ def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int
 
 
 class _Unpacked:
-    """The tables of a network that holds them as parts of one traced vector.
+    """The attribute `tables` of a network whose tables are `Part`s of one traced vector.
 
-    Each access cuts them out anew: kept, they could outlive the trace that they were cut in.
+    Each access slices them out anew, because cached slices could outlive the trace that made them.
+    Any other network has `tables` in its `__dict__`, which takes precedence over this descriptor.
     """
 
     def __get__(self, net: "Network", _: type | None = None) -> tuple[Any, ...]:
@@ -62,6 +63,8 @@ class _Unpacked:
 @jax.tree_util.register_pytree_node_class
 class Network(Structured):
     """A discrete Bayesian network. Immutable, and a pytree of its tables and constraint weights.
+
+    `net[name]` is a `Node`. `len`, `in` and iteration go by the names of the nodes.
 
     Args:
         nodes: the nodes, in any order.
@@ -75,14 +78,32 @@ class Network(Structured):
             tables that its shield covers have changed. None makes it a plain network.
         unconfirmed: set by `load`: names of nodes whose findings a file had entered, until the
             caller has chosen to keep or drop them.
-        details: what a model file says of the network beside all this, kept for saving it again.
+        details: what else a model file says of the network, kept for saving it again.
+
+    Attributes:
+        nodes: a tuple of the `Node`s, in the order given.
+        names: their names, in that order.
+        variables: a mapping `{name: states}`.
+        tables: one for each node: an array (*parents' states, states), a noisy table, a gate or
+            None.
+        constraints: a tuple of the constraints.
+        findings, unsatisfiable, helpers, shielded, unconfirmed, details: as in the arguments.
+        traced: whether any table or weight is a JAX tracer.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> grass = js.Node("Grass", ["wet", "dry"], ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([rain, grass])
+        >>> net.names, net["Grass"].table.shape
+        (('Rain', 'Grass'), (2, 2))
+        >>> net.without_node("Rain")["Grass"].table.round(2).tolist()
+        [0.26, 0.74]
     """
 
     tables = _Unpacked()
-    """One for each node. All but the networks of `of_parts` hold their own."""
     constraints: tuple[AnyConstraint, ...]
     _checked: "Network | bool"
-    """True if it is known to be valid; else False, or its checked twin once that is made."""
+    """True if the network is known to be valid. Else False, or the copy that `checked` has made."""
 
     def __init__(
         self,
@@ -143,10 +164,12 @@ class Network(Structured):
         )
 
     def tree_flatten(self) -> tuple[Any, Structure]:
+        """For JAX: the tables and constraints are the leaves, and the structure is static."""
         return (self.tables, self.constraints), self.structure
 
     @classmethod
     def tree_unflatten(cls, structure: Structure, leaves: Any) -> "Network":
+        """For JAX: a network from `(tables, constraints)`, which is validated on first use."""
         if structure.experience or structure.fitted_zeros:
             arrays = jax.tree.leaves(leaves)
             if not arrays or any(map(is_traced, arrays)):
@@ -161,9 +184,10 @@ class Network(Structured):
 
     @classmethod
     def of_parts(cls, structure: Structure, tables: Any, constraints: Any) -> "Network":
-        """A traced network with `Part`s for arrays, which are valid as they are.
+        """For internal use: a traced network whose arrays are `Part`s of packed vectors.
 
-        Queries take the packed vectors whole, and so need no traced operation for each table.
+        They must be valid. Queries take the vectors whole, and so need no traced operation for each
+        table.
         """
         return cls._unchecked(
             structure=structure,
@@ -175,14 +199,18 @@ class Network(Structured):
 
     @cached_property
     def packed_tables(self) -> tuple[Any, ...]:
-        """The tables, with any `Part` left as it is."""
+        """For internal use: `tables`, except that a `Part` is not sliced out of its vector."""
         return self.tables
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Network._restored, (self.structure, self.tables, self.constraints)
 
     def checked(self) -> "Network":
-        """This network, validated: a `tree_map` may have spoilt its tables, an edit its shield."""
+        """This network with its tables and its shield validated. Every query calls this.
+
+        The constructor checks tables, but `jax.tree.map` can put any numbers in their place, and an
+        edit can make a shield stale.
+        """
         if self._checked is True:
             return self
         if self._checked is False:
@@ -275,8 +303,9 @@ class Network(Structured):
     def table(self, name: str) -> "pd.DataFrame":
         """A node's table as a pandas frame, which `Node` takes back.
 
-        It has a level of the index for each parent, and a column for each state. A noisy table or
-        a gate is written out in full, if it is small enough.
+        It has a row for each joint state of the parents, with a level of the index for each parent,
+        and a column for each state. A noisy table or a gate is written out in full, if it is small
+        enough.
         """
         from jaxshield.model.views import table_frame
 
@@ -319,6 +348,7 @@ class Network(Structured):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the nodes, in the order in which they were given."""
         return self.structure.variables.names
 
     @property
@@ -348,6 +378,7 @@ class Network(Structured):
         return f"Network({', '.join(f'{what}: {n}' for what, n in counts.items() if n)})"
 
     def _sheet(self) -> Sheet:
+        """The table of nodes that printing and notebooks show."""
         rows = []
         for node in self.nodes[:MOST_ROWS]:
             gate = node.table if isinstance(node.table, KOfN) else None
@@ -372,7 +403,7 @@ class Network(Structured):
 
 
 def _editing() -> ModuleType:
-    """That module builds on this one."""
+    """The module `editing`, imported late because it imports this one."""
     from jaxshield.model import editing
 
     return editing
@@ -425,6 +456,7 @@ def without_experience(net: Network, nodes: set[int]) -> Network:
 
 
 def _same_table(first: Any, second: Any) -> bool:
+    """Whether two tables are one object, or hold equal concrete arrays."""
     if first is second:
         return True
     left, right = jax.tree.leaves(first), jax.tree.leaves(second)

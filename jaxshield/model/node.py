@@ -26,19 +26,36 @@ class Node(Frozen):
         name: text, unique in its network.
         states: its labels in order: text, integers or booleans. Or `Bands`, for a measurement.
         parents: the names of its parents.
-        table: P(node | parents), with an axis for each parent in order and then one for the node;
-            or what `noisy_or`, `noisy_max`, `k_of_n` or `formula` returns. A node without one can
-            only be fitted. A Series, a frame or a dictionary is read by its labels, and a state
-            of the node that it leaves out has probability 0. Nodes that are given the same NumPy
-            array, or one another's table, share one read-only copy.
+        table: P(node | parents), (*parents' states, states): an axis for each parent in order, and
+            then one for the node. Or what `noisy_or`, `noisy_max`, `k_of_n` or `formula` returns. A
+            node without a table can only be fitted. A Series, a frame or a dictionary is read by
+            its labels, and a state of the node that it leaves out has probability 0. Nodes that are
+            given the same NumPy array, or one another's table, share one read-only copy.
         title: a longer name to show, kept by the file formats that have one.
         position: (x, y) in a drawing, likewise.
-        values: a number for each state, for means and deviations. By default the middles of
-            finite bands, or labels that are numbers.
+        values: (states,): a number for each state, for means and deviations. By default the middles
+            of finite bands, or labels that are numbers.
         experience: the number of cases that each row of the table counts as in `update`: one
-            number, or an array with an axis for each parent. A `NoisyMax` may have one for each row
-            of each link in turn, and then the leak.
-        details: what a model file says of the node beside all this, kept for saving it again.
+            number, or an array (*parents' states). A noisy table may instead have a vector with a
+            number for each row of each link in turn, and then one for the leak.
+        details: what else a model file says of the node, kept for saving it again.
+
+    Attributes:
+        name, title, position, details: as in the arguments.
+        states, parents: tuples of labels and of names.
+        table: a read-only float64 array (*parents' states, states), a noisy table, a gate or None.
+            A formula becomes an array when the node joins a network.
+        bands: the `Bands` that the states stand for, or None.
+        values: a tuple with a number for each state, or None.
+        experience: an array as in the argument, or None.
+
+    Example:
+        >>> table = {"yes": {"wet": 0.9, "dry": 0.1}, "no": {"dry": 1}}
+        >>> grass = js.Node("Grass", ["wet", "dry"], ["Rain"], table)
+        >>> grass.table.tolist()
+        [[0.9, 0.1], [0.0, 1.0]]
+        >>> grass.replace(states=["dry", "wet"]).table.tolist()
+        [[0.1, 0.9], [1.0, 0.0]]
     """
 
     name: str
@@ -53,11 +70,14 @@ class Node(Frozen):
     _parent_states: AxisLabels | None = None
     """The order in which `table` has each parent's states, where that is known."""
     _labelled: bool = False
-    """Whether those labels came with the table, and not from a network that the node was in."""
+    """Whether the user gave `_parent_states` with the table, so that they must match a network's.
+
+    Otherwise they come from a network that the node was in, and may since have been renamed.
+    """
     _fitted_zeros: Mask | None = None
-    """The entries that a fit left at 0, with the table's arrays laid end to end."""
+    """The entries of `table_to_vector(table)` that a fit left at 0."""
     _former_states: tuple[Label, ...] | None = None
-    """The states in the order that they had before `replace` moved them, if it did."""
+    """The states in their original order, if `replace` has reordered them."""
 
     def __init__(
         self,
@@ -152,7 +172,7 @@ class Node(Frozen):
         return node
 
     def _experience_for(self, node: "Node", new_table: bool) -> Experience | None:
-        """This node's experience for a changed copy, or None if that has other rows."""
+        """This node's experience for its changed copy `node`, or None if that has other rows."""
         if (known := self._experience) is None or len(node.parents) != len(self.parents):
             return None
         if set(node.parents) == set(self.parents):
@@ -165,6 +185,7 @@ class Node(Frozen):
         return known if stays else None
 
     def _replaced(self, changes: dict[str, Any]) -> "Node":
+        """The copy for `replace`. Without a new table, the old one follows parents and states."""
         fields = ("name", "states", "parents", "table", "title", "position", "details")
         arguments = {name: getattr(self, name) for name in fields} | changes
         if "table" in changes or self.table is None:
@@ -198,11 +219,11 @@ class Node(Frozen):
         return node
 
     def checked(self) -> "Node":
-        """This node with its table validated, as one taken from a mapped network is not."""
+        """This node with its table validated, which it is not in the result of `jax.tree.map`."""
         return self if self._checked else self.replace()
 
     def bound_table(self, states: Mapping[str, tuple[Label, ...]]) -> Any:
-        """The table, checked against and ordered by the `states` of the network that it joins."""
+        """For internal use: the table, checked and ordered by a network's `{name: states}`."""
         if (table := self.table) is None:
             return None
         if type(table) is KOfN:
@@ -222,7 +243,7 @@ class Node(Frozen):
         return permute(table, orders) if orders else table
 
     def bound_experience(self, states: Mapping[str, tuple[Label, ...]]) -> np.ndarray | None:
-        """The experience, checked and ordered as `bound_table` is."""
+        """For internal use: the experience, checked and ordered as `bound_table` is."""
         if self._experience is None:
             return None
         parents = {parent: states[parent] for parent in self.parents}
@@ -234,7 +255,7 @@ class Node(Frozen):
         return None  # It came from a network whose rows were others than those of the new table.
 
     def bound_zeros(self, states: Mapping[str, tuple[Label, ...]]) -> Mask | None:
-        """The entries of `bound_table` that a fit left at 0."""
+        """For internal use: the entries of `bound_table` that a fit left at 0."""
         if self._fitted_zeros is None or not (orders := self._row_orders(states)):
             return self._fitted_zeros
         move = NoisyMax.with_rows if isinstance(self.table, NoisyMax) else permute
@@ -249,7 +270,7 @@ class Node(Frozen):
         return axis_orders(self._parent_states, axes, what, renaming=not self._labelled)
 
     def _moved_zeros(self, move: Callable[[Any], Any]) -> Mask | None:
-        """The fitted zeros of `move(self.table)`, for a function that only rearranges entries."""
+        """The fitted zeros of `move(self.table)`, found by applying `move` to their mask."""
         zeros = self._fitted_zeros
         if zeros is None or zeros.shape != (table_size(self.table),):
             return None

@@ -1,4 +1,9 @@
-"""Noisy-or and noisy-max tables, whose size grows with the number of parents, not their product."""
+"""Noisy-or and noisy-max tables, whose size is linear in the number of parents.
+
+Like gates and formulas, such a table is completed in two steps. `Node` calls `without_labels`,
+which knows the node's states and its parents' names. `Network` then calls `bind`, which knows the
+parents' states too.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,15 +30,18 @@ from jaxshield.segments import split
 from jaxshield.tracing import Array, is_traced, namespace
 
 _ON_WORDS = frozenset(map(text_key, ["yes", "y", "true", "t", "on", "present", "positive", 1]))
+"""The labels that `noisy_or` takes to mean "on" if it is not told."""
 
 
 @jax.tree_util.register_pytree_node_class
 class NoisyMax(Frozen):
-    """A node that takes the highest of the states that its parents cause, each on its own.
+    """The table of a node that takes the highest of the states that its parents cause.
 
-    `links[i]` is the distribution caused by parent i: (parent's states, node's states). `leak` is
-    caused by everything else. `order` lists the node's states from lowest to highest, or is None
-    for the declared order.
+    Attributes:
+        links: for each parent, (parent's states, node's states): the distribution that it causes,
+            independently of the others.
+        leak: (node's states,): the distribution that everything else causes.
+        order: the node's states from lowest to highest, or None for their declared order.
     """
 
     links: tuple[Array, ...]
@@ -57,7 +65,10 @@ class NoisyMax(Frozen):
         return [index.by_value[key] for key in LabelIndex(states).by_value]
 
     def in_full(self, states: Sequence[Label]) -> Array:
-        """The table with an axis for each parent, given the node's own states."""
+        """The table as (*parents' states, states), given the node's states.
+
+        For independent X and Y, P(max = k) = P(X = k) P(Y <= k) + P(X < k) P(Y = k).
+        """
         ranks = np.array(self.ranks(states))
         rising, xp = ranks.argsort(), namespace(self.leak, *self.links)
         # P(max = k) is built from sums of products, as a difference would lose small entries.
@@ -71,7 +82,10 @@ class NoisyMax(Frozen):
     def without_labels(
         self, name: str, states: Labels, parents: Sequence[str]
     ) -> tuple["NoisyMax", AxisLabels | None]:
-        """This table as arrays in the node's order, and the labels that the links' rows had."""
+        """This table with labelled links and leak as arrays, in the order of parents and states.
+
+        Also returns the labels of each link's rows, or None if nothing had labels.
+        """
         links: Any = self.links
         if not (is_labelled(links) or is_labelled(self.leak)):
             return self, None
@@ -164,7 +178,7 @@ class NoisyOr(Frozen):
         return NoisyOr._unchecked(strengths=strengths, leak=self.leak, on=self.on)
 
     def bind(self, name: str, states: Mapping[str, tuple], parents: Sequence[str]) -> NoisyMax:
-        """The noisy-max table that this stands for."""
+        """The equivalent noisy-max table, checked against the node and its parents."""
         if len(states[name]) != 2:
             raise ModelError(
                 f"noisy_or needs two states, but {name!r} has {len(states[name])}: use noisy_max."
@@ -191,7 +205,7 @@ class NoisyOr(Frozen):
         return noisy_max(links, rows(self.leak), order=order).bind(name, states, parents)
 
     def _masks(self, names: Sequence[str], states: Mapping[str, tuple]) -> list[np.ndarray]:
-        """Each node's states that mean "on", worked out once for nodes with the same labels."""
+        """For each node, which states mean "on". Nodes with the same labels are matched once."""
         named = self.on if isinstance(self.on, Mapping) else ()
         keys = [(repr(states[name]), name in named and name) for name in names]
         first = dict(zip(keys[::-1], names[::-1], strict=True))
@@ -214,7 +228,7 @@ class NoisyOr(Frozen):
 
 
 def _checked_links(links: tuple[Any, ...], states: int, what: str) -> tuple[Array, ...]:
-    """`check_rows` of each link. Sealed links that are in order pass one check together."""
+    """`check_rows` of each link. Sealed links are checked in one call, which is much faster."""
     sealed = all(
         type(link) is np.ndarray
         and link.shape[1:] == (states,)
@@ -235,6 +249,7 @@ def _parent_order(given: Sequence[Any], name: str, parents: Sequence[str]) -> li
 
 
 def _permuted(values: Any, axis: int, order: Sequence[int] | None) -> Any:
+    """`permute` along one axis, for a link or leak that may still be a list or None."""
     if order is None or values is None:
         return values
     array = values if type(values) is np.ndarray else as_array(values, "A noisy table")
@@ -247,11 +262,18 @@ def noisy_or(strengths: Any, leak: Any = 0.0, *, on: Any = None) -> NoisyOr:
     P(off | parents) = (1 - leak) * product of (1 - strengths[i]) over the parents that are on.
 
     Args:
-        strengths: for each parent, the chance that it alone switches the node on. A list, or a
-            dictionary or Series by the names of the parents.
-        leak: the chance that the node is on when no parent is.
+        strengths: (parents,): for each parent, the probability that it alone switches the node on.
+            A list, or a dictionary or Series by the names of the parents.
+        leak: the probability that the node is on when no parent is.
         on: the label that means "on", or `{name: label or labels}` for the node and its parents.
             Not needed where it is one of yes, y, true, t, on, present, positive and 1.
+
+    Example:
+        >>> causes = [js.Node(name, ["yes", "no"], table=[0.1, 0.9]) for name in ("Flu", "Cold")]
+        >>> fever = js.Node("Fever", ["yes", "no"], ["Flu", "Cold"], js.noisy_or([0.8, 0.5]))
+        >>> net = js.Network([*causes, fever])
+        >>> js.marginals(net, {"Flu": "yes", "Cold": "yes"})["Fever"].round(2).tolist()
+        [0.9, 0.1]
     """
     names = None
     if is_labelled(strengths):
@@ -269,11 +291,19 @@ def noisy_max(links: Any, leak: Any = None, *, order: Sequence[Label] | None = N
     """A table for a graded node that takes the highest state that any parent causes.
 
     Args:
-        links: for each parent, an array (parent's states, node's states): the distribution of
-            the node if that parent were its only cause. A list, or `{parent: link}`. Each link,
-            and the leak, may carry labels as the table of a `Node` may.
-        leak: the distribution caused by all else. By default the lowest state, for certain.
+        links: for each parent, an array (parent's states, node's states): the distribution of the
+            node if that parent were its only cause. A list, or `{parent: link}`. Each link, and the
+            leak, may carry labels as the table of a `Node` may.
+        leak: (node's states,): the distribution caused by all else. By default the lowest state,
+            for certain.
         order: the node's states from lowest to highest. By default their declared order.
+
+    Example:
+        >>> flu = js.Node("Flu", ["yes", "no"], table=[0.1, 0.9])
+        >>> table = js.noisy_max([[[0.2, 0.3, 0.5], [1, 0, 0]]], leak=[0.9, 0.1, 0])
+        >>> fever = js.Node("Fever", ["none", "mild", "high"], ["Flu"], table)
+        >>> js.marginals(js.Network([flu, fever]), {"Flu": "yes"})["Fever"].round(2).tolist()
+        [0.18, 0.32, 0.5]
     """
     links = links.to_dict() if is_pandas(links) else links
     links = dict(links) if isinstance(links, Mapping) else as_tuple(links, "The links of noisy_max")

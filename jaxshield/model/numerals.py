@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 _GROUPING = " '\u2019\u00a0\u202f\u2009"
+"""What may separate thousands, besides a comma or a point: spaces and apostrophes."""
 _TO_ASCII = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")  # A minus, and full-width forms.
 _PLAIN = re.compile(r"[+-]?(\d+|\d*\.\d+|\d+\.)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
 _GROUPED = re.compile(rf"[+-]?[1-9]\d{{0,2}}([,{_GROUPING}])\d{{3}}(?:\1\d{{3}})*(\.\d*)?")
@@ -34,7 +35,7 @@ def as_float(number: Any) -> float:
 def read_number(text: str, decimal: str) -> float:
     """The number that a text spells with this decimal mark, or NaN if it spells none.
 
-    The other mark, a space or an apostrophe may part the thousands.
+    The other mark, a space or an apostrophe may separate the thousands.
     """
     text = text.strip().translate(_TO_ASCII)
     text = text.translate(_SWAP) if decimal == "," else text
@@ -44,7 +45,10 @@ def read_number(text: str, decimal: str) -> float:
 
 
 def readings(value: Any) -> tuple[float, float]:
-    """The number that a value stands for with a decimal point, and with a decimal comma."""
+    """The numbers that a value stands for with a decimal point and with a decimal comma.
+
+    "1,234" gives (1234, 1.234), "0,5" gives (NaN, 0.5), and a word gives NaN for both.
+    """
     if isinstance(value, str):
         return read_number(value, "."), read_number(value, ",")
     if isinstance(value, Real | Decimal) and not isinstance(value, bool):
@@ -56,9 +60,10 @@ def readings(value: Any) -> tuple[float, float]:
 
 
 def all_readings(lines: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """`readings` of texts in UTF-8 that each end with a line feed.
+    """`readings` of many texts, as two arrays (texts,). Each is in UTF-8 and ends in a line feed.
 
-    Those of digits with at most one mark are read together, and the others once each.
+    Texts of digits with at most a minus and one mark are parsed in one call of NumPy. Any other
+    goes through `readings`, once for each distinct text.
     """
     chars = np.frombuffer(lines, np.uint8)
     stops = np.flatnonzero(chars == ord("\n"))

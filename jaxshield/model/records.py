@@ -1,4 +1,9 @@
-"""What a network remembers of the `shield` or the fit that made it."""
+"""What a network keeps of the call to `shield` that made it.
+
+A shield is valid only for the tables that it was computed from. Its `ShieldRecord` therefore has a
+`Binding`, with a `Seal` (a fingerprint) of each node that it depends on. The module `binding` makes
+these and checks them. All are hashable, as they are static data of a pytree.
+"""
 
 import math
 import zlib
@@ -10,7 +15,7 @@ from jaxshield.model.labels import Label
 
 
 class Mask(NamedTuple):
-    """A boolean array, compressed and hashable, so that it can be static data of a pytree."""
+    """A boolean array as compressed bits, which can be hashed and compared."""
 
     shape: tuple[int, ...]
     data: bytes
@@ -26,7 +31,11 @@ class Mask(NamedTuple):
 
 
 class Seal(NamedTuple):
-    """One node as it was when a shield was made. Of a shield node, only the states matter."""
+    """The fingerprint of one node at the time that a shield was made.
+
+    Of a shield node, which is a parent of a group, only the states matter. Of a member of a group,
+    the parents and the table do too.
+    """
 
     name: str
     position: int
@@ -35,18 +44,20 @@ class Seal(NamedTuple):
     group: int | None = None
     """The group of which it is an effect node or a helper. None for a shield node."""
     parents: tuple[int, ...] = ()
-    """Positions in the list of seals."""
+    """The positions of its parents in `Binding.seals`."""
     helper: bool = False
     finding: int | None = None
     """The position of the state in which a helper is observed."""
     checksums: tuple[float, ...] = ()
+    """Those of the table, from the module `checksums`."""
 
 
 class Obstacle(NamedTuple):
-    """States of a group's shield nodes in which its constraints cannot hold.
+    """A set of states of a group's shield nodes in which its constraints cannot hold.
 
-    They are those where all `factors` are true, for some state of the variables that are not
-    nodes. A scope numbers nodes from 0 up, and those other variables from -1 down.
+    Each factor is a scope and a boolean table. A state is in the set if all factors are true for
+    some state of the auxiliary variables. In a scope, numbers from 0 up are positions in
+    `Binding.seals`, and those from -1 down are auxiliary variables.
     """
 
     group: int
@@ -54,16 +65,18 @@ class Obstacle(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """The part of a network that a shield was made for. Nodes are numbered as in `seals`."""
+    """The part of a network that a shield was made for."""
 
     seals: tuple[Seal, ...] = ()
     obstacles: tuple[Obstacle, ...] = ()
-    """Those that the shield takes to have probability 0."""
+    """The obstacles that had probability 0. The shield is stale if one becomes possible."""
     fault: str = ""
-    """Why the shield is stale, where that was found as its file was read."""
+    """Why the shield is stale, if reading its file has shown that already."""
 
 
 class _Guarantee(NamedTuple):
+    """The fields of `ShieldRecord`, which as a subclass can have a further attribute."""
+
     error: float
     certified: bool
     log_findings: float = 0.0
@@ -71,7 +84,13 @@ class _Guarantee(NamedTuple):
 
 
 class ShieldRecord(_Guarantee):
-    """What `shield` guarantees of a network, and in `binding` the tables that this depends on."""
+    """What `shield` guarantees of a network, as its attribute `shielded`.
+
+    Attributes:
+        error, certified: as in the result of `shield`.
+        log_findings: ln of the probability of the shield's findings.
+        binding: the tables that the guarantee depends on. It takes no part in comparisons.
+    """
 
     binding = Binding()
 

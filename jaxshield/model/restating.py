@@ -1,4 +1,4 @@
-"""Giving a node other states, and making all that refers to them follow."""
+"""`Network.with_states`: giving a node other states, and updating all that refers to them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -63,11 +63,15 @@ def with_states(net: Network, name: str, states: Any) -> Network:
 
 
 class _StateChange:
-    """From the states `old` of one node to the states `new`.
+    """A change from the states `old` of one node to the states `new`.
+
+    Renaming, reordering, adding, dropping, merging and re-banding are all one matrix, `shares`. The
+    node's table is multiplied by it, and its children's rows are mixed by it.
 
     Attributes:
-        shares: (old, new): the part of each old state that each new one takes.
-        added: for each new state, whether it takes nothing.
+        shares: (old, new): the fraction of each old state's probability that goes to each new
+            state. A dropped state has a row of zeros.
+        added: (new,): True for a state that gets nothing from any old one.
     """
 
     def __init__(self, net: Network, node: Node, states: Any) -> None:
@@ -81,6 +85,7 @@ class _StateChange:
         self.added = ~self.shares.any(axis=0)
 
     def _renamed(self, names: Any) -> tuple[Labels, np.ndarray]:
+        """The new states and `shares` for `{old: new}`. States with one new label are merged."""
         variables, labels = self.net.variables, list(self.old)
         for old, new in names.items():
             for code in variables.codes(variables.numbers[self.name], old, ModelError):
@@ -107,13 +112,14 @@ class _StateChange:
         return NumericStates.of(new, bands, tuple([values[n] for n in self.shares.argmax(axis=0)]))
 
     def fault(self, what: str, why: str) -> ModelError:
+        """The error for something, `what`, that cannot follow the change."""
         return ModelError(
             f"{what} has no meaning for the new states of {self.name!r}, as {why}. Change or "
             "remove it first."
         )
 
     def changed_node(self) -> Node:
-        """The node, with the probability of states that are gone spread over the others."""
+        """The node itself. Its rows are normalised if states are dropped."""
         node, table = self.node, self.node.table
         what = f"The table of {self.name!r}"
         if isinstance(table, KOfN):
@@ -171,9 +177,10 @@ class _StateChange:
         return [self.new[code] for code in order]
 
     def _mixture(self, parents: Sequence[str]) -> np.ndarray:
-        """(..., old, new): the weight of each old state's rows in those of each new one.
+        """(..., old, new): the weight of each old state's row in a child's row for each new state.
 
-        Merged states are weighed given the other `parents`, which then have the leading axes.
+        Merged states are weighted by their probabilities given the child's other `parents`, which
+        then make the leading axes.
         """
         weights = self.shares
         if ((weights > 0).sum(axis=0) > 1).any():
@@ -185,7 +192,7 @@ class _StateChange:
         return weights / np.where(self.added, 1, weights.sum(axis=-2, keepdims=True))
 
     def changed_child(self, node: Node) -> Node:
-        """A child, with rows for the new states."""
+        """A child of the node, with rows for the new states."""
         axis, experience = node.parents.index(self.name), node.experience
         if parts := by_link(experience, node.table):
             experience = np.hstack([*parts[:axis], parts[axis] @ self.shares, *parts[axis + 1 :]])
@@ -212,7 +219,7 @@ class _StateChange:
         return rebuilt(node, move, experience=experience)
 
     def labels(self, labels: Sequence[Any], what: str) -> Labels:
-        """The new states that stand for some of the old ones."""
+        """The new states that together stand for exactly the old states `labels`, or an error."""
         chosen = np.isin(
             range(len(self.old)), LabelIndex(self.old).positions(labels, self.name, what)
         )
@@ -224,7 +231,7 @@ class _StateChange:
         return tuple([self.new[code] for code in np.flatnonzero(inside)])
 
     def changed_rule(self, rule: AnyConstraint) -> AnyConstraint:
-        """A constraint that names the node."""
+        """A constraint that names the node, over the new states."""
         axis, what = rule.nodes.index(self.name), f"The constraint {rule!r}"
         if isinstance(rule, Comparison):
             others = [self.net.variables[name] for name in rule.nodes if name != self.name]
@@ -246,7 +253,7 @@ class _StateChange:
         return Constraint(rule.nodes, table)
 
     def changed_seal(self, seal: Seal) -> Seal:
-        """What a shield remembers of a node, in the new labels if each state just has one."""
+        """A seal of the shield, with the new labels if states are only renamed or moved."""
         one_to_one = np.array_equal(self.shares.sum(axis=0), [1] * len(self.old))
         if seal.name != self.name or not one_to_one:
             return seal
@@ -261,7 +268,7 @@ def _matches(indexes: Sequence[LabelIndex], label: Any) -> list[int | None]:
 
 
 def _by_label(old: Labels, new: Labels) -> np.ndarray:
-    """Each label keeps its probability. Where none moves, a new one takes the place of an old."""
+    """`shares` for a list of labels: each keeps its probability, or if none moves, its position."""
     found = list(map(LabelIndex(old).find, new))
     if len(old) == len(new) and none_moved(found):
         return np.eye(len(old))
@@ -275,7 +282,11 @@ def _by_label(old: Labels, new: Labels) -> np.ndarray:
 
 
 def _by_overlap(name: str, old: Labels, new: Labels) -> np.ndarray:
-    """Between bands, numbers are taken as spread evenly in each. Other states go by label."""
+    """`shares` for a list of states.
+
+    From bands to other bands, each old one is divided in proportion to its overlap with the new
+    ones. Other states go by label, and so do bands that keep a label for a different interval.
+    """
     first, second = bands_of(old), bands_of(new)
     if first is None or second is None or first.edges == second.edges:
         return _by_label(old, new)

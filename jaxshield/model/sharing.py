@@ -1,4 +1,8 @@
-"""One read-only array for all who are given the same array, so that its storage is shared."""
+"""Sharing the storage of tables: nodes that are given one array get one read-only copy of it.
+
+An array is *sealed* if the library has made it and nobody holds a writable view of it. It can then
+be kept without a copy.
+"""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -6,11 +10,13 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 _SMALL = 1024
+"""Up to this many entries, arrays are compared as bytes, which is faster than NumPy."""
 _SEALED = weakref.WeakValueDictionary[int, np.ndarray]()
+"""The arrays that own the memory of sealed arrays, by their `id`."""
 
 
 def seal(array: np.ndarray) -> np.ndarray:
-    """Make a new array, which nobody else holds, read-only. It and its views need no copy."""
+    """Make read-only a new array that nobody else holds, and register it as sealed."""
     owner = _owner(array)
     array.flags.writeable = owner.flags.writeable = False
     _SEALED[id(owner)] = owner
@@ -27,13 +33,16 @@ def _owner(array: np.ndarray) -> np.ndarray:
 
 
 class _Entry(weakref.ref[np.ndarray]):
-    """A weak reference that knows its entry. A network may have millions, so they are light."""
+    """A weak reference to a source array, with what `ArrayCache` keeps for it.
+
+    A network may need millions, so one object with slots serves as both reference and entry.
+    """
 
     __slots__ = "contents", "key", "result"
     key: Hashable
     result: "_Entry"
     contents: np.ndarray | None
-    """What the source held, unless the result shows that or the source is sealed."""
+    """A copy of the source, to detect changes. None if it is sealed, or equal to the result."""
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
@@ -43,10 +52,12 @@ def _equal(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 class ArrayCache:
-    """Sealed arrays by the array object that each was made from, for as long as both live.
+    """A cache from a source array, by identity, to a sealed array that was made from it.
+
+    An entry keeps neither array alive, and goes when either does.
 
     Args:
-        copies: each is known to be an exact copy of its source.
+        copies: whether each result is an exact copy of its source, which saves comparing them.
     """
 
     def __init__(self, *, copies: bool = False) -> None:
@@ -57,7 +68,11 @@ class ArrayCache:
     def fetch(
         self, source: np.ndarray, make: Callable[[], np.ndarray], variant: Hashable = None
     ) -> np.ndarray:
-        """What `make` gave for this `source` and `variant`, or gives now if the source has changed."""
+        """The cached result for `source`, or `make()` if there is none or the source has changed.
+
+        Args:
+            variant: distinguishes several results that are made from one source.
+        """
         key, sealed = id(source) if variant is None else (id(source), variant), is_sealed(source)
         if (entry := self._entries.get(key)) and (result := entry.result()) is not None:
             before = result if entry.contents is None else entry.contents

@@ -1,4 +1,4 @@
-"""x"""
+"""The part of a network that is not an array, and functions on its graph of parents."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,41 +19,49 @@ from jaxshield.model.variables import Variables
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """All of a network but its arrays: the static part of the pytree."""
+    """All of a network but its tables and constraints: the static part of its pytree.
+
+    Nodes are given by their numbers in `variables`. Networks with equal structures share compiled
+    code. The fields without a docstring are the arguments of `Network`.
+    """
 
     variables: Variables
     parents: tuple[tuple[int, ...], ...]
     order: tuple[int, ...]
     """The nodes' numbers, parents before children."""
     looks: tuple[tuple[str | None, tuple[float, float] | None], ...]
+    """For each node, its title and its position in a drawing."""
     findings: dict[str, Label]
     unsatisfiable: str
     helpers: frozenset[str]
     shielded: ShieldRecord | None
     fitted_zeros: tuple[tuple[int, Mask], ...] = ()
-    """For some nodes, the entries that a fit left at 0, with the table's arrays laid end to end."""
+    """(node, mask over `table_to_vector`) for the nodes in which a fit left entries at 0."""
     unconfirmed: frozenset[str] = frozenset()
     experience: tuple[tuple[int, np.ndarray], ...] = ()
-    """That of each node which has any."""
+    """(node, its experience) for the nodes that have any."""
     node_details: tuple[tuple[int, Details], ...] = ()
+    """(node, its details) for the nodes that have any."""
     details: Details | None = None
 
     @cached_property
     def unfitted(self) -> "Structure":
-        """This without experience and fitted zeros, which is how a trace sees it.
+        """This structure without experience and fitted zeros, as a traced network has it.
 
-        Each fit changes those, so equality leaves them out: fitted networks can be stacked, and
-        share compiled code. That code keeps the structure that it was traced with, and would hand
-        one network's to the next.
+        Each fit changes those two, so equality ignores them: fitted networks can then be stacked,
+        and share compiled code. But compiled code keeps the structure that it was traced with, and
+        would otherwise put one network's experience into the result for another.
         """
         return replace(self, fitted_zeros=(), experience=())
 
     @property
     def binding(self) -> Binding:
+        """The nodes and tables that the network's shield was made for. Empty without a shield."""
         return Binding() if self.shielded is None else self.shielded.binding
 
     @cached_property
     def _key(self) -> tuple[Any, ...]:
+        """What equality compares. `repr` keeps the label True apart from the label 1."""
         rest = self.looks, self.unsatisfiable, self.helpers, self.shielded, self.binding
         texts = self.node_details, self.details
         return self.variables, self.parents, repr(self.findings), self.unconfirmed, rest, texts
@@ -66,25 +74,28 @@ class Structure:
 
     @cached_property
     def children(self) -> list[list[int]]:
+        """For each node, the numbers of its children."""
         return children_of(self.parents)
 
 
 class Structured(Frozen):
-    """What networks and influence diagrams both read from their structure."""
+    """The base of networks and influence diagrams: the attributes that `structure` holds."""
 
     structure: Structure
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """Room for what is derived from this model's values, and lives as long as it does."""
+        """A cache for what is computed from this model's tables. It is freed with the model."""
         return {}
 
     @property
     def variables(self) -> Variables:
+        """A mapping `{name: states}`, in the order of the nodes."""
         return self.structure.variables
 
     @property
     def findings(self) -> Mapping[str, Label]:
+        """`{name: label}` that holds in every query."""
         return MappingProxyType(self.structure.findings)
 
     @property
@@ -94,18 +105,22 @@ class Structured(Frozen):
 
     @property
     def details(self) -> Details | None:
+        """The model's `Details`, such as its name and comment, or None."""
         return self.structure.details
 
     @property
     def unsatisfiable(self) -> str:
+        """What follows if a constraint cannot hold for some parent state: "error" or "exclude"."""
         return self.structure.unsatisfiable
 
     @property
     def helpers(self) -> frozenset[str]:
+        """The names of the nodes that only serve the representation, and are summed out."""
         return self.structure.helpers
 
 
 def children_of(parents: Sequence[Sequence[int]]) -> list[list[int]]:
+    """For each node its children, given for each node its parents."""
     children: list[list[int]] = [[] for _ in parents]
     for child, above in enumerate(parents):
         for parent in above:
@@ -114,6 +129,11 @@ def children_of(parents: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 def parents_first(names: Sequence[str], parents: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """A topological order, by Kahn's algorithm, or the given order if it is one already.
+
+    Raises:
+        ModelError: if the arcs form a cycle.
+    """
     if all(parent < child for child, above in enumerate(parents) for parent in above):
         return tuple(range(len(names)))
     children, waiting = children_of(parents), list(map(len, parents))

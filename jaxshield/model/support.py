@@ -9,16 +9,17 @@ from jaxshield.model.network import Network
 from jaxshield.tracing import Array, is_traced
 
 Allowed = tuple[Sequence[int], Array]
-"""Some variables, and a boolean array of their joint states."""
+"""A boolean factor: some variables, and which of their joint states are allowed."""
 
 _MOST_ENTRIES = 10**8
+"""The largest intermediate array of `satisfiable`. It may take 100 times as many operations."""
 
 
 def allowed_above(net: Network, nodes: Iterable[int]) -> list[Allowed]:
-    """Where the tables of some nodes and of their ancestors are above 0, the nearest first.
+    """A boolean factor `table > 0` for some nodes and for their ancestors, the nearest first.
 
-    The tables must be plain. One without zeros allows each state whatever its parents are, so it
-    is left out, and the search ends there.
+    The tables must be arrays, not noisy or gates. A table without zeros allows each state whatever
+    its parents are, so it is left out, and the search does not go on to its parents.
     """
     parents, factors = net.structure.parents, []
     pending = list(dict.fromkeys(nodes))
@@ -55,10 +56,9 @@ def satisfiable(factors: Sequence[Allowed], asked: Sequence[int] = ()) -> Array 
 
 
 def possible_rows(net: Network, name: str) -> np.ndarray | None:
-    """For each row of a node's table, whether its parents' states have a probability above 0.
+    """(rows,): for each row of a node's table, whether its parents' states can occur.
 
-    Findings are left aside, and the tables must be plain. The result is flat, or None if the
-    question takes too much memory.
+    Findings are ignored, and the tables must be arrays. None if the question is too costly.
     """
     asked = net.structure.parents[net.variables.numbers[name]]
     if not asked:

@@ -10,7 +10,13 @@ from jaxshield.model.labels import AnyOf, Label, LabelIndex
 
 
 class Variables(Mapping[str, tuple[Label, ...]]):
-    """A model's `{name: states}`, with the variables numbered in their declared order."""
+    """A model's `{name: states}`, with the variables numbered in their declared order.
+
+    Attributes:
+        states: the mapping itself.
+        names, sizes: for each variable, its name and its number of states.
+        numbers: `{name: number}`, for names that are spelled exactly.
+    """
 
     def __init__(self, states: Mapping[str, tuple[Label, ...]]) -> None:
         self.states = states
@@ -41,11 +47,12 @@ class Variables(Mapping[str, tuple[Label, ...]]):
 
     @cached_property
     def name_index(self) -> LabelIndex:
+        """Finds a variable's number from its name in any spelling."""
         return LabelIndex(self.names)
 
     @cached_property
     def state_indexes(self) -> list[LabelIndex]:
-        """For each variable, the positions of its states."""
+        """For each variable, the index of its states. Variables with equal states share one."""
         shared: dict[str, LabelIndex] = {}
         return [
             shared.get(key := repr(states) + (states.key if type(states) is NumericStates else ""))

@@ -13,7 +13,7 @@ from jaxshield.tracing import is_traced
 
 
 class TableFrame(pd.DataFrame):
-    """A frame of probabilities. pandas alone would print 0.99999997 as 1."""
+    """A frame of probabilities that prints rare ones in full. pandas would show 0.99999997 as 1."""
 
     def __repr__(self) -> str:
         with pd.option_context("display.float_format", _text):

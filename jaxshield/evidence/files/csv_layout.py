@@ -1,4 +1,8 @@
-"""Where the table stands in a CSV file: its separator and its header row."""
+"""Finding the separator and the header row of a CSV file, from a sample of its start.
+
+The sample is parsed with each possible separator. The best reading is the one whose header names
+the most nodes, and then the one whose rows most often have the header's width.
+"""
 
 import csv
 import io
@@ -16,8 +20,9 @@ SPACES = " "
 
 _SEPARATORS = ("\t", ",", ";", "|")
 MOST_TITLES = 50
+"""How many rows at the top are tried as the header."""
 _ENOUGH_ROWS = 12
-"""With so many rows, a value that stands in the first alone is unlikely to be a state."""
+"""With this many rows, a value that occurs only in the first is unlikely to be a state."""
 
 
 class CsvLayout(NamedTuple):
@@ -35,17 +40,22 @@ class CsvLayout(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of columns in the header."""
         return filled_width(self.rows[0]) if self.rows else 0
 
     @property
     def regularity(self) -> int:
-        """The rows that have the header's width, less those that do not."""
+        """The number of rows that have the header's width, less the number that do not."""
         width = self.width
         return sum(1 if filled_width(row) <= width <= len(row) else -1 for row in self.rows)
 
     @property
     def plausible(self) -> bool:
-        """Whether the separator parts the header and, unless that comes first, most rows."""
+        """Whether this may be the file's separator.
+
+        It must split the header. Below a title it must also split most rows, or reveal a node's
+        name.
+        """
         split = sum(len(row) > 1 for row in self.rows)
         below_title = split > max(len(self.rows) / 2, 1) or self.nodes > 0
         return self.width > 1 and (below_title or not self.titled)
@@ -57,7 +67,7 @@ def filled_width(row: list[str]) -> int:
 
 
 def read_rows(lines: Iterable[str], separator: str) -> Any:
-    """A `csv.reader`, for which a quote may follow spaces."""
+    """A `csv.reader` that skips the spaces before a cell, also before its opening quote."""
     if separator == SPACES:
         lines = (line.replace("\t", " ") for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -71,12 +81,12 @@ def find_layout(
     header: int | None,
     netica: bool,
 ) -> CsvLayout:
-    """The layout of the file that starts with `sample`, or an error if there are two readings.
+    """The layout of the file that starts with `sample`, or an error if two are equally good.
 
     Args:
         variables: the model that the file is for, whose names are the best sign of a header.
-        separator, header: what the caller has settled.
-        netica: whether it is a Netica case file, which has no title and may be parted by spaces.
+        separator, header: the caller's options, or None.
+        netica: whether it is a Netica case file, which has no title and may be separated by spaces.
     """
     header_first = netica and header is None
     choices = [separator] if separator else [*_SEPARATORS, SPACES]
@@ -92,6 +102,7 @@ def find_layout(
 
 
 def _choose(path: Any, layouts: dict[str, CsvLayout], netica: bool) -> CsvLayout:
+    """The best of `{separator: layout}`. A file of one column gets the layout for commas."""
     spaced, commas = layouts[SPACES], layouts[","]
     found = [
         layout
@@ -132,6 +143,11 @@ def _choose(path: Any, layouts: dict[str, CsvLayout], netica: bool) -> CsvLayout
 def _layout(
     sample: str, separator: str, variables: Variables | None, header: int | None, first: bool
 ) -> CsvLayout:
+    """The sample as read with one separator.
+
+    The header is at the line `header`, or with `first` it is the first row. Otherwise it is the
+    first of the wide rows that names the most nodes.
+    """
     numbered = [
         (line, row)
         for line, row in _numbered_rows(sample, separator, header or 1)
@@ -163,7 +179,7 @@ def _numbered_rows(sample: str, separator: str, start: int) -> Iterator[tuple[in
 
 
 def _wide_rows(rows: list[list[str]]) -> list[int]:
-    """The rows that fill enough of the table's width to be its header. A title does not."""
+    """The positions of the rows that fill over half of the table's width, as a title does not."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     # The median ignores one damaged row, which must be reported and not taken for the header.
     widths = sorted(len(row) for row, count in zip(rows, filled, strict=True) if count > 1) or [1]
@@ -179,7 +195,10 @@ def _wide_rows(rows: list[list[str]]) -> list[int]:
 
 
 def _may_be_title(layout: CsvLayout, sample: str) -> bool:
-    """Whether the row below the header holds nothing that its columns hold again."""
+    """Whether the header may be a title, because the row below it looks like names of columns.
+
+    That row must hold only words that never recur in their columns, while other values do.
+    """
     width = layout.width
     if len(layout.rows) < 3 or layout.rows[1][width:] or len(layout.rows[1]) < width:
         return False

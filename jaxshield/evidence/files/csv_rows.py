@@ -1,4 +1,10 @@
-"""The rows of a CSV file, each with its line."""
+"""Cutting the text of a CSV file into cells, and keeping the line of each row for messages.
+
+The `csv` module defines how a file is read. A block of plain lines, which need nothing but a cut at
+each separator, is cut by NumPy instead, in `texts.plain_cells`. That about halves the time to read
+measurements or a narrow file, because it makes no Python object for each row or number. A test
+holds the two paths to the same result.
+"""
 
 import csv
 import gzip
@@ -22,17 +28,22 @@ from jaxshield.model.variables import Variables
 from jaxshield.text import find_encoding, tell
 
 MAX_LINE = 2**24
-"""The characters of one line."""
+"""The most characters in one line."""
 
 _SAMPLE = 2**14
+"""The characters from the start of a file in which its layout is found."""
 _BLOCK = 2**16
-"""So many characters are read at a time, which keeps their cells in the processor's cache."""
+"""The characters that are read at a time: few enough for their cells to stay in the cache."""
 _NETICA_MARK = re.compile(r"(//|/\*).*~->\[CASE-\d+\]->~")
 _NETICA_COMMENT = re.compile(r"(?:^|(?<=[\s,]))(?://[^\r\n]*|/\*.*?(?:\*/|(?P<open>$)))", re.DOTALL)
 
 
 def open_text(path: str | PathLike[str], stack: ExitStack, encoding: str | None) -> IO[str]:
-    """The file as seekable text, closed with `stack`."""
+    """The file as seekable text, which is closed with `stack`.
+
+    Raises:
+        UnicodeError: if it is not text.
+    """
     file: Any = stack.enter_context(open(path, "rb"))  # noqa: SIM115
     if not file.seekable():  # A pipe: the start of the file is read more than once.
         pipe, file = file, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -47,11 +58,14 @@ def open_text(path: str | PathLike[str], stack: ExitStack, encoding: str | None)
 
 
 def _encoding_sample(file: IO[bytes]) -> bytes:
-    """The first block that says anything of the encoding. It may come late in a long file."""
+    """The bytes to detect the encoding from: the first that are not ASCII, which may come late.
+
+    The search ends at a line longer than `MAX_LINE`, as that file will be refused anyway.
+    """
     line = 0
     while (block := file.read(2**16)) and block.isascii() and line <= MAX_LINE:
         line = 0 if b"\n" in block or b"\r" in block else line + len(block)
-    return block + file.read(2**16)  # The block may end inside its only such character.
+    return block + file.read(2**16)  # The first such character may straddle the block's end.
 
 
 def _without_comments(lines: Iterable[str]) -> Iterator[str]:
@@ -66,7 +80,12 @@ def _without_comments(lines: Iterable[str]) -> Iterator[str]:
 
 
 class RowBatch(NamedTuple):
-    """Some cases: the line on which each starts, and their cells, row after row."""
+    """Some consecutive cases of a file.
+
+    Attributes:
+        lines: (rows,): the line on which each starts.
+        cells: (rows * columns,): their cells, row after row.
+    """
 
     lines: np.ndarray
     cells: Texts | np.ndarray
@@ -79,7 +98,16 @@ class RowBatch(NamedTuple):
 
 
 class CsvFile:
-    """The header of a file, and its rows a batch at a time. Messages call a line a `unit`."""
+    """An open file of cases: its header, and its rows a batch at a time.
+
+    Attributes:
+        path: what messages call the file.
+        unit: what they call a line: "line", or "row" for a workbook.
+        names: the names of the columns.
+        header_line: the line on which the header ends, counted from 1.
+        separator: the character between the cells.
+        netica: whether it is a Netica case file.
+    """
 
     def __init__(
         self,
@@ -100,7 +128,7 @@ class CsvFile:
             raise OptionError(f'separator must be one character, such as ";", not {separator!r}.')
         if header is not None:
             header = check_whole("header", header, 1)
-        # Skip to the header, and stand empty lines in for those above it, to keep the numbering.
+        # The sample starts at the header. Empty lines in place of those above keep the numbering.
         for _ in zip(range((header or 1) - 1), self._lines(), strict=False):
             pass
         sample = "\n" * self._lines_read + file.read(_SAMPLE) + file.readline(MAX_LINE)
@@ -131,9 +159,11 @@ class CsvFile:
         self.header_line = self._lines_read
 
     def fault(self, line: int, message: str) -> EvidenceError:
+        """The error for something that is wrong in a line."""
         return EvidenceError(f"In {self.unit} {line} of {self.path}, {message}")
 
     def _lines(self) -> Iterator[str]:
+        """The lines in `_ahead` and then those of the file, which are counted as they are taken."""
         while line := self._ahead.pop() if self._ahead else self._file.readline(MAX_LINE):
             self._lines_read += 1
             if len(line) >= MAX_LINE:
@@ -165,10 +195,11 @@ class CsvFile:
             )
 
     def _parsed(self) -> RowBatch:
-        """The cases that start in the lines ahead.
+        """The cases that start in the lines `_ahead`, as the `csv` module reads them.
 
-        A row of bare separators is a case with nothing observed, as data frames write one, unless
-        only such rows follow it, as spreadsheets leave them. So it waits for a row that is filled.
+        A row of bare separators is a case with nothing observed, as data frames write one. But
+        spreadsheets also leave such rows at the end of a file, where they are no cases. So they are
+        held in `_empty_lines` until a filled row follows.
         """
         width, lines, cells, line = len(self.names), [], [], 0
         try:
@@ -200,6 +231,7 @@ class CsvFile:
         return RowBatch(np.array(lines), np.fromiter(cells, object, len(cells)))
 
     def _trimmed(self, line: int, row: list[str]) -> list[str]:
+        """A row without its empty surplus cells, or an error if it has too few or too many."""
         width = len(self.names)
         if len(row) < width or "".join(row[width:]).strip():
             raise self.fault(

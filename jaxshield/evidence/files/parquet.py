@@ -35,6 +35,7 @@ def read_parquet(
 def _table(
     path: Any, part: Any, start: int, variables: Variables | None, reading: Reading
 ) -> Table:
+    """One batch of the file as a `Table`. Its first row is row `start` of the file."""
     table = read_frame(part)
     # pandas stores its index as columns, which label the rows again unless they are nodes.
     stored = (part.schema.pandas_metadata or {}).get("index_columns", ())

@@ -1,4 +1,8 @@
-"""Files of cases as people save them, read a chunk at a time."""
+"""Reading a file of cases as a `Table`, whole or a chunk at a time.
+
+Parquet has a reader of its own. A workbook's sheet is turned into CSV text, and then read like any
+text file: `csv_layout` finds its separator and header, and `csv_rows` cuts it into cells.
+"""
 
 import gzip
 import sys
@@ -33,9 +37,9 @@ def read_file(
     """The columns of a CSV file, a Netica case file, a workbook or a Parquet file.
 
     Args:
-        path: the file, which may end in `.gz`.
-        variables: the model that the file is for, whose names tell the header from titles. None
-            if a model is to be learned from it.
+        path: the file. One of text may end in `.gz`.
+        variables: the model that the file is for, whose names distinguish the header from titles
+            above it. None if a model is to be learned from the file.
     """
     (table,) = read_chunks(path, variables, rows=None, **reading)
     if (index := table.column("")) is not None and len(index.values) < table.rows:
@@ -86,6 +90,7 @@ def _workbook_chunks(
 def _chunks(
     file: CsvFile, variables: Variables | None, rows: int | None, reading: Reading
 ) -> Iterator[Table]:
+    """The file's batches, regrouped into tables of `rows` rows. There is at least one table."""
     batches, fields = file.batches(), _shared_fields(file, variables, reading)
     measured = [variables is not None and variables.is_banded(name) for name in file.names]
     ahead = next(batches, None)
@@ -141,10 +146,14 @@ def _shared_fields(file: CsvFile, variables: Variables | None, reading: Reading)
 
 @collector_paused()
 def _collect(file: CsvFile, batches: Iterable[RowBatch], measured: np.ndarray) -> Table:
-    """Rows as a table. Labels are numbered as they appear, in loops that run in C.
+    """Some batches of rows as one table.
+
+    The distinct values of a column are numbered as they appear, by a `defaultdict` whose factory
+    counts. Mapping `getitem` over those keeps the loop over the cells in C.
 
     Args:
-        measured: (columns,), True for those of measurements. They seldom repeat, and stay text.
+        measured: (columns,): True for the columns of nodes with bands. Their values seldom repeat,
+            so they are not numbered but kept as text.
     """
     width = len(file.names)
     values: list[dict[str, int]] = [defaultdict(count().__next__) for _ in range(sum(~measured))]

@@ -21,10 +21,11 @@ from jaxshield.text import tell
 SUFFIXES = (".xlsx", ".xlsm")
 
 MOST_CELLS = 2**26
-"""Of the rectangle from A1 to a sheet's last value."""
+"""The most cells in the rectangle from A1 to a sheet's last value."""
 _MOST_BYTES = 2**32
-"""Of a workbook once it is unpacked."""
+"""The most bytes that a workbook may unpack to."""
 _MARKED = re.compile(r"\W*[\d\s]*[.,]\d[\d.,]*(e[+-]?\d+)?\s*", re.IGNORECASE)
+"""A text that looks like a number with a point or a comma in it."""
 
 
 class SheetText(NamedTuple):
@@ -35,7 +36,7 @@ class SheetText(NamedTuple):
     decimal: str | None
     """The decimal mark of all its numbers. None if some are stored as text, with a mark unknown."""
     gaps: list[int]
-    """The rows without any cell, which are empty lines. A frame's row of blanks has empty cells."""
+    """The rows that have no cells at all. A data frame's row of blanks has empty cells."""
 
 
 def read_sheet(
@@ -68,6 +69,7 @@ def read_sheet(
 
 
 def _choose(path: Any, sheets: list[Any], wanted: Any, variables: Variables | None) -> Any:
+    """The sheet that is `wanted`, or else the only visible one that may hold the cases."""
     names = LabelIndex([sheet.title for sheet in sheets])
     if wanted is not None:
         if (position := names.find(wanted)) is None:
@@ -93,7 +95,7 @@ def _choose(path: Any, sheets: list[Any], wanted: Any, variables: Variables | No
 
 
 def _nodes_named(sheet: Any, variables: Variables) -> int:
-    """The most nodes that one of the first rows names."""
+    """The largest number of nodes that any one of the first rows names."""
     rows = islice(filter(None, map(_filled, _rows(sheet))), MOST_TITLES)
     return max(len({*map(variables.name_index.find, row)} - {None}) for row in rows)
 
@@ -104,7 +106,7 @@ def _rows(sheet: Any) -> Iterator[Sequence[Any]]:
 
 
 def _filled(row: Sequence[Any]) -> Sequence[Any]:
-    """The values of a row, up to its last."""
+    """The values of a row, without the empty cells at its end."""
     end = len(row) if row.count(None) < len(row) else 0
     while end and row[end - 1] in (None, ""):
         end -= 1
@@ -134,5 +136,6 @@ def _as_text(path: Any, sheet: Any, decimal: str | None) -> SheetText:
 
 
 def _cell(value: Any, decimal: str) -> str:
+    """A cell as the text of a CSV file with this decimal mark."""
     text = one_line(value) if type(value) is str else str(as_label(value))
     return text.replace(".", decimal) if type(value) is float else text
