@@ -7,6 +7,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxshield as js
 from jaxshield.evidence.files import csv_rows
@@ -150,6 +152,41 @@ def test_a_second_header_is_not_learned_from(file):
     with pytest.raises(js.EvidenceError, match=r"line 6 .* repeats the header"):
         learned(file(CLEAN + CLEAN))
     assert learned(file("A,B\nA,x\ny,B\n"))["A"] == ["A", "y"]
+
+
+CELLS = st.text('ab1é€,;|\t"\n ', max_size=5).map(lambda text: f"x{text}")
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=1),
+    st.sampled_from(",;|\t"),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["", "Survey\n", "Survey of March\n\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_what_csv_writes_is_read_back(tmp_path_factory, rows, separator, end, title, encoding):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    with path.open("w", encoding=encoding, newline="") as stream:
+        stream.write(title)
+        csv.writer(stream, delimiter=separator, lineterminator=end).writerows([STATES, *rows])
+    found = cells(read_file(path, NET.variables))
+    assert list(found) == list(STATES)
+    assert list(zip(*found.values(), strict=True)) == rows
+
+
+@pytest.mark.parametrize("start", [2**16 - 1, 2**16 - 20, 2**17 + 5])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_encoding_may_show_late_and_at_the_end_of_a_block(start, encoding, file):
+    def up_to(size, data):
+        return data + b"a\n" * ((size - len(data)) // 2) + b"a" * ((size - len(data)) % 2)
+
+    euro = "€\n".encode(encoding)
+    data = up_to((start // 2**16 + 2) * 2**16 - 1, up_to(start, b"Drink\n") + euro) + euro
+    assert "".join(cells(read_file(file(data)))["Drink"]).replace("a", "") == "€€"
+
+
+def test_a_whole_float_names_the_line_of_the_header(file):
+    assert js.encode(NET, file("Title\n" + CLEAN), header=2.0).codes.tolist() == CODES
 
 
 def test_an_endless_line_is_refused(file, monkeypatch):

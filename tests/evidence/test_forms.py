@@ -161,7 +161,15 @@ def strictly(function):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint8", "float32", "bfloat16"])
-@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["rows", "vmap"])
+def test_traced_labels_of_any_type_are_encoded(dtype, transform):
+    encode = transform(lambda a, d: js.encode(NET, {"A": a, "D": d}).codes)
+    codes = strictly(jax.jit(encode))(np.array([2, 1, 5, 0], dtype), np.zeros(4, bool))
+    # 1 is a position, but no label, and gets a code out of range.
+    assert np.reshape(codes, (4, 2)).tolist() == [[2, 1], [3, 1], [0, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(("transform", "dtype"), [(jax.jit, "int32"), (jax.vmap, "float32")])
 def test_traced_labels(dtype, transform):
     def query(a, logs, d):
         return js.marginals(RULED, {"A": a, ("B", "C"): Likelihood(log=logs), "D": d})
@@ -190,7 +198,7 @@ def test_a_traced_mask_is_a_likelihood():
 
 def test_the_gradient_by_logs_is_the_posterior():
     cases = js.encode(RULED, MIXED)
-    slopes = jax.grad(lambda cases: js.log_evidence(RULED, cases).sum(), allow_int=True)(cases)
+    slopes = jax.jit(jax.grad(lambda x: js.log_evidence(RULED, x).sum(), allow_int=True))(cases)
     expected = [oracle.marginals(RULED, row)["C"] for row in each_row()]
     np.testing.assert_allclose(slopes.likelihoods["C"].log, expected, atol=1e-5)
 
@@ -213,7 +221,7 @@ def test_cases_keep_likelihoods_through_slices_vmap_and_pickling():
     for rows in 2, slice(1, 3), [3, 0], np.arange(4) > 1:
         np.testing.assert_allclose(js.log_evidence(NET, cases[rows]), expected[rows])
     np.testing.assert_allclose(js.log_evidence(NET, pickle.loads(pickle.dumps(cases))), expected)
-    mapped = strictly(jax.vmap(lambda case: js.log_evidence(NET, case)))(cases)
+    mapped = strictly(jax.jit(jax.vmap(lambda case: js.log_evidence(NET, case))))(cases)
     np.testing.assert_allclose(mapped, expected, rtol=1e-5)
 
 

@@ -4,6 +4,8 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxshield as js
 from jaxshield.evidence.numeric import _readings
@@ -177,6 +179,13 @@ def test_mean_and_deviation():
         beliefs.mean("Ill")
     with pytest.raises(js.ModelError, match=r"infinite.*values="):
         js.marginals(meter([0, 1, INF])).std("X")
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False), st.sampled_from(["", " ", "'", ","]))
+def test_a_written_number_reads_back_with_either_mark(number, grouping):
+    text = f"{number:_.4f}".replace("_", grouping)
+    assert readings(text)[0] == float(f"{number:.4f}")
+    assert readings(text.translate(str.maketrans(".,", ",.")))[1] == readings(text)[0]
 
 
 def test_texts_read_together_as_they_do_alone():

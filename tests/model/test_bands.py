@@ -3,7 +3,10 @@ import pickle
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxshield as js
 
@@ -47,7 +50,33 @@ def test_a_narrow_float_lies_on_its_edge():
     assert js.Bands([0, 0.7, 1]).codes(np.float32([0.7])).tolist() == [1]
 
 
-@pytest.mark.parametrize("edges", [[1], [0, 2, 1], [2, 1], [0, 0, 1], [0, np.nan], "01", 3])
+@pytest.mark.parametrize("kind", [list, np.array, pd.Series, jax.numpy.asarray])
+def test_narrow_edges_keep_their_digits(kind):
+    assert js.Bands(kind(np.float32([0, 0.1, 0.7]))).edges == (0, 0.1, 0.7)
+
+
+@given(
+    st.lists(st.floats(allow_nan=False, allow_subnormal=False), min_size=2, unique=True).map(
+        sorted
+    ),
+    st.sampled_from(["left", "right"]),
+    st.lists(st.floats(allow_nan=False)),
+)
+def test_a_number_lies_between_the_edges_of_its_band(edges, closed, numbers):
+    bands = js.Bands(edges, closed=closed)
+    assert eval(repr(bands), {"Bands": js.Bands, "inf": INF}).edges == tuple(edges)
+    for number, code in zip(numbers + edges, bands.codes(numbers + edges), strict=True):
+        if not edges[0] <= number <= edges[-1]:
+            assert code == -2
+            continue
+        assert edges[code] <= number <= edges[code + 1]
+        open_edge = edges[code + (closed == "left")]
+        assert number != open_edge or number in (edges[0], edges[-1])
+
+
+@pytest.mark.parametrize(
+    "edges", [[1], [0, 2, 1], [2, 1], [0, 0, 1], [0, np.nan], [0, None], "01", 3]
+)
 def test_bad_edges(edges):
     with pytest.raises(js.ModelError, match="edges"):
         js.Bands(edges)

@@ -3,6 +3,8 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import binom
 
 import jaxshield as js
@@ -120,6 +122,28 @@ def test_states_follow_by_label():
     assert (renamed.findings, renamed["Size"].values) == ({"Size": "M"}, (1, 2, 4))
 
 
+@given(st.integers(0, 1000), st.data())
+def test_moving_adding_and_merging_states_keeps_the_conditionals(seed, data):
+    net = oracle.random_network(seed, nodes=4, zeros=0.2)
+    node = data.draw(st.sampled_from(net.nodes))
+    states = data.draw(st.permutations([*node.states, "new"]))
+    moved = net.with_states(node.name, states)
+    kept = [states.index(state) for state in node.states]
+    found = oracle.joint(moved).take(kept, axis=net.names.index(node.name))
+    np.testing.assert_allclose(found, oracle.joint(net), atol=1e-12)
+
+    merged = net.with_states(node.name, {node.states[1]: node.states[0]})
+    for child in map(net.__getitem__, net.children(node.name)):
+        family = [node.name, *set(child.parents) - {node.name}, child.name]
+        first, second, *rest = joint(net, family)
+        rows = joint(merged, family)
+        before = np.array([first + second, *rest])
+        # P(child | parents) is the same wherever the parents' states can occur.
+        np.testing.assert_allclose(
+            rows * before.sum(-1, keepdims=True), before * rows.sum(-1, keepdims=True), atol=1e-12
+        )
+
+
 def test_the_text_of_states_follows():
     details = js.Details("Parcel", state_titles={"small": "Up to 1 kg", "large": "Heavy"})
     net = shop().with_node(shop()["Size"].replace(details=details))
@@ -185,8 +209,8 @@ def test_what_loses_its_meaning_is_named(net, name, states, fault):
 
 
 def test_rows():
-    given = {"Size": js.one_of(["small", "large"]), "Sale": "no"}
-    net = shop().with_row("Sold", given, {"no": 0.75, "yes": 0.25})
+    where = {"Size": js.one_of(["small", "large"]), "Sale": "no"}
+    net = shop().with_row("Sold", where, {"no": 0.75, "yes": 0.25})
     net = net.with_row("Sold", ["yes", "medium"], "yes")
     assert net["Sold"].table[..., 0].tolist() == [[0.9, 1, 0.3], [0.25, 0.2, 0.25]]
     assert net["Sold"].experience.tolist() == [[1, 2, 3], [4, 5, 6]]

@@ -57,7 +57,7 @@ def test_a_dictionary_can_be_differentiated():
         child = js.Node("B", YN, ["Hose"], {"no": [0.5, 0.5], "yes": {"no": 1 - p, "yes": p}})
         return js.marginals(js.Network([ROOTS[1], child]))["B", "yes"]
 
-    assert jax.grad(chance)(0.3) == pytest.approx(0.1)
+    assert jax.jit(jax.grad(chance))(0.3) == pytest.approx(0.1)
 
 
 def test_noisy_tables_are_read_by_their_labels():

@@ -97,3 +97,10 @@ def test_networks_and_results_pickle():
     again, result = pickle.loads(pickle.dumps((net, before)))
     np.testing.assert_array_equal(result["N4"], before["N4"])
     np.testing.assert_allclose(js.marginals(again, {"N1": "s1"})["N4"], before["N4"], rtol=1e-12)
+
+
+def test_a_bad_position_and_an_overflowing_entry_are_named():
+    with pytest.raises(js.ModelError, match="position of 'A'"):
+        js.Node("A", [0, 1], position=3)
+    with pytest.raises(js.ModelError, match="table of 'A'"):
+        js.Node("A", [0, 1], table=[10**400, 1])

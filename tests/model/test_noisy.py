@@ -75,7 +75,7 @@ def test_strengths_can_be_traced():
     def chance(strengths):
         return js.marginals(causes_of(js.noisy_or(strengths), [0.5, 0.2]))["E", "yes"]
 
-    assert_allclose(jax.grad(chance)(np.array([0.8, 0.5])), [0.45, 0.12], rtol=1e-5)
+    assert_allclose(jax.jit(jax.grad(chance))(np.array([0.8, 0.5])), [0.45, 0.12], rtol=1e-5)
 
 
 def test_on_names_the_active_state():
