@@ -102,7 +102,8 @@ def encode(
         `Cases` whose `codes` are (rows, columns), with -1 for a blank. One case gives one row.
 
     Example:
-        >>> net = js.Network([js.Node("Rain", ["yes", "no"]), js.Node("Heat", js.Bands([0, 20, 40]))])
+        >>> heat = js.Node("Heat", js.Bands([0, 20, 40]))
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"]), heat])
         >>> cases = js.encode(net, [{"Rain": "no", "Heat": 31.5}, {"Rain": "Yes", "Heat": None}])
         >>> cases.names, cases.codes.tolist()
         (('Rain', 'Heat'), [[1, 1], [0, -1]])

@@ -96,7 +96,7 @@ def test_nodes_that_share_a_table_are_fitted_and_differentiated_apart():
     for work in (
         lambda net: js.fit(net, rows, max_iterations=3).network,
         lambda net: list(js.sensitivity(net, "Root", "yes", rows[0]).values()),
-        jax.grad(lambda net: js.log_evidence(net, rows[0])),
+        jax.jit(jax.grad(lambda net: js.log_evidence(net, rows[0]))),
     ):
         for a, b in zip(*(jax.tree.leaves(work(net)) for net in (shared, apart)), strict=True):
             np.testing.assert_allclose(a, b, atol=1e-6)
