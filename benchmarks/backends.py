@@ -11,11 +11,7 @@ import numpy as np
 
 import jaxshield as js
 from benchmarks.inputs import draw_rows, find_networks
-from benchmarks.measuring import (
-    heading,
-    row,
-    timed,
-)
+from benchmarks.measuring import heading, row, timed
 from jaxshield.engine.runtime import solver
 from jaxshield.engine.runtime.solver import forget, solvers
 

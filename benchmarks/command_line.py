@@ -11,14 +11,8 @@ import numpy as np
 import psutil
 
 import jaxshield as js
-from benchmarks.inputs import (
-    public_or_generated,
-    with_blanks,
-)
-from benchmarks.measuring import (
-    heading,
-    row,
-)
+from benchmarks.inputs import public_or_generated, with_blanks
+from benchmarks.measuring import heading, row
 
 SCRIPT = "import sys; sys.argv[0] = 'jaxshield'; from jaxshield.cli import main; sys.exit(main())"
 """What the installed script runs."""

@@ -14,11 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import jaxshield as js
-from benchmarks.measuring import (
-    cold_figures,
-    cold_row,
-    heading,
-)
+from benchmarks.measuring import cold_figures, cold_row, heading
 
 
 class Model(NamedTuple):

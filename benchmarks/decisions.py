@@ -11,14 +11,8 @@ from importlib.util import find_spec
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    data_folder,
-)
-from benchmarks.measuring import (
-    heading,
-    row,
-    timed,
-)
+from benchmarks.inputs import data_folder
+from benchmarks.measuring import heading, row, timed
 
 YN = ["yes", "no"]
 ROWS, PEER_ROWS = 100_000, 2000

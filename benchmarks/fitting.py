@@ -8,19 +8,8 @@ from importlib.util import find_spec
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    public_or_generated,
-    with_blanks,
-)
-from benchmarks.measuring import (
-    best_seconds,
-    clock,
-    heading,
-    in_new_process,
-    peak_mb,
-    row,
-    timed,
-)
+from benchmarks.inputs import public_or_generated, with_blanks
+from benchmarks.measuring import best_seconds, clock, heading, in_new_process, peak_mb, row, timed
 
 EM_ROWS, PEER_EM_ROWS, COUNTED_ROWS, MANY_ROWS = 10_000, 100, 100_000, 1_000_000
 

@@ -10,15 +10,8 @@ import sys
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    find_networks,
-    public_or_generated,
-)
-from benchmarks.measuring import (
-    heading,
-    repeated,
-    row,
-)
+from benchmarks.inputs import find_networks, public_or_generated
+from benchmarks.measuring import heading, repeated, row
 
 NAMES = ("asia", "alarm", "hepar2", "andes", "pigs", "munin")
 ROWS, FEW_ROWS, DRAWS = 10_000, 100, 1000

@@ -9,15 +9,8 @@ import numpy as np
 import pandas as pd
 
 import jaxshield as js
-from benchmarks.inputs import (
-    data_folder,
-)
-from benchmarks.measuring import (
-    best_seconds,
-    heading,
-    row,
-    timed,
-)
+from benchmarks.inputs import data_folder
+from benchmarks.measuring import best_seconds, heading, row, timed
 from jaxshield.learn.structure.comparison import USUAL_MODELS
 from jaxshield.learn.structure.measures import all_pairs
 from jaxshield.learn.structure.structures import heaviest_tree

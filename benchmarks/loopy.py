@@ -8,17 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    data_folder,
-    public_or_generated,
-    with_blanks,
-)
-from benchmarks.measuring import (
-    best_seconds,
-    heading,
-    row,
-    timed,
-)
+from benchmarks.inputs import data_folder, public_or_generated, with_blanks
+from benchmarks.measuring import best_seconds, heading, row, timed
 from benchmarks.uai import fits_its_file, published_marginals
 
 NETWORKS = ["alarm", "insurance", "hailfinder", "hepar2", "andes", "pigs"]

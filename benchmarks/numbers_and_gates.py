@@ -16,11 +16,7 @@ import pyarrow as pa
 from scipy.stats import binom
 
 import jaxshield as js
-from benchmarks.measuring import (
-    heading,
-    row,
-    timed,
-)
+from benchmarks.measuring import heading, row, timed
 
 GATES = [(4, 40), (4, 400), (4, 4000), (40, 400), (200, 400), (3997, 4000)]
 

@@ -11,17 +11,8 @@ from itertools import combinations, product
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    data_folder,
-    draw_rows,
-    find_networks,
-)
-from benchmarks.measuring import (
-    clock,
-    heading,
-    row,
-    timed,
-)
+from benchmarks.inputs import data_folder, draw_rows, find_networks
+from benchmarks.measuring import clock, heading, row, timed
 from jaxshield.engine.plan.ordering import MinFill
 from jaxshield.engine.runtime.solver import solvers
 

@@ -13,12 +13,7 @@ from importlib.util import find_spec
 
 import jaxshield as js
 from benchmarks.inputs import draw_rows, find_networks
-from benchmarks.measuring import (
-    best_seconds,
-    heading,
-    row,
-    timed,
-)
+from benchmarks.measuring import best_seconds, heading, row, timed
 
 SAMPLES = 100_000
 PEER_DRAWS = 2_000_000

@@ -9,17 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    find_networks,
-    public_or_generated,
-)
-from benchmarks.measuring import (
-    best_seconds,
-    clock,
-    heading,
-    row,
-)
-from jaxshield.evidence.csv_file import read_chunks
+from benchmarks.inputs import find_networks, public_or_generated
+from benchmarks.measuring import best_seconds, clock, heading, row
+from jaxshield.evidence.files.reader import read_chunks
 
 SUFFIXES = ["bif", "bifxml", "net", "xdsl", "uai", "dne", "json"]
 PEER_SUFFIXES = SUFFIXES[:5]

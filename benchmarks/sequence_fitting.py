@@ -10,13 +10,7 @@ from typing import Any
 import numpy as np
 
 import jaxshield as js
-from benchmarks.measuring import (
-    heading,
-    in_new_process,
-    peak_mb,
-    row,
-    timed,
-)
+from benchmarks.measuring import heading, in_new_process, peak_mb, row, timed
 
 SIZES = [
     (2, 4, 10_000, 20),

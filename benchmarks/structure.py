@@ -18,18 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    data_folder,
-    find_networks,
-)
-from benchmarks.measuring import (
-    CLOCK,
-    heading,
-    peak_mb,
-    repeated,
-    row,
-    timed,
-)
+from benchmarks.inputs import data_folder, find_networks
+from benchmarks.measuring import CLOCK, heading, peak_mb, repeated, row, timed
 from benchmarks.structure_peers import PEERS
 
 NETWORKS = ["alarm", "insurance", "hepar2", "andes", "pigs"]

@@ -9,14 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    draw_rows,
-    public_or_generated,
-)
-from benchmarks.measuring import (
-    heading,
-    row,
-)
+from benchmarks.inputs import draw_rows, public_or_generated
+from benchmarks.measuring import heading, row
 
 LABELS, BATCH = 300, 128
 

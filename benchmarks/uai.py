@@ -13,16 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxshield as js
-from benchmarks.inputs import (
-    data_folder,
-)
-from benchmarks.measuring import (
-    clock,
-    heading,
-    in_new_process,
-    peak_mb,
-    row,
-)
+from benchmarks.inputs import data_folder
+from benchmarks.measuring import clock, heading, in_new_process, peak_mb, row
 from benchmarks.orders import cost, greedy_cost
 
 TOLERANCE = 1e-5

@@ -10,7 +10,7 @@ from jaxshield.cli.answers import TextColumns
 from jaxshield.cli.columns import constant_column, id_columns, named_columns, with_case, without
 from jaxshield.cli.inputs import reading
 from jaxshield.errors import EvidenceError, ImpossibleEvidence
-from jaxshield.evidence.csv_file import read_chunks
+from jaxshield.evidence.files.reader import read_chunks
 from jaxshield.evidence.frames import Table
 from jaxshield.inference.conflicts import with_conflict
 from jaxshield.model.labels import Label

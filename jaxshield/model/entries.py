@@ -1,4 +1,4 @@
-"""All the numbers of a network as one vector, so that work on them is done in a few array steps."""
+"""All the numbers of a network as one vector, its *entries*, to work on in a few array steps."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxshield.model.network import Network
 from jaxshield.packing import join
+from jaxshield.segments import starts_of
 from jaxshield.tracing import (
     Array,
     Packed,
@@ -21,14 +22,15 @@ from jaxshield.tracing import (
     constant,
     is_subnormal,
     is_traced,
+    namespace,
 )
 
 
 class Distributions:
-    """A vector that is cut into runs of the given lengths, each a row of some table."""
+    """A vector cut into segments of the given lengths, each a row of some table."""
 
     def __init__(self, lengths: np.ndarray) -> None:
-        self.lengths, self.starts = lengths, lengths.cumsum() - lengths
+        self.lengths, self.starts = lengths, starts_of(lengths)
 
     @staticmethod
     def of(shapes: Sequence[tuple[int, ...]]) -> "Distributions":
@@ -38,6 +40,7 @@ class Distributions:
 
     @cached_property
     def row_of(self) -> np.ndarray:
+        """For each entry, the number of its row."""
         return np.arange(len(self.lengths), dtype=np.int32).repeat(self.lengths)
 
     def sums(self, values: SameArray) -> SameArray:
@@ -45,11 +48,13 @@ class Distributions:
         return cast(SameArray, self._spread(np.add, jax.ops.segment_sum, values))
 
     def log_softmax(self, logits: Array) -> Array:
+        """ln of the softmax of each row."""
         shifted = logits - self._spread(np.maximum, jax.ops.segment_max, constant(logits))
-        xp = jnp if is_traced(logits) else np
+        xp = namespace(logits)
         return shifted - xp.log(self.sums(xp.exp(shifted)))
 
     def _spread(self, ufunc: np.ufunc, segmented: Any, values: Array) -> Array:
+        """Reduce each row, by `ufunc` or under tracing by `segmented`, and repeat that along it."""
         if is_traced(values):
             rows = segmented(values, self.row_of, len(self.lengths), indices_are_sorted=True)
             return rows.at[self.row_of].get(mode="promise_in_bounds", indices_are_sorted=True)
@@ -57,7 +62,7 @@ class Distributions:
 
 
 class Block(NamedTuple):
-    """One array of a network: a table, a link or leak of a noisy table, or weights."""
+    """Where one array of a network lies in its entries: a table, link, leak or table of weights."""
 
     node: int | None
     """None for the weights of a constraint."""
@@ -67,7 +72,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(net: Network) -> list[Block]:
-    """The leaves of a network as a pytree, laid end to end. Their vector is its *entries*."""
+    """A `Block` for each leaf of the network as a pytree, in order."""
     owners = [*enumerate(net.packed_tables), (None, net.constraints)]
     shapes = [(node, leaf.shape) for node, tree in owners for leaf in jax.tree.leaves(tree)]
     stops = accumulate(math.prod(shape) for _, shape in shapes)
@@ -78,25 +83,29 @@ def blocks_of(net: Network) -> list[Block]:
 
 
 def entries_of(net: Network) -> Array:
-    """The vector that `blocks_of` lays out."""
+    """The network's entries: all its arrays end to end, as `blocks_of` lays them out."""
     return join(jax.tree.leaves(net))
 
 
 def with_parts(net: Network) -> Network:
-    """A network for lowering, whose traced tables are normalised parts of packed vectors."""
+    """The network with its traced tables normalised, as `Part`s of one vector, for lowering.
+
+    A negative entry becomes NaN, since traced values cannot raise an error.
+    """
     leaves, treedef = jax.tree.flatten(net.packed_tables)
-    loose = {id(x): x for x in leaves if is_traced(x) and not isinstance(x, Part)}
-    if loose:
-        vector = join(list(loose.values()))
-        sums = Distributions.of([table.shape for table in loose.values()]).sums(vector)
+    unpacked = {id(x): x for x in leaves if is_traced(x) and not isinstance(x, Part)}
+    if unpacked:
+        vector = join(list(unpacked.values()))
+        sums = Distributions.of([table.shape for table in unpacked.values()]).sums(vector)
         scaled = vector / sums * jnp.where(vector < 0, np.nan, 1)
         # Dividing would turn a subnormal entry into 0. In a row that sums to 1 it needs none.
         packed = Packed(jnp.where(is_subnormal(vector) & (abs(sums - 1) < 1e-3), vector, scaled))
-        starts = accumulate([table.size for table in loose.values()], initial=0)
+        starts = accumulate([table.size for table in unpacked.values()], initial=0)
         parts: dict[int, Table] = {
             key: Part(packed, start, table.shape)
-            for (key, table), start in zip(loose.items(), starts, strict=False)
+            for (key, table), start in zip(unpacked.items(), starts, strict=False)
         }
         leaves = [parts.get(id(leaf), leaf) for leaf in leaves]
+    # Unlike a network `of_parts`, this one shows its `Part`s in `tables`.
     fields = {"structure": net.structure, "constraints": net.constraints, "_checked": True}
     return Network._unchecked(tables=treedef.unflatten(leaves), **fields)

@@ -1,16 +1,16 @@
-"""The base of immutable model objects."""
+"""The base class of immutable model objects."""
 
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from jaxshield.model.sharing import Derived, seal
+from jaxshield.model.sharing import ArrayCache, seal
 
-_COPIES = Derived(copies=True)
+_COPIES = ArrayCache(copies=True)
 
 
 class Frozen:
-    """Attributes are set once, through `__dict__`, by the constructor."""
+    """An object whose attributes are set once, through `__dict__`. Its arrays are read-only."""
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"This {type(self).__name__} is immutable. Build a new one instead.")
@@ -20,11 +20,14 @@ class Frozen:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         # Copying and unpickling make new arrays, which NumPy leaves writable.
-        self.__dict__.update({name: _read_only(value) for name, value in fields.items()})
+        self.__dict__.update({name: read_only(value) for name, value in fields.items()})
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
-        """An instance made without validation: JAX fills pytrees with gradients and sentinels."""
+        """An instance made without the constructor's checks. Writable arrays are copied.
+
+        JAX needs this, as it fills pytrees with gradients and placeholders that are not valid.
+        """
         made = object.__new__(cls)
         made.__setstate__(fields)
         return made
@@ -37,10 +40,10 @@ class Frozen:
         return made
 
 
-def _read_only(value: Any) -> Any:
+def read_only(value: Any) -> Any:
     """`value`, with a read-only copy of each writable array in it or in its tuples."""
     if type(value) is np.ndarray and value.flags.writeable:
         return _COPIES.fetch(value, lambda: seal(value.copy(order="K")))
     if type(value) is tuple and value and type(value[-1]) not in (str, int, bool):
-        return tuple(map(_read_only, value))
+        return tuple(map(read_only, value))
     return value

@@ -15,28 +15,33 @@ from typing import Any
 import numpy as np
 
 from jaxshield.errors import ModelError, listing
-from jaxshield.model.numerals import readings
+from jaxshield.model.numerals import as_float, readings
 
 Label = str | int | bool
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?")
 _SPACE = re.compile(r"(?<!\d)\s+|\s+(?!\d)")
+"""White space, except between two digits: "1 2" must stay apart from "12"."""
 _INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
-_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(z|[+-][\d:]{2,5})?")
-_NO_TIME = re.compile(r"(?<=days) \+?00:00:00$|(?<=:\d\d:\d\d)\.0+$")
+"""A band as `pandas.cut` writes it, such as "(0, 5]"."""
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(z|[+-][\d:]{2,5})?")
+_ZERO_TIME = re.compile(r"(?<=days) \+?00:00:00$|(?<=:\d\d:\d\d)\.0+$")
+"""What may be left off a duration: "00:00:00" after its days, or ".000" after its seconds."""
 _FRACTION = re.compile(r"[+-]?\d*\.\d*[1-9]0*")
+"""A decimal that is not a whole number."""
 _FLOAT32_DIGITS = 9
-_USUAL = frozenset([str, int, bool])
+"""The significant digits that identify any float32."""
+_LABEL_TYPES = frozenset([str, int, bool])
 TRUTH_VALUES = frozenset(["yes", "no", "true", "false", "on", "off", "ok"])
+"""Words that are known to be words, although some are as short as a code such as "EU"."""
 
 
 def plain(value: Any) -> Any:
     """The Python value of a NumPy scalar, where there is one that means the same."""
     if not isinstance(value, np.generic) or isinstance(value, np.datetime64 | np.timedelta64):
         return value
-    # Through its text, so that the float32 0.1 is not 0.10000000149.
-    narrow = isinstance(value, np.floating) and value.itemsize < 8 and not float(value).is_integer()
-    return float(str(value)) if narrow else value.item()
+    fraction = isinstance(value, np.floating) and not float(value).is_integer()
+    return as_float(value) if fraction else value.item()
 
 
 def is_missing(value: Any) -> bool:
@@ -53,7 +58,7 @@ def as_label(value: Any) -> Label:
     column of integers into floats. Anything else is its text, as pandas writes it to a CSV file.
     A missing value is the empty text.
     """
-    if type(value) in (str, int, bool):
+    if type(value) in _LABEL_TYPES:
         return value
     if is_missing(value):
         return ""
@@ -79,8 +84,23 @@ def value_key(label: Any) -> Any:
     return (label,) if isinstance(label, bool) else label
 
 
+def state_mask(states: Sequence[Label], chosen: Iterable[Label]) -> np.ndarray:
+    """(states,): which states are among the `chosen` ones, which are spelled exactly alike."""
+    keys = set(map(value_key, chosen))
+    return np.array([value_key(state) in keys for state in states])
+
+
+def none_moved(places: Sequence[int | None]) -> bool:
+    """Whether no label has changed its place, given where each stood before, or None if nowhere."""
+    return all(before in (None, now) for now, before in enumerate(places))
+
+
 def text_key(label: Any) -> str | Decimal:
-    """A label with its spaces, letter case and spelling of numbers, times and bands set aside."""
+    """A key under which different spellings of one label are equal.
+
+    It ignores spaces and letter case, and how numbers, ISO times and intervals are written. The key
+    of a number is a `Decimal`.
+    """
     text = unicodedata.normalize("NFC", str(label)).strip().casefold()
     if not text[:1].isalpha():
         if _NUMBER.fullmatch(text):
@@ -89,12 +109,12 @@ def text_key(label: Any) -> str | Decimal:
             edges = [text_key(edge) for edge in band.group(2, 3)]
             low, high = (e.normalize() + 0 if isinstance(e, Decimal) else e for e in edges)
             return f"{band[1]}{low},{high}{band[4]}"
-        text = _moment(text) if _MOMENT.fullmatch(text) else _NO_TIME.sub("", text)
+        text = _timestamp(text) if _TIMESTAMP.fullmatch(text) else _ZERO_TIME.sub("", text)
     return _SPACE.sub("", text)
 
 
 def _number(text: str) -> Decimal:
-    """The number, less the digits that a float32 gains when it becomes a Python float."""
+    """The number that a text spells. "0.10000000149011612", a widened float32, gives 0.1."""
     number = Decimal(text)
     if len(text) > _FLOAT32_DIGITS + 1 and 1e-37 < abs(wide := float(text)) < 2**23:
         narrow = np.float32(wide)
@@ -103,7 +123,7 @@ def _number(text: str) -> Decimal:
     return number
 
 
-def _moment(text: str) -> str:
+def _timestamp(text: str) -> str:
     """One spelling for a date and time in ISO 8601. A bare date stands for its midnight."""
     try:
         moment = datetime.fromisoformat(text.upper())
@@ -113,7 +133,11 @@ def _moment(text: str) -> str:
 
 
 def is_one_word(spellings: Iterable[str]) -> bool:
-    """Whether these are a word as people type it: in small letters, capitals or with a capital."""
+    """Whether texts that differ in letter case are one word, and not codes such as AA and Aa.
+
+    They are if each is in small letters, in capitals or capitalised, and the word has more than two
+    distinct letters or is one of `TRUTH_VALUES`.
+    """
     spellings = {" ".join(text.split()) for text in spellings}
     word = min(spellings).lower()
     usual = spellings <= {word, word.upper(), word.title(), word.capitalize()}
@@ -129,13 +153,19 @@ def _may_be_two_codes(first: str, second: Label) -> bool:
 
 
 class AnyOf:
-    """Some states of one node. `one_of` makes it."""
+    """Several states of one node: the base of what `one_of` returns, for models to recognise."""
 
     labels: tuple[Label, ...]
 
 
 class LabelIndex:
-    """The position of each label in a sequence, and of each number if they are a numeric node's."""
+    """Finds the position of a label in a sequence, however it is spelled.
+
+    Attributes:
+        labels: the sequence.
+        bands: the `Bands` of a numeric node's states, else None.
+        by_value: `{value_key(label): position}`, for labels that are spelled exactly.
+    """
 
     def __init__(self, labels: Sequence[Label]) -> None:
         self.labels = labels
@@ -144,6 +174,7 @@ class LabelIndex:
 
     @cached_property
     def _by_text(self) -> dict[str | Decimal, int | None]:
+        """`{text_key(label): position}`, with None for a key that several labels share."""
         found: dict[str | Decimal, int | None] = {}
         for position, label in enumerate(self.labels):
             key = text_key(label)
@@ -171,7 +202,10 @@ class LabelIndex:
         return position
 
     def match(self, value: Any) -> int | None:
-        """As `find`, and failing that the band of a number, unless it can be read in two ways."""
+        """As `find`, and failing that the band that a number lies in.
+
+        None also for a numeral such as "1,234" whose two readings give different answers.
+        """
         if (position := self.find(value)) is not None:
             return position
         point, comma = readings(plain(value))
@@ -182,12 +216,16 @@ class LabelIndex:
         if self.bands is None:
             return None
         code, other = self.bands.codes([point, comma]).tolist()
-        # 1.234 is as it stands unless 1234 has another band. 1,234 is open either way.
+        # 1.234 is a decimal unless 1234 lies in another band. 1,234 needs both readings in one.
         sure = code == other or (other < 0 and not abs(comma) < abs(point))
         return code if sure and code >= 0 else None
 
     def positions(self, labels: Iterable[Any], name: str, subject: str) -> list[int]:
-        """The states of the node `name` that some labels or numbers stand for, each once."""
+        """The sorted, distinct positions that `match` finds for some labels or numbers.
+
+        Args:
+            name, subject: the node, and the words that start the error for an unknown label.
+        """
         found = set()
         for label in labels:
             if (position := self.match(label)) is None:
@@ -196,14 +234,13 @@ class LabelIndex:
         return sorted(found)
 
     def fault(self, value: Any, name: Any) -> str:
-        """Why `match` finds no state of the node `name`: the rest of a sentence, and advice."""
+        """Why `match` finds no state of the node `name`, as a message to follow the value."""
         point, comma = readings(plain(value))
         if self.bands is None:
             return f"is not a state of {name!r}. {self.advice(value)}"
         if math.isnan(point) and math.isnan(comma):
-            return f"is neither a state of {name!r} nor a number {self.bands.span}. " + self.advice(
-                value
-            )
+            span = self.bands.span
+            return f"is neither a state of {name!r} nor a number {span}. {self.advice(value)}"
         if abs(point - comma) > 0 and max(self.bands.codes([point, comma])) >= 0:
             return (
                 f"may be {point:g} or {comma:g} for {name!r}, whose bands run {self.bands.span}. "
@@ -250,7 +287,7 @@ def check_states(states: Any, name: str) -> tuple[Label, ...]:
     """The distinct labels of a node, as a tuple."""
     what = f"The states of {name!r}"
     states = as_tuple(states, what)
-    if states and _USUAL.issuperset(map(type, states)) and len(set(states)) == len(states):
+    if states and _LABEL_TYPES.issuperset(map(type, states)) and len(set(states)) == len(states):
         return states
     states = tuple(map(plain, states))
     if not states:

@@ -1,4 +1,4 @@
-"""Giving a node other states, and making all that refers to them follow."""
+"""`Network.with_states`: giving a node other states, and updating all that refers to them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,8 +14,8 @@ from jaxshield.model.bands import (
     Bands,
     NumericStates,
     bands_of,
-    carried,
     given_values,
+    inherit_numbers,
     numeric_states,
 )
 from jaxshield.model.constraints import AnyConstraint, Comparison, Constraint
@@ -23,7 +23,7 @@ from jaxshield.model.details import Details
 from jaxshield.model.editing import edited, prior, rebuilt, with_seals
 from jaxshield.model.experience import by_link
 from jaxshield.model.gates import KOfN
-from jaxshield.model.labels import LabelIndex, plain, value_key
+from jaxshield.model.labels import LabelIndex, none_moved, plain, value_key
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
@@ -34,7 +34,7 @@ from jaxshield.tracing import Array, is_traced, namespace
 
 def with_states(net: Network, name: str, states: Any) -> Network:
     """`Network.with_states`."""
-    change = _Change(net, net[name], states)
+    change = _StateChange(net, net[name], states)
     name, findings = change.name, dict(net.findings)
     if name in findings:
         what = f"The finding {name}={findings[name]!r}"
@@ -44,10 +44,12 @@ def with_states(net: Network, name: str, states: Any) -> Network:
     children = [net[child] for child in net.children(name)]
     result = edited(
         net,
-        [change.own(), *map(change.child, children)],
-        constraints=[change.rule(rule) if name in rule.nodes else rule for rule in net.constraints],
+        [change.changed_node(), *map(change.changed_child, children)],
+        constraints=[
+            change.changed_rule(rule) if name in rule.nodes else rule for rule in net.constraints
+        ],
         findings=findings,
-        shielded=with_seals(net, change.seal),
+        shielded=with_seals(net, change.changed_seal),
     )
     if change.added.any() and net[name].table is not None:
         uniform = [child.name for child in children if hasattr(child.table, "shape")]
@@ -60,12 +62,16 @@ def with_states(net: Network, name: str, states: Any) -> Network:
     return result
 
 
-class _Change:
-    """From the states `old` of one node to the states `new`.
+class _StateChange:
+    """A change from the states `old` of one node to the states `new`.
+
+    Renaming, reordering, adding, dropping, merging and re-banding are all one matrix, `shares`. The
+    node's table is multiplied by it, and its children's rows are mixed by it.
 
     Attributes:
-        shares: (old, new): the part of each old state that each new one takes.
-        added: for each new state, whether it takes nothing.
+        shares: (old, new): the fraction of each old state's probability that goes to each new
+            state. A dropped state has a row of zeros.
+        added: (new,): True for a state that gets nothing from any old one.
     """
 
     def __init__(self, net: Network, node: Node, states: Any) -> None:
@@ -75,10 +81,11 @@ class _Change:
         else:
             new = numeric_states(states, node.name)
             self.shares = _by_overlap(self.name, self.old, new)
-            self.new = self._with_values(carried(self.old, new))
+            self.new = self._with_values(inherit_numbers(self.old, new))
         self.added = ~self.shares.any(axis=0)
 
     def _renamed(self, names: Any) -> tuple[Labels, np.ndarray]:
+        """The new states and `shares` for `{old: new}`. States with one new label are merged."""
         variables, labels = self.net.variables, list(self.old)
         for old, new in names.items():
             for code in variables.codes(variables.numbers[self.name], old, ModelError):
@@ -105,13 +112,14 @@ class _Change:
         return NumericStates.of(new, bands, tuple([values[n] for n in self.shares.argmax(axis=0)]))
 
     def fault(self, what: str, why: str) -> ModelError:
+        """The error for something, `what`, that cannot follow the change."""
         return ModelError(
             f"{what} has no meaning for the new states of {self.name!r}, as {why}. Change or "
             "remove it first."
         )
 
-    def own(self) -> Node:
-        """The node, with the probability of states that are gone spread over the others."""
+    def changed_node(self) -> Node:
+        """The node itself. Its rows are normalised if states are dropped."""
         node, table = self.node, self.node.table
         what = f"The table of {self.name!r}"
         if isinstance(table, KOfN):
@@ -169,9 +177,10 @@ class _Change:
         return [self.new[code] for code in order]
 
     def _mixture(self, parents: Sequence[str]) -> np.ndarray:
-        """(..., old, new): the weight of each old state's rows in those of each new one.
+        """(..., old, new): the weight of each old state's row in a child's row for each new state.
 
-        Merged states are weighed given the other `parents`, which then have the leading axes.
+        Merged states are weighted by their probabilities given the child's other `parents`, which
+        then make the leading axes.
         """
         weights = self.shares
         if ((weights > 0).sum(axis=0) > 1).any():
@@ -182,8 +191,8 @@ class _Change:
                 weights = np.where(likely.any(axis=-2, keepdims=True), likely, weights)
         return weights / np.where(self.added, 1, weights.sum(axis=-2, keepdims=True))
 
-    def child(self, node: Node) -> Node:
-        """A child, with rows for the new states."""
+    def changed_child(self, node: Node) -> Node:
+        """A child of the node, with rows for the new states."""
         axis, experience = node.parents.index(self.name), node.experience
         if parts := by_link(experience, node.table):
             experience = np.hstack([*parts[:axis], parts[axis] @ self.shares, *parts[axis + 1 :]])
@@ -210,7 +219,7 @@ class _Change:
         return rebuilt(node, move, experience=experience)
 
     def labels(self, labels: Sequence[Any], what: str) -> Labels:
-        """The new states that stand for some of the old ones."""
+        """The new states that together stand for exactly the old states `labels`, or an error."""
         chosen = np.isin(
             range(len(self.old)), LabelIndex(self.old).positions(labels, self.name, what)
         )
@@ -221,8 +230,8 @@ class _Change:
             raise self.fault(what, f"{listing(labels)} would be merged with other states")
         return tuple([self.new[code] for code in np.flatnonzero(inside)])
 
-    def rule(self, rule: AnyConstraint) -> AnyConstraint:
-        """A constraint that names the node."""
+    def changed_rule(self, rule: AnyConstraint) -> AnyConstraint:
+        """A constraint that names the node, over the new states."""
         axis, what = rule.nodes.index(self.name), f"The constraint {rule!r}"
         if isinstance(rule, Comparison):
             others = [self.net.variables[name] for name in rule.nodes if name != self.name]
@@ -243,11 +252,10 @@ class _Change:
             raise self.fault(what, "it weighs states differently that would be merged")
         return Constraint(rule.nodes, table)
 
-    def seal(self, seal: Seal) -> Seal:
-        """What a shield remembers of a node, in the new labels if each state just has one."""
-        if seal.name != self.name or not np.array_equal(
-            self.shares.sum(axis=0), [1] * len(self.old)
-        ):
+    def changed_seal(self, seal: Seal) -> Seal:
+        """A seal of the shield, with the new labels if states are only renamed or moved."""
+        one_to_one = np.array_equal(self.shares.sum(axis=0), [1] * len(self.old))
+        if seal.name != self.name or not one_to_one:
             return seal
         codes = list(map(LabelIndex(self.old).find, seal.states))
         if None in codes:
@@ -260,9 +268,9 @@ def _matches(indexes: Sequence[LabelIndex], label: Any) -> list[int | None]:
 
 
 def _by_label(old: Labels, new: Labels) -> np.ndarray:
-    """Each label keeps its probability. Where none moves, a new one takes the place of an old."""
+    """`shares` for a list of labels: each keeps its probability, or if none moves, its position."""
     found = list(map(LabelIndex(old).find, new))
-    if len(old) == len(new) and all(place in (None, own) for own, place in enumerate(found)):
+    if len(old) == len(new) and none_moved(found):
         return np.eye(len(old))
     exact = LabelIndex(old).by_value
     shares = np.zeros((len(old), len(new)))
@@ -274,7 +282,11 @@ def _by_label(old: Labels, new: Labels) -> np.ndarray:
 
 
 def _by_overlap(name: str, old: Labels, new: Labels) -> np.ndarray:
-    """Between bands, numbers are taken as spread evenly in each. Other states go by label."""
+    """`shares` for a list of states.
+
+    From bands to other bands, each old one is divided in proportion to its overlap with the new
+    ones. Other states go by label, and so do bands that keep a label for a different interval.
+    """
     first, second = bands_of(old), bands_of(new)
     if first is None or second is None or first.edges == second.edges:
         return _by_label(old, new)

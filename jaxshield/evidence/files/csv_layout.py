@@ -1,4 +1,8 @@
-"""Where the table stands in a CSV file: its separator and its header row."""
+"""Finding the separator and the header row of a CSV file, from a sample of its start.
+
+The sample is parsed with each possible separator. The best reading is the one whose header names
+the most nodes, and then the one whose rows most often have the header's width.
+"""
 
 import csv
 import io
@@ -15,12 +19,13 @@ SPACES = " "
 """The separator that stands for any run of spaces and tabs."""
 
 _SEPARATORS = ("\t", ",", ";", "|")
-_MOST_TITLES = 50
-_ROWS_TO_TELL = 12
-"""With so many rows, a value that stands in the first alone is unlikely to be a state."""
+MOST_TITLES = 50
+"""How many rows at the top are tried as the header."""
+_ENOUGH_ROWS = 12
+"""With this many rows, a value that occurs only in the first is unlikely to be a state."""
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     """The start of a file, as it reads with one separator."""
 
     separator: str
@@ -35,17 +40,22 @@ class Layout(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of columns in the header."""
         return filled_width(self.rows[0]) if self.rows else 0
 
     @property
-    def fit(self) -> int:
-        """The rows that have the header's width, less those that do not."""
+    def regularity(self) -> int:
+        """The number of rows that have the header's width, less the number that do not."""
         width = self.width
         return sum(1 if filled_width(row) <= width <= len(row) else -1 for row in self.rows)
 
     @property
     def plausible(self) -> bool:
-        """Whether the separator parts the header and, unless that comes first, most rows."""
+        """Whether this may be the file's separator.
+
+        It must split the header. Below a title it must also split most rows, or reveal a node's
+        name.
+        """
         split = sum(len(row) > 1 for row in self.rows)
         below_title = split > max(len(self.rows) / 2, 1) or self.nodes > 0
         return self.width > 1 and (below_title or not self.titled)
@@ -57,7 +67,7 @@ def filled_width(row: list[str]) -> int:
 
 
 def read_rows(lines: Iterable[str], separator: str) -> Any:
-    """A `csv.reader`, for which a quote may follow spaces."""
+    """A `csv.reader` that skips the spaces before a cell, also before its opening quote."""
     if separator == SPACES:
         lines = (line.replace("\t", " ") for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -70,13 +80,13 @@ def find_layout(
     separator: str | None,
     header: int | None,
     netica: bool,
-) -> Layout:
-    """The layout of the file that starts with `sample`, or an error if there are two readings.
+) -> CsvLayout:
+    """The layout of the file that starts with `sample`, or an error if two are equally good.
 
     Args:
         variables: the model that the file is for, whose names are the best sign of a header.
-        separator, header: what the caller has settled.
-        netica: whether it is a Netica case file, which has no title and may be parted by spaces.
+        separator, header: the caller's options, or None.
+        netica: whether it is a Netica case file, which has no title and may be separated by spaces.
     """
     header_first = netica and header is None
     choices = [separator] if separator else [*_SEPARATORS, SPACES]
@@ -91,26 +101,36 @@ def find_layout(
     return layout
 
 
-def _choose(path: Any, layouts: dict[str, Layout], netica: bool) -> Layout:
+def _choose(path: Any, layouts: dict[str, CsvLayout], netica: bool) -> CsvLayout:
+    """The best of `{separator: layout}`. A file of one column gets the layout for commas."""
     spaced, commas = layouts[SPACES], layouts[","]
     found = [
         layout
         for layout in layouts.values()
         if layout.plausible and (netica or layout is not spaced)
     ]
-    best = max(((layout.nodes, layout.fit) for layout in found), default=(0, 0))
-    # Labels hold spaces too often for those to part the cells without a further sign.
-    if not netica and spaced.nodes > max(best[0], commas.nodes) and spaced.fit == len(spaced.rows):
+    best = max(((layout.nodes, layout.regularity) for layout in found), default=(0, 0))
+    # Labels often hold spaces, so spaces separate only if the header then names more nodes.
+    if (
+        not netica
+        and spaced.nodes > max(best[0], commas.nodes)
+        and spaced.regularity == len(spaced.rows)
+    ):
         return spaced
     if not found or (commas.nodes > best[0] and commas.width == 1):
-        if commas.nodes or not spaced.plausible or spaced.titled or spaced.fit < len(spaced.rows):
+        if (
+            commas.nodes
+            or not spaced.plausible
+            or spaced.titled
+            or spaced.regularity < len(spaced.rows)
+        ):
             return commas
         if spaced.width == 2 and all("  " not in row[0].strip() for row in commas.rows):
             tell('%s is read as one column. If spaces part its cells, pass separator=" ".', path)
             return commas
         found = [spaced, commas]
     else:
-        found = [layout for layout in found if (layout.nodes, layout.fit) == best]
+        found = [layout for layout in found if (layout.nodes, layout.regularity) == best]
     # No label holds a tab, and none of Netica's holds any other separator.
     if len(found) > 1 and found[0].separator != "\t" and not netica:
         raise EvidenceError(
@@ -122,23 +142,28 @@ def _choose(path: Any, layouts: dict[str, Layout], netica: bool) -> Layout:
 
 def _layout(
     sample: str, separator: str, variables: Variables | None, header: int | None, first: bool
-) -> Layout:
+) -> CsvLayout:
+    """The sample as read with one separator.
+
+    The header is at the line `header`, or with `first` it is the first row. Otherwise it is the
+    first of the wide rows that names the most nodes.
+    """
     numbered = [
         (line, row)
         for line, row in _numbered_rows(sample, separator, header or 1)
         if any(cell.strip() for cell in row)
     ]
     if not numbered:
-        return Layout(separator, [], header or 1, 0, False)
+        return CsvLayout(separator, [], header or 1, 0, False)
     rows = [row for _, row in numbered]
-    candidates = [0] if header or first else _wide_rows(rows)[:_MOST_TITLES]
+    candidates = [0] if header or first else _wide_rows(rows)[:MOST_TITLES]
     nodes = [0]
     if variables is not None:
         find = variables.name_index.find
-        # A label may name a node too, so names count as often as they differ.
+        # A state may be spelled like a node, and fill a whole row, so only distinct names count.
         nodes = [len({find(cell) for cell in rows[n]} - {None}) for n in candidates]
     above = candidates[nodes.index(max(nodes))]
-    return Layout(separator, rows[above:], numbered[above][0], max(nodes), above > 0)
+    return CsvLayout(separator, rows[above:], numbered[above][0], max(nodes), above > 0)
 
 
 def _numbered_rows(sample: str, separator: str, start: int) -> Iterator[tuple[int, list[str]]]:
@@ -154,7 +179,7 @@ def _numbered_rows(sample: str, separator: str, start: int) -> Iterator[tuple[in
 
 
 def _wide_rows(rows: list[list[str]]) -> list[int]:
-    """The rows that fill enough of the table's width to be its header. A title does not."""
+    """The positions of the rows that fill over half of the table's width, as a title does not."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     # The median ignores one damaged row, which must be reported and not taken for the header.
     widths = sorted(len(row) for row, count in zip(rows, filled, strict=True) if count > 1) or [1]
@@ -169,8 +194,11 @@ def _wide_rows(rows: list[list[str]]) -> list[int]:
     return wide or [0]
 
 
-def _may_be_title(layout: Layout, sample: str) -> bool:
-    """Whether the row below the header holds nothing that its columns hold again."""
+def _may_be_title(layout: CsvLayout, sample: str) -> bool:
+    """Whether the header may be a title, because the row below it looks like names of columns.
+
+    That row must hold only words that never recur in their columns, while other values do.
+    """
     width = layout.width
     if len(layout.rows) < 3 or layout.rows[1][width:] or len(layout.rows[1]) < width:
         return False
@@ -181,9 +209,9 @@ def _may_be_title(layout: Layout, sample: str) -> bool:
     ):
         return False
     repeating = sum(2 * len(column) <= len(rest) for column in columns)
-    if len(rest) >= _ROWS_TO_TELL and repeating >= 2:
+    if len(rest) >= _ENOUGH_ROWS and repeating >= 2:
         return True
-    # A sentence has a space behind its commas that the rows below lack.
+    # In a title that is a sentence, a space follows each comma. In the rows below it none does.
     lines = io.StringIO(sample, newline="").readlines()[layout.line - 1 :]
     spaced = [f"{layout.separator} " in line for line in lines if line.strip()][:2] == [True, False]
     return spaced and width > 1 and any(len(column) < len(rest) for column in columns)
