@@ -33,6 +33,15 @@ def groups_of(net: Network) -> tuple[Group, ...]:
     return _groups(net.structure, tuple([rule.nodes for rule in net.constraints]))
 
 
+def dependencies_of(net: Network) -> list[Sequence[int]]:
+    """For each node, its parents and, in a group, the next member round a ring.
+
+    `reach(nodes, dependencies_of(net))` is then every node whose table bears on the distribution of
+    `nodes`: their ancestors, the whole group of any member among those, its ancestors, and so on.
+    """
+    return tied(net.structure.parents, [group.members for group in groups_of(net)])
+
+
 def tied(neighbours: Sequence[Sequence[int]], sets: Sequence[Nodes]) -> list[Sequence[int]]:
     """`neighbours` with a ring through each set, so that reaching one of its nodes reaches all."""
     rings: dict[int, list[int]] = {}
