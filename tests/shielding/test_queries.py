@@ -1,15 +1,18 @@
 """Queries on networks with constraints answer for the shielded distribution."""
 
+from unittest.mock import patch
+
 import jax
 import numpy as np
 import pytest
-from scipy.sparse.csgraph import connected_components
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxshield as js
 from jaxshield.engine.solve import solve
 from jaxshield.shielding.exact import choice, shields
-from jaxshield.shielding.groups import problem, zeros
-from jaxshield.shielding.groups.membership import components, groups_of
+from jaxshield.shielding.groups import membership, problem, zeros
+from jaxshield.shielding.groups.membership import groups_of
 from tests import oracle
 from tests.shielding.models import (
     assert_agrees,
@@ -203,9 +206,23 @@ def test_f_of_each_row_is_computed_with_the_callers_options(monkeypatch):
         js.marginals(net, cases, memory_limit=5000)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_components_agree_with_scipy(seed):
-    arcs = np.random.default_rng(seed).random((40, 40)) < 0.035
-    found = np.array(components([np.flatnonzero(row).tolist() for row in arcs]))
-    expected = connected_components(arcs, connection="strong")[1]
-    assert np.array_equal(found[:, None] == found, expected[:, None] == expected)
+NUMBER_SETS = st.lists(st.sets(st.integers(0, 13), min_size=1, max_size=3).map(tuple), max_size=6)
+
+
+@pytest.mark.parametrize("most_visits", [10**6, -(10**6)], ids=["by searches", "by SciPy"])
+@given(seed=st.integers(0, 999), rules=NUMBER_SETS)
+def test_groups_follow_their_definition(most_visits, seed, rules):
+    net = oracle.random_network(seed, nodes=14, parents=2)
+    net = net.replace(constraints=[js.all_equal([net.names[n] for n in rule]) for rule in rules])
+    membership._groups.cache_clear()
+    with patch.object(membership, "_MOST_VISITS", most_visits):
+        assert {frozenset(group.members) for group in groups_of(net)} == set(oracle.groups(net))
+
+
+@given(links=NUMBER_SETS)
+def test_joined_sets_are_the_connected_components(links):
+    expected = [{number} for number in range(14)]
+    for link in links:
+        joined = set().union(*[part for part in expected if part.intersection(link)])
+        expected = [part for part in expected if part.isdisjoint(link)] + [joined]
+    assert membership.joined_sets(14, links) == sorted(map(sorted, expected))

@@ -4,27 +4,30 @@ import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.engine.types import RowFactors, Rows
-from jaxshield.shielding.groups.gadget import Form, Gadget
+from jaxshield.shielding.groups.gadget import Gadget, ShieldForm
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.tracing import Array, is_traced, namespace
 
 
-def anti_factor(problem: Problem) -> Form:
+def anti_factor(problem: Problem) -> ShieldForm:
     """One observed child of all the shield nodes, with the table min(f) / f."""
     gadget = Gadget(problem.sizes)
     gadget.weigh("shield", range(problem.inputs), log_inverse(problem.log_f))
-    return Form("anti-factor", gadget)
+    return ShieldForm("anti-factor", gadget)
 
 
 def anti_factor_given(problem: Problem, seen: Rows, options: Options) -> Gadget:
-    """1/f over the shield nodes that the one row of `seen` lacks."""
+    """1/f at the states in the single row of `seen`, as a table over the other shield nodes."""
     gadget, logs = Gadget(problem.sizes), log_inverse(problem.log_f_given(seen, options)[0])
     gadget.weigh("shield", problem.unseen(seen), logs)
     return gadget
 
 
 def anti_factor_by_row(problem: Problem, seen: Rows, options: Options) -> RowFactors:
-    """The same for each row, numbered as in the network. A traced row with a blank gets NaN."""
+    """ln 1/f for each row of `seen`, over the other shield nodes as the network numbers them.
+
+    A traced row with a blank gets NaN.
+    """
     scope = tuple([problem.numbers[variable] for variable in problem.unseen(seen)])
     logs = log_inverse(problem.log_f_given(seen, options))
     if is_traced(seen.codes):

@@ -14,15 +14,17 @@ from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, RowFactors, Task
 from jaxshield.errors import ShieldError
 from jaxshield.model.network import Network
+from jaxshield.segments import split
 from jaxshield.shielding.exact.shields import Shields
-from jaxshield.shielding.groups.gadget import LOG_RANGE, Form, Gadget
+from jaxshield.shielding.groups.gadget import LOG_RANGE, Gadget, ShieldForm
 from jaxshield.shielding.groups.problem import MOST_STATES, UNCOMPILED, Problem
 from jaxshield.tracing import concrete
 
 _PRECISION = 1e-10
+"""The largest relative error that is left in a marginal."""
 
 
-def anti_nodes(net: Network) -> list[Form]:
+def anti_nodes(net: Network) -> list[ShieldForm]:
     """A form for each group of a network, fitted together."""
     shields = Shields.of(net).prior()
     base, problems = shields.base, shields.base.problems
@@ -35,30 +37,38 @@ def anti_nodes(net: Network) -> list[Form]:
     for problem in problems:
         gadget = Gadget(problem.sizes)
         # A node that several groups share gets one child, in the first of them.
-        shield = problem.numbers[: problem.inputs]
-        own = [unused.pop(node, np.zeros(conditioned.sizes[node])) for node in shield]
-        for variable, log in enumerate(own):
+        shield = problem.shield_nodes
+        weights = [unused.pop(node, np.zeros(conditioned.sizes[node])) for node in shield]
+        for variable, log in enumerate(weights):
             if log.any():
                 gadget.observe("shield", (variable,), np.exp(log))
         gadget.log_scale = (wanted.log_mass[0] - log_mass) / len(problems)
-        error = _error(problem, own)
-        forms.append(Form("anti-nodes", gadget, error, error < math.inf, "single marginals only"))
+        error = _error(problem, weights)
+        forms.append(
+            ShieldForm("anti-nodes", gadget, error, error < math.inf, "single marginals only")
+        )
     return forms
 
 
 def _match_marginals(
     graph: FactorGraph, task: Task, wanted: np.ndarray
 ) -> tuple[list[np.ndarray], float]:
-    """ln of weights of at most 1 on the task's nodes that give these marginals, and of the mass."""
+    """Weights on the states of the task's nodes that give them the `wanted` marginals.
+
+    SciPy's derivative-free spectral method finds a root of ln(marginal / wanted).
+
+    Returns:
+        ln of each node's weights, which are at most 1, and ln of the graph's mass with them.
+    """
     from scipy.optimize import root
 
     possible = wanted > 0
-    stops = np.cumsum([graph.sizes[node] for (node,) in task.outputs], dtype=int)
+    sizes = [graph.sizes[node] for (node,) in task.outputs]
 
     def run(free: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], float]:
         packed = np.full(len(wanted), -np.inf)
         packed[possible] = free
-        logs = [log - log.max() for log in np.split(packed, stops)[:-1]]
+        logs = [log - log.max() for log in split(packed, sizes)]
         logs = [np.where(log == -np.inf, 0.0, log.clip(-LOG_RANGE)) for log in logs]
         soft = tuple(map(RowFactors.of, task.outputs, [np.exp(log)[None] for log in logs]))
         log_mass, values = solve(graph, NO_EVIDENCE._replace(soft=soft), task, UNCOMPILED)
@@ -79,6 +89,7 @@ def _match_marginals(
 
 
 def _error(problem: Problem, logs: list[np.ndarray]) -> float:
+    """max(f g) / min(f g) - 1, for g the product of exp(`logs`). Infinite if f is too large."""
     if problem.volume > MOST_STATES:
         return math.inf
     product = problem.log_f + reduce(np.add.outer, logs, np.zeros(()))

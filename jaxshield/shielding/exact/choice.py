@@ -9,30 +9,35 @@ from jaxshield.shielding.exact.chunks import too_many_states
 from jaxshield.shielding.exact.hidden_state import closed_form, count_form
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.enforcement import plan_cost
-from jaxshield.shielding.groups.gadget import Form, Gadget
+from jaxshield.shielding.groups.gadget import Gadget, ShieldForm
 from jaxshield.shielding.groups.pieces import joined, split
 from jaxshield.shielding.groups.problem import MOST_STATES, Problem
 from jaxshield.shielding.groups.zeros import SMALL
 
-_TRIVIAL = 2**9  # No mixture is cheaper than an anti-factor of this many entries.
+_TRIVIAL = 2**9
+"""Shield states, up to which the anti-factor is cheaper than any mixture."""
 _MODEST = 2**16
+"""Shield states, up to which a `stable` choice does without the counter over the shield nodes. That
+form applies only while the tables are equal."""
 
 Shapes = tuple[tuple[int, ...], tuple[Scope, ...]]
+"""The sizes of a graph's variables, and the scopes of its factors."""
 
 
-def cheapest_form(base: Base, problem: Problem, stable: bool = False) -> Form | None:
+def cheapest_form(base: Base, problem: Problem, stable: bool = False) -> ShieldForm | None:
     """The exact form of least plan cost, or None if there is none.
 
     Args:
-        stable: prefer shapes that other values of the tables would give too.
+        stable: prefer shapes that other values of the tables would give too, so that plans and
+            compiled code are reused.
     """
     if problem.volume <= SMALL or (whole := split(problem)).pieces == (problem,):
         return piece_form(base, problem, stable)
     return joined(problem, whole, partial(piece_form, base, stable=stable))
 
 
-def piece_form(base: Base, problem: Problem, stable: bool) -> Form | None:
-    """The same for a group, or a piece of one, as it stands."""
+def piece_form(base: Base, problem: Problem, stable: bool) -> ShieldForm | None:
+    """`cheapest_form` for a group, or a piece of one, that is not to be split further."""
     if problem.volume <= _TRIVIAL:
         return anti_factor(problem)
     form = closed_form(problem, stable) if problem.tally else None
@@ -42,9 +47,9 @@ def piece_form(base: Base, problem: Problem, stable: bool) -> Form | None:
         return form
     # A traced f takes a pass over the group for each of its entries.
     if form is None or not problem.traced:
-        own = [problem.constraint]
-        table = _shapes(base, problem, own, [tuple(range(problem.inputs))])
-        if form is None or _cost(table) <= _cost(_shapes(base, problem, [*own, form.gadget])):
+        rules = [problem.constraint]
+        table = _shapes(base, problem, rules, [tuple(range(problem.inputs))])
+        if form is None or _cost(table) <= _cost(_shapes(base, problem, [*rules, form.gadget])):
             return anti_factor(problem)
     return form
 

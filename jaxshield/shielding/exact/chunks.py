@@ -25,29 +25,36 @@ from jaxshield.tracing import concrete
 MOST_IN_CHUNKS = 2**28
 """The most joint states of hidden shield nodes that are gone through in chunks."""
 
-_LARGEST = 2**20  # Entries of a chunk. Larger ones gain no speed.
-_BYTES_AN_ENTRY = 256  # Of a chunk, for the passes that make and use it.
+_LARGEST = 2**20
+"""The most entries of a chunk. Larger ones gain no speed."""
+_BYTES_AN_ENTRY = 256
+"""The memory for each entry of a chunk, in the passes that make and use it."""
 
 
 class Chunked(NamedTuple):
-    """One group's anti-factor. Its variables are numbered as in the problem."""
+    """How one group's anti-factor is cut into chunks. Variables are numbered as in the problem."""
 
     problem: Problem
     seen: Scope
+    """The shield nodes that are observed."""
     cut: Scope
+    """The hidden shield nodes whose joint states are gone through."""
 
     @staticmethod
     def of(problem: Problem, seen: Rows, asked: Collection[int], options: Options) -> "Chunked":
-        """Nodes that are `asked` for are cut first, since only they can be cut for a best state."""
+        """Cut as few nodes as make a chunk fit in memory.
+
+        Those that are `asked` for go first, since a best state can only be cut at its own nodes.
+        """
         room = min(_LARGEST, _memory(options) / _BYTES_AN_ENTRY)
         hidden = sorted(problem.unseen(seen), key=lambda v: problem.numbers[v] not in asked)
-        while hidden[1:] and math.prod([problem.sizes[variable] for variable in hidden]) > room:
+        while hidden[1:] and problem.volume_of(hidden) > room:
             del hidden[0]
         cut = tuple([variable for variable in problem.unseen(seen) if variable not in hidden])
         return Chunked(problem, seen.columns, cut)
 
     def stand_in(self) -> Gadget:
-        """Ones in the shape of a chunk."""
+        """Ones in the shape of a chunk, which hold its place in the graph for planning."""
         problem, gadget = self.problem, Gadget(self.problem.sizes)
         free = sorted(set(range(problem.inputs)).difference(self.seen, self.cut))
         gadget.observe("shield", free, np.ones([problem.sizes[variable] for variable in free]))
@@ -73,10 +80,11 @@ class Chunks(NamedTuple):
         return tuple(dict.fromkeys([*self.cut, *seen]))
 
     def count(self, graph: FactorGraph) -> int:
+        """The number of chunks."""
         return math.prod([graph.sizes[node] for node in self.cut])
 
     def graph(self, like: FactorGraph, states: Mapping[int, int], options: Options) -> FactorGraph:
-        """The query's graph for these `states` of the nodes that are `given`."""
+        """The graph `like`, with its stand-ins replaced by the chunks for `states` of `given`."""
         options = replace(options, memory_limit=_memory(options))
         factors: list[Factor] = [*like.factors[: -len(self.groups)]]
         log_scale = like.log_scale
@@ -94,7 +102,7 @@ class Chunks(NamedTuple):
 
 def too_many_states(problem: Problem, hidden: Sequence[int]) -> Intractable:
     """The refusal of a group whose `hidden` shield nodes have too many states for one table."""
-    fits = math.prod([problem.sizes[variable] for variable in hidden]) <= MOST_IN_CHUNKS
+    fits = problem.volume_of(hidden) <= MOST_IN_CHUNKS
     cause = (
         f"No exact shield fits {problem}{' in one table' * fits}: it has no closed form, and its "
         f"{len(hidden)} hidden causes have more than "

@@ -12,11 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 _STEP = 0.28
-_SPENT = 33.0  # exp(-_SPENT) is below the error of the rule.
+"""The spacing of the trapezoid rule, in ln t."""
+_LARGEST_EXPONENT = 33.0
+"""Terms with t x above this are dropped: exp(-t x) is then below the error of the rule."""
 _FIRST_NODE = -3.3
-_TAIL = 32.0  # The rate from which on the whole numbers are replaced by the trapezoid rule.
-# Where the fit of the rates in between starts: from whole numbers over to the tail's spacing.
+"""The lowest node u of the rule for 1/x. Lower ones have negligible weights."""
+_TAIL = 32.0
+"""The rate from which on the series' whole-number rates are replaced by the trapezoid rule."""
 _HEAD_RATES = (3.0, 4.0, 5.03, 6.26, 8.01, 10.47, 13.82, 18.28, 24.19)
+"""The first guess at the rates below the tail: from whole numbers over to the tail's spacing."""
 POWERS = 3
 """The series starts with the rates 0, 1, 2 and weights of 1, so that derivatives hold at q = 0."""
 
@@ -31,17 +35,18 @@ class Exponentials(NamedTuple):
 
     @property
     def least(self) -> float:
-        return _SPENT / self.rates[-1]
+        """The smallest x for which the sum meets its `error`."""
+        return _LARGEST_EXPONENT / self.rates[-1]
 
 
 def reciprocal_terms(least: float) -> int:
     """The terms that `reciprocal` needs to reach down to `least`."""
-    return math.ceil((math.log(_SPENT / least) - _FIRST_NODE) / _STEP) + 2
+    return math.ceil((math.log(_LARGEST_EXPONENT / least) - _FIRST_NODE) / _STEP) + 2
 
 
 @lru_cache(maxsize=64)
 def reciprocal(terms: int) -> Exponentials:
-    """1/x, for x up to 1."""
+    """1/x as a sum of so many terms, for x up to 1."""
     # The substitution t = exp(u - exp(-u)) leaves few rates below 1, where few are needed.
     nodes = _FIRST_NODE + _STEP * np.arange(terms)
     rates = np.exp(nodes - np.exp(-nodes))
@@ -50,7 +55,9 @@ def reciprocal(terms: int) -> Exponentials:
 
 def series_terms(least: float) -> int:
     """The terms that `series` needs to reach down to `least`."""
-    return len(_head()[0]) + max(math.ceil(math.log(_SPENT / least / _TAIL) / _STEP), 1) + 1
+    return (
+        len(_head()[0]) + max(math.ceil(math.log(_LARGEST_EXPONENT / least / _TAIL) / _STEP), 1) + 1
+    )
 
 
 @lru_cache(maxsize=64)
@@ -58,7 +65,9 @@ def series(terms: int) -> Exponentials:
     """1 / (1 - exp(-x)), which is the sum of exp(-t x) over t = 0, 1, 2, ..."""
     rates, weights = _head()
     tail = _tail(terms - len(rates))
-    return _checked(np.r_[rates, tail], np.r_[weights, _STEP * tail], 2 * _SPENT, _one_minus_exp)
+    return _checked(
+        np.r_[rates, tail], np.r_[weights, _STEP * tail], 2 * _LARGEST_EXPONENT, _one_minus_exp
+    )
 
 
 def _one_minus_exp(x: np.ndarray) -> np.ndarray:
@@ -66,13 +75,14 @@ def _one_minus_exp(x: np.ndarray) -> np.ndarray:
 
 
 def _tail(terms: int) -> np.ndarray:
+    """The rates of the series from `_TAIL` on: a geometric sequence."""
     return _TAIL * np.exp(_STEP * np.arange(terms))
 
 
 @cache
 def _head() -> tuple[np.ndarray, np.ndarray]:
-    """The terms below the tail, fitted by Gauss-Newton steps to what it leaves of the series."""
-    x, tail = np.geomspace(1e-2 / _TAIL, _SPENT, 150), _tail(50)
+    """The rates and weights below the tail, fitted by Gauss-Newton to the rest of the series."""
+    x, tail = np.geomspace(1e-2 / _TAIL, _LARGEST_EXPONENT, 150), _tail(50)
     scale = _one_minus_exp(x)
     wanted = np.exp(-POWERS * x) - scale * (np.exp(-np.outer(x, tail)) @ (_STEP * tail))
     rates = np.array(_HEAD_RATES)
@@ -88,8 +98,13 @@ def _head() -> tuple[np.ndarray, np.ndarray]:
 def _checked(
     rates: np.ndarray, weights: np.ndarray, most: float, inverse: Callable[[np.ndarray], np.ndarray]
 ) -> Exponentials:
-    """The sum with its error, which is smooth in ln x and is read at many points a period."""
-    x = np.geomspace(_SPENT / rates[-1], most, 16 * len(rates))
+    """The sum with its measured error. That is smooth in ln x, so 16 points a term find it.
+
+    Args:
+        most: the largest x to check.
+        inverse: 1 over the function that the sum stands for.
+    """
+    x = np.geomspace(_LARGEST_EXPONENT / rates[-1], most, 16 * len(rates))
     sums = [np.exp(-np.outer(part, rates)) @ weights for part in np.array_split(x, 16)]
     ratio = np.concatenate(sums) * inverse(x)
     return Exponentials(rates, weights, float(ratio.max() / ratio.min() - 1))

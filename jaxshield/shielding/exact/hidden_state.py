@@ -1,13 +1,16 @@
 """Closed forms of 1/f for counts of any width: a mixture over a hidden root, or a counter.
 
-With q the probability that no node of a block is on, and r that of one node on divided by q:
+For each block of members (see `groups.blocks`), let q be the probability that none of its nodes is
+on, and r the probability that one is, divided by q. With sums and products over the blocks:
 
     none           f = prod q
     at least one   f = 1 - exp(-x)      x = sum of -ln q
     exactly one    f = x prod q         x = sum of r
     at most one    f = (1 + x) prod q   x = sum of r
 
-A sum of exponentials of x is a mixture of products, with one factor for each block.
+`exponentials` writes the reciprocal of each function of x as a sum of w_h exp(-t_h x). Since x is a
+sum over the blocks, each term is a product over them. So 1/f is a mixture of products: a hidden
+root with a state for each h, and an observed child of it for each block.
 """
 
 import math
@@ -21,9 +24,9 @@ from jaxshield.errors import TooLarge
 from jaxshield.packing import unstack
 from jaxshield.shielding.exact import exponentials
 from jaxshield.shielding.exact.anti_factor import log_inverse
-from jaxshield.shielding.groups.blocks import Blocks, by_block, split_count
+from jaxshield.shielding.groups.blocks import BlockBatch, by_block, split_count
 from jaxshield.shielding.groups.counter import add_counter, add_table_counter
-from jaxshield.shielding.groups.gadget import LOG_RANGE, Form, Gadget, largest, log_of
+from jaxshield.shielding.groups.gadget import LOG_RANGE, Gadget, ShieldForm, largest, log_of
 from jaxshield.shielding.groups.pieces import joined, split
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.room import NoRoom, reserve
@@ -31,17 +34,24 @@ from jaxshield.tracing import Array, concrete, constant, is_traced, namespace
 
 METHOD = "hidden-state"
 
-_TRACED_TERMS = 128  # These span 12 powers of ten or more.
+_TRACED_TERMS = 128
+"""Hidden states under tracing, where the range of x is unknown. They span 12 powers of ten or
+more."""
 _FEWEST_STABLE_TERMS = 56
+"""A `stable` form has this many hidden states, times a power of two."""
 _VERY_WIDE = 4000
-# A term is not let fall further below the whole sum than this, so that no entry underflows to 0:
-# plans and compiled code depend on where the zeros are.
+"""Variables in a group, above which spare hidden states cost more than planning again would."""
 _NEGLIGIBLE = 45.0
+"""In natural logarithms, the farthest that a term may fall below the whole sum. This keeps entries
+from underflowing to 0, since plans and compiled code depend on where the zeros are."""
 _STENCIL = 0.01 * np.arange(6)
+"""The rates t at which `_forced_gains` takes its finite difference."""
 
 
-def closed_form(problem: Problem, stable: bool = False) -> Form | None:
-    """The mixture for a group that comes down to the counts above or their mirror images.
+def closed_form(problem: Problem, stable: bool = False) -> ShieldForm | None:
+    """The mixture for a group that reduces to the counts above, of nodes on or of nodes off.
+
+    None if it does not, or if its probabilities are too extreme for the mixture.
 
     Args:
         stable: round the number of hidden states up, so that other values give the same shapes.
@@ -52,7 +62,7 @@ def closed_form(problem: Problem, stable: bool = False) -> Form | None:
         return joined(problem, whole, partial(closed_form, stable=stable)) if counts else None
     tally, gadget = problem.tally.shortest(), Gadget(problem.sizes)
     if tally.cap == 0 or tally.low > tally.high:
-        return Form(METHOD, gadget, note="f is constant")
+        return ShieldForm(METHOD, gadget, note="f is constant")
     if tally.high > 1 and tally.cap > 1:
         return None
     if (batches := split_count(problem, tally)) is None:
@@ -61,19 +71,24 @@ def closed_form(problem: Problem, stable: bool = False) -> Form | None:
         for scopes, chances in batches:
             for scope, logs in zip(scopes, log_inverse(log_of(chances[..., 0])), strict=True):
                 gadget.weigh("shield", scope, logs)
-        return Form(METHOD, gadget, note="f is a product")
+        return ShieldForm(METHOD, gadget, note="f is a product")
     if tally.cap == 1:
         mixture = _at_least_one(gadget, batches, stable)
     else:
         mixture = _at_most_one(gadget, batches, stable, offset=1.0 - tally.low)
     if mixture is None:
         return None
-    return Form(METHOD, gadget, mixture.error, note=f"{gadget.sizes[gadget.given]} hidden states")
+    return ShieldForm(
+        METHOD, gadget, mixture.error, note=f"{gadget.sizes[gadget.given]} hidden states"
+    )
 
 
-def count_form(problem: Problem) -> Form | None:
-    """A counter over the shield nodes, if the members share one table and each has its own binary
-    parent, so that f depends on how many of the parents are in each state. Else None."""
+def count_form(problem: Problem) -> ShieldForm | None:
+    """An exact shield from a counter over the shield nodes, or None if that does not apply.
+
+    It applies to any count whose members share one table and each have their own binary parent. f
+    then depends only on how many of the parents are in each state.
+    """
     tally, n = problem.tally, problem.inputs
     if tally is None or problem.traced or not problem.independent:
         return None
@@ -97,12 +112,17 @@ def count_form(problem: Problem) -> Form | None:
         return None
     log_f = problem.log_f_at(np.tri(n + 1, n, -1, dtype=np.int8))
     gadget.weigh("shield", scope, log_inverse(log_f)[total])
-    return Form(METHOD, gadget, note="a counter over the shield nodes")
+    return ShieldForm(METHOD, gadget, note="a counter over the shield nodes")
 
 
 def _at_least_one(
-    gadget: Gadget, batches: list[Blocks], stable: bool
+    gadget: Gadget, batches: list[BlockBatch], stable: bool
 ) -> exponentials.Exponentials | None:
+    """Add 1/f for f = 1 - prod q: the block's factor in hidden state h is q to the power t_h.
+
+    Returns the sum of exponentials used, or None if f is too small for it. Under tracing, a range
+    of x that the sum does not cover makes the gadget's scale NaN.
+    """
     xp = namespace(*[chances for _, chances in batches])
     logs = [_log_none(chances) for _, chances in batches]
     tops = [largest(log, keep=1) for log in logs]
@@ -131,12 +151,13 @@ def _at_least_one(
 
 
 def _at_most_one(
-    gadget: Gadget, batches: list[Blocks], stable: bool, offset: float
+    gadget: Gadget, batches: list[BlockBatch], stable: bool, offset: float
 ) -> exponentials.Exponentials | None:
-    """1/f for f = (offset + x) prod q.
+    """Add 1/f for f = (offset + x) prod q. `offset` is 0 for exactly one and 1 for at most one.
 
-    A block with q = 0 forces the count. f is then a plain product, which gets a hidden state of
-    its own. That one applies where some block forces, and the others where none does.
+    A block with q = 0 has a node that is *forced* on, and no r. f is then a plain product, which
+    gets hidden states of its own. A counter allows those only where some block is forced, and the
+    mixture's states have the factor 0 there. The result is as for `_at_least_one`.
     """
     xp = namespace(*[chances for _, chances in batches])
     forced = [chances[..., 0] == 0 for _, chances in batches]
@@ -176,7 +197,7 @@ def _at_most_one(
     return mixture
 
 
-def _reserve(mixture: exponentials.Exponentials, batches: list[Blocks]) -> None:
+def _reserve(mixture: exponentials.Exponentials, batches: list[BlockBatch]) -> None:
     entries = len(mixture.rates) * sum(chances.size // 3 for _, chances in batches)
     reserve(entries, "a shield with a hidden state", "Give its effect nodes fewer parents.")
 
@@ -213,7 +234,7 @@ _zero.defjvp(lambda order, x, dx: (_zero(order, *x), _zero(order - 1, *x) * dx[0
 
 
 def _log_none(chances: Array) -> Array:
-    """ln q, accurate also where q is close to 1."""
+    """ln q from a batch's chances, accurate also where q is close to 1."""
     xp, some = namespace(chances), chances[..., 1] + chances[..., 2]
     rare = some < 0.5
     return xp.where(rare, xp.log1p(-xp.where(rare, some, 0.0)), log_of(chances[..., 0]))
@@ -232,7 +253,7 @@ def _least_positive_sum(batches: list[Array]) -> Array:
 
 
 def _round_up(terms: int, variables: int) -> int:
-    """Generously, except where spare states cost more than planning again would."""
+    """A number of hidden states that tables with a somewhat other range of x would get too."""
     if variables > _VERY_WIDE or terms > 16 * _FEWEST_STABLE_TERMS:
         return 8 * math.ceil(terms / 8)
     return _FEWEST_STABLE_TERMS << max(math.ceil(math.log2(terms / _FEWEST_STABLE_TERMS)), 0)

@@ -1,8 +1,8 @@
 """The clique and the chain: new tables for the members, and no findings (thesis, 3 and 4.1).
 
-Both write P(members | shield nodes) as one table after another. Going backwards, each table is the
-product of all that holds its node, divided by that product's sum over the node. The sum passes on
-to the earlier nodes, and what is left at the end is f.
+Both write P(members | shield nodes) as one table after another, by bucket elimination. Going
+backwards, each table is the product of all factors that hold its node, divided by that product's
+sum over the node. The sum passes on to the earlier nodes, and what is left at the end is f.
 """
 
 import math
@@ -13,25 +13,29 @@ import numpy as np
 from jaxshield.engine.kernels.arithmetic import Tensor, Wide, broadcastable
 from jaxshield.engine.types import Factor, Scope
 from jaxshield.errors import ShieldError, TooLarge
-from jaxshield.shielding.groups.gadget import Form, Gadget
+from jaxshield.shielding.groups.gadget import Gadget, ShieldForm
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.room import reserve
 from jaxshield.shielding.groups.rules import enforce
 from jaxshield.tracing import concrete
 
 _MOST_ENTRIES = 2**24
+"""The most entries of one new table."""
 _TINY = np.finfo(float).tiny
 _WIDE = Wide(np, np.float64)
+"""Arithmetic with a separate exponent for each entry, so that products cannot underflow."""
 
 
-def clique(problem: Problem) -> Form:
+def clique(problem: Problem) -> ShieldForm:
     """Each member gets the earlier ones as parents, and the shield nodes of the later ones."""
     rules = enforce(problem.sizes, problem.rules, chain=True)
     order = list(range(problem.inputs, len(rules.sizes)))
-    return Form("clique", Gadget(problem.sizes), tables=_rewrite(problem, rules, order, "clique"))
+    return ShieldForm(
+        "clique", Gadget(problem.sizes), tables=_rewrite(problem, rules, order, "clique")
+    )
 
 
-def chain(problem: Problem) -> Form:
+def chain(problem: Problem) -> ShieldForm:
     """As `clique`, but counters between the members stand in for the earlier ones."""
     rules = enforce(problem.sizes, problem.rules, chain=True)
     after = list(range(len(problem.sizes)))
@@ -41,10 +45,16 @@ def chain(problem: Problem) -> Form:
     counters = Gadget(problem.sizes)
     for helper in rules.hidden:
         counters.add(*helper)
-    return Form("chain", counters, tables=_rewrite(problem, rules, order, "chain"))
+    return ShieldForm("chain", counters, tables=_rewrite(problem, rules, order, "chain"))
 
 
 def _rewrite(problem: Problem, rules: Gadget, order: list[int], method: str) -> dict[int, Factor]:
+    """The members' new tables, from eliminating the variables in the reverse of `order`.
+
+    Args:
+        rules: the gadget that enforces the constraints.
+        method: its name, for messages.
+    """
     rank = dict.fromkeys(range(problem.inputs), -1) | {v: place for place, v in enumerate(order)}
     factors = *problem.tables, *rules.factors()
     volumes = _volumes([factor.scope for factor in factors], rules.sizes, rank)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxshield.display import MOST_ITEMS, Sheet, more
 from jaxshield.errors import listing
@@ -14,29 +14,33 @@ from jaxshield.model.findings import shown_findings
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.network import Network, reach
 from jaxshield.model.records import ShieldRecord
-from jaxshield.shielding.exact.choice import plan_cost
 from jaxshield.shielding.exact.shields import Shields
 from jaxshield.shielding.export.cover import cover
-from jaxshield.shielding.export.nodes import Export, with_record
-from jaxshield.shielding.groups.gadget import Form
+from jaxshield.shielding.export.nodes import NetworkBuilder, with_record
+from jaxshield.shielding.groups.enforcement import plan_cost
+from jaxshield.shielding.groups.gadget import ShieldForm
 from jaxshield.shielding.groups.room import reserve, room
 
 
 @dataclass(frozen=True, eq=False)
 class GroupAccount:
-    """How one group was shielded.
+    """How one group of constraints was shielded.
+
+    f is the probability that the constraints hold, given the shield nodes, and g stands in for 1/f.
 
     Attributes:
-        nodes: the effect nodes.
+        nodes: the names of the effect nodes.
         absorbed: those that no constraint names. They lie between two that one does, so they are
             not shielded.
-        shield: the effect nodes' other parents.
+        shield: the effect nodes' parents outside the group.
         helpers: the nodes that were added.
-        method: the method used.
-        error: max(f g) / min(f g) - 1, where g stands in for 1/f.
+        method: the method used, as `shield` names it.
+        error: max(f g) / min(f g) - 1 over the states of the shield nodes.
         certified: whether the error was enumerated or bounded, not estimated from samples.
         excludes: whether the group rules out states of its parents.
         note: more on the method, such as the number of hidden states.
+        cost_before: the multiply-adds of a query on the group, with no constraint.
+        cost_after: the same in the shielded network.
     """
 
     nodes: tuple[str, ...]
@@ -58,7 +62,7 @@ class GroupAccount:
 
     @cached_property
     def cost_after(self) -> float:
-        """The same in the shielded network, with this group's helpers."""
+        """The same as `cost_before` in the shielded network, with this group's helpers."""
         return _cost(self._network, self.nodes + self.helpers)
 
     def _rows(self) -> list[tuple[str, str]]:
@@ -76,6 +80,23 @@ class GroupAccount:
 
     def __repr__(self) -> str:
         return Sheet("", rows=self._rows()).text()
+
+
+class _Solution(NamedTuple):
+    """All that a `Shielded` is built from."""
+
+    shields: Shields
+    forms: Sequence[ShieldForm]
+    record: ShieldRecord
+    excluded: float
+
+
+class _Exported(NamedTuple):
+    """The attributes of a `Shielded` that are built when the first of them is read."""
+
+    network: Network
+    groups: tuple[GroupAccount, ...]
+    log_findings: float
 
 
 class Shielded(Frozen):
@@ -98,39 +119,43 @@ class Shielded(Frozen):
     _make: "Callable[[], Shielded]"
 
     def __init__(
-        self, shields: Shields, forms: Sequence[Form], record: ShieldRecord, excluded: float
+        self, shields: Shields, forms: Sequence[ShieldForm], record: ShieldRecord, excluded: float
     ) -> None:
         vars(self).update(error=record.error, certified=record.certified)
-        vars(self).update(_parts=(shields, forms, record, excluded))
+        vars(self).update(_solution=_Solution(shields, forms, record, excluded))
 
     @classmethod
     def later(cls, make: "Callable[[], Shielded]", error: float) -> "Shielded":
-        """What `make` will give, of which the certified error is known already."""
+        """Internal: a result that calls `make` once more than its certified `error` is read."""
         return cls._trusted(error=error, certified=True, _make=make)
 
     @cached_property
-    def _parts(self) -> tuple[Shields, Sequence[Form], ShieldRecord, float]:
-        return self._make()._parts
+    def _solution(self) -> _Solution:
+        return self._make()._solution
 
     @cached_property
     def excluded(self) -> float:
-        return self._parts[3]
+        """The probability of the parent states that `unsatisfiable="exclude"` ruled out."""
+        return self._solution.excluded
 
     @cached_property
-    def _built(self) -> tuple[Network, tuple[GroupAccount, ...], float]:
-        return _build(*self._parts[:3])
+    def _built(self) -> _Exported:
+        return _build(self._solution)
 
     @property
     def network(self) -> Network:
-        return self._built[0]
+        """The ordinary network: the original nodes, helper nodes and findings."""
+        return self._built.network
 
     @property
     def groups(self) -> tuple[GroupAccount, ...]:
-        return self._built[1]
+        """A `GroupAccount` for each group, in the order of their first constraints."""
+        return self._built.groups
 
     @property
     def log_findings(self) -> float:
-        return self._built[2]
+        """ln of the probability of the helpers' findings."""
+        return self._built.log_findings
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("error", "certified", "excluded", "_built")}
@@ -159,12 +184,14 @@ class Shielded(Frozen):
 
 
 @room()
-def _build(
-    shields: Shields, forms: Sequence[Form], record: ShieldRecord
-) -> tuple[Network, tuple[GroupAccount, ...], float]:
-    """The network, its groups and its `log_findings`. Those of `record` lack the new helpers."""
+def _build(solution: _Solution) -> _Exported:
+    """Add each group's constraints and shield as nodes, and bind the shield's record to them.
+
+    The `log_findings` of the solution's record still lacks the scales of the new helpers.
+    """
+    shields, forms, record, _ = solution
     base, log_findings = shields.base, record.log_findings
-    export, added = Export(base), []
+    export, added = NetworkBuilder(base), []
     for number, (problem, form) in enumerate(zip(base.problems, forms, strict=True)):
         if form.tables is None:
             before = [problem.constraint]
@@ -197,10 +224,11 @@ def _build(
         )
         for number, (g, form, helpers) in enumerate(zip(base.groups, forms, added, strict=True))
     ]
-    return network, tuple(accounts), record.log_findings
+    return _Exported(network, tuple(accounts), record.log_findings)
 
 
 def _cost(net: Network, names: Sequence[str]) -> float:
+    """Multiply-adds to sum out some nodes and their ancestors, given the helpers' findings."""
     net = expand_noisy(net) if has_compact(net) else net
     parents = net.structure.parents
     nodes = sorted(reach([net.variables.numbers[name] for name in names], parents))
@@ -219,4 +247,5 @@ def _error(error: float, certified: bool) -> str:
 
 
 def _power_of_ten(log: float) -> str:
+    """exp(`log`) as text, also where it is too small for a float."""
     return f"{math.exp(log):.3g}" if not -math.inf < log < -690 else f"1e{log / math.log(10):.0f}"

@@ -13,11 +13,13 @@ from jaxshield.shielding.export.account import Shielded
 
 
 class ShieldedBatch(Frozen, Sequence[Shielded]):
-    """A `Shielded` for each problem of a batch, which is put together when it is asked for.
+    """The result of `shield_many` with `tables=`: a sequence with a `Shielded` for each problem.
+
+    A problem's `Shielded` is made when it is indexed. A slice gives another batch.
 
     Attributes:
-        errors: the `.error` of each problem, as one array.
-        labels: those of the problems, if the tables had any. Else None.
+        errors: the `.error` of each problem, (problems,).
+        labels: the label of each problem, if the tables had any. Else None.
     """
 
     errors: np.ndarray
@@ -36,6 +38,7 @@ class ShieldedBatch(Frozen, Sequence[Shielded]):
 
     @cached_property
     def _in_use(self) -> WeakValueDictionary[int, Shielded]:
+        """The results that the caller still holds, so that indexing again gives the same object."""
         return WeakValueDictionary()
 
     def __len__(self) -> int:

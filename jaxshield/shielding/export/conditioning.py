@@ -12,7 +12,7 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.shielding.export.nodes import Export, network_of
+from jaxshield.shielding.export.nodes import NetworkBuilder, network_of
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.problem import MOST_STATES
 from jaxshield.shielding.groups.room import reserve, room
@@ -23,12 +23,25 @@ from jaxshield.tracing import is_traced, namespace
 def condition(net: Network) -> Network:
     """The network with its constraints as plain observed nodes, side effects and all.
 
-    The original nodes keep their names and tables. A wide count becomes a tree of small counters.
+    This is the usual model of a constraint, and the right one if the fact was observed and not
+    enforced. The original nodes keep their names and tables. The new nodes are its `.helpers`, and
+    their observed states are among its `.findings`. A wide count becomes a tree of small counters.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> keen = js.Node("Keen", yn, table=[0.5, 0.5])
+        >>> ann = js.Node("Ann", yn, ["Keen"], table=[[0.8, 0.2], [0.2, 0.8]])
+        >>> bob = js.Node("Bob", yn, table=[0.5, 0.5])
+        >>> net = js.Network([keen, ann, bob], [js.at_least_one(["Ann", "Bob"], "yes")])
+        >>> round(js.marginals(net)["Keen", "yes"], 3)
+        0.5
+        >>> round(js.marginals(js.condition(net))["Keen", "yes"], 3)
+        0.6
     """
     net = network_of(net, "condition")
     if not net.constraints:
         return net
-    export = Export(Base.of(net))
+    export = NetworkBuilder(Base.of(net))
     for problem in export.base.problems:
         export.add(problem, problem.constraint)
     return export.network(net.shielded)
@@ -37,11 +50,23 @@ def condition(net: Network) -> Network:
 def as_constraint(net: Network, node: str, state: Label) -> Network:
     """Turn a childless node into a constraint on its parents, which queries then shield.
 
-    The node is removed, with any finding on it.
+    The node is removed, with any finding on it. A deterministic "or" or a `k_of_n` gate becomes a
+    count, and any other table a `Constraint` with an axis for each parent.
 
     Args:
         node: the name of a node that is meant to be always observed.
         state: its observed state. The constraint's weights are P(state | parents).
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> keen = js.Node("Keen", yn, table=[0.5, 0.5])
+        >>> ann = js.Node("Ann", yn, ["Keen"], table=[[0.8, 0.2], [0.2, 0.8]])
+        >>> taught = js.Node("Taught", yn, ["Ann"], table=[[1, 0], [0.5, 0.5]])
+        >>> net = js.Network([keen, ann, taught])
+        >>> round(js.marginals(net, {"Taught": "yes"})["Keen", "yes"], 3)
+        0.6
+        >>> round(js.marginals(js.as_constraint(net, "Taught", "yes"))["Keen", "yes"], 3)
+        0.5
     """
     net = network_of(net, "as_constraint")
     number = net.variables.number(node)
@@ -61,7 +86,9 @@ def as_constraint(net: Network, node: str, state: Label) -> Network:
     if isinstance(old.table, NoisyMax):
         rule = _of_noisy(net, old, code)
     elif isinstance(old.table, KOfN) and len(old.table.others) == 1:
-        counted = {p: own for p, own in zip(old.parents, old.table.labels, strict=True) if own}
+        counted = {
+            p: labels for p, labels in zip(old.parents, old.table.labels, strict=True) if labels
+        }
         bound = {"low": old.table.k} if code == old.table.negated else {"high": old.table.k - 1}
         rule = count_between(counted, **bound)
     else:
@@ -75,7 +102,7 @@ def as_constraint(net: Network, node: str, state: Label) -> Network:
 
 
 def _of_noisy(net: Network, node: Node, code: int) -> AnyConstraint:
-    """A count if the node is a plain "or" of its parents, else a table."""
+    """The constraint that a noisy node is in state `code`: a count for an "or", else a table."""
     arrays = node.table.leak, *node.table.links
     ranks = np.array(node.table.ranks(node.states))
     lower, reached = ranks < ranks[code], ranks <= ranks[code]

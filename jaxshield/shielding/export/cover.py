@@ -1,4 +1,7 @@
-"""The nodes and the zeros that an exported shield depends on."""
+"""What an exported shield depends on, so that an edit which makes it stale can be detected.
+
+That is the tables of the members and helpers, and that the zeros of f stay impossible.
+"""
 
 from collections.abc import Sequence
 
@@ -8,14 +11,14 @@ from jaxshield.model.binding import Cover, cover_of
 from jaxshield.model.network import Network
 from jaxshield.model.support import Allowed
 from jaxshield.shielding.exact.shields import Shields
-from jaxshield.shielding.groups.gadget import Form
+from jaxshield.shielding.groups.gadget import ShieldForm
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.zeros import Obstacle, obstacles
 from jaxshield.tracing import concrete
 
 
 def cover(
-    shields: Shields, forms: Sequence[Form], exported: Network, added: Sequence[Sequence[str]]
+    shields: Shields, forms: Sequence[ShieldForm], exported: Network, added: Sequence[Sequence[str]]
 ) -> Cover:
     """What the shields of all groups cover, with any that the source network had already.
 
@@ -28,9 +31,9 @@ def cover(
     groups, helpers, relied_on = dict(earlier.groups), set(earlier.helpers), list(earlier.obstacles)
     first = max(groups.values(), default=-1) + 1
     for number, (group, problem) in enumerate(zip(base.groups, base.problems, strict=True)):
-        own = [exported.variables.numbers[name] for name in added[number]]
-        groups |= dict.fromkeys([*group.members, *own], first + number)
-        helpers.update(own)
+        new = [exported.variables.numbers[name] for name in added[number]]
+        groups |= dict.fromkeys([*group.members, *new], first + number)
+        helpers.update(new)
         # Findings exclude whatever state needs it. New tables exclude only those that could occur.
         if base.net.unsatisfiable == "exclude" and forms[number].tables is None:
             continue
@@ -43,7 +46,7 @@ def cover(
 
 
 def _factors(problem: Problem, obstacle: Obstacle) -> list[Allowed]:
-    """An obstacle over the shield nodes' numbers in the network, and others from -1 down."""
+    """An obstacle as boolean factors: shield nodes by their numbers, helpers by negative ones."""
     return [
         (
             [problem.numbers[v] if v < problem.inputs else -1 - v for v in scope],

@@ -18,10 +18,11 @@ from jaxshield.shielding.groups.problem import Problem
 from jaxshield.tracing import namespace
 
 _FOUND = ("true", "false")
+"""The states of an observed helper. Its finding is the first."""
 
 
 def network_of(net: Any, what: str) -> Network:
-    """The network, validated, for a call `what` on its constraints."""
+    """The network, validated. Anything else is refused, with `what` as the name of the call."""
     if not isinstance(net, Network):
         hint = way_to_network(net)
         raise ModelError(f"{what} needs a Network, not {type(net).__name__}.{hint}")
@@ -29,13 +30,13 @@ def network_of(net: Any, what: str) -> Network:
 
 
 def with_record(net: Network, record: ShieldRecord) -> Network:
-    """The network with a record that was just bound to its tables, so that both are valid."""
+    """The network with a record that was just bound to its tables, and so needs no check."""
     structure = replace(net.structure, shielded=record)
     return Network._trusted(structure=structure, tables=net.tables, constraints=(), _checked=False)
 
 
-class Export:
-    """A network without constraints, built up from the nodes of one that has them."""
+class NetworkBuilder:
+    """Builds a network without constraints from the nodes of one that has them, plus gadgets."""
 
     def __init__(self, base: Base) -> None:
         self.base, self.findings = base, dict(base.net.findings)
@@ -67,12 +68,14 @@ class Export:
         return added
 
     def _name(self, role: str) -> str:
+        """An unused name such as "count_3"."""
         self._counts[role] += 1
         name = fresh_name(f"{role}_{self._counts[role]}", self._taken)
         self._taken.add(name)
         return name
 
     def network(self, record: ShieldRecord | None) -> Network:
+        """The network as built so far, with `record` as that of its shield."""
         net = self.base.net
         helpers = net.helpers.union(self.nodes.keys() - set(net.names))
         return Network(

@@ -1,6 +1,7 @@
 """The one loop that fits every anti-network: it minimises the variance of ln(f g) over states s.
 
-A model gives ln g for one state, and JAX its derivatives. Levenberg-Marquardt steps converge
+A perfect g makes f g constant, so this is non-linear least squares on the centred values of ln(f
+g). A model gives ln g for one state, and JAX its derivatives. Levenberg-Marquardt steps converge
 quadratically, which a first-order method would take thousands of steps to match.
 """
 
@@ -16,19 +17,23 @@ from jaxshield.engine.runtime import programs
 from jaxshield.tracing import Array
 
 Model = Callable[[Any, Array, Any], Array]
-"""ln g, from what all states share, the parameters, and what describes one state."""
-Solver = Literal["elimination", "cholesky", "conjugate gradients"]
+"""`model(shared, parameters, state)`: ln g at one state. `shared` is any constant data."""
+LinearSolver = Literal["elimination", "cholesky", "conjugate gradients"]
+"""How a step solves its normal equations."""
 
 _SOLVED = 1e-26
+"""The sum of squared residuals that counts as 0."""
 _FEWEST_IN_FLOAT32 = 400
 """Parameters, from which on the normal matrix is most of the work, and is formed in float32."""
 _CONJUGATE_STEPS = 30
+"""The most iterations of conjugate gradients in one step."""
 
 
 class Targets(NamedTuple):
     """The states to fit on. Each array has a first axis of states."""
 
     states: Any
+    """What the model reads of each state: any pytree of arrays."""
     log_f: Array
     weights: Array
     """The factor on each residual. Where f is 0 it is 0, since any g serves there."""
@@ -39,6 +44,7 @@ class Targets(NamedTuple):
         return weights * (values - (weights**2 * values).sum(axis=0) / (weights**2).sum())
 
     def residuals(self, log_g: Array) -> Array:
+        """The weighted, centred ln(f g), (states,)."""
         return self.centred(jnp.where(self.weights > 0, self.log_f + log_g, 0))
 
 
@@ -46,12 +52,14 @@ class Damping(NamedTuple):
     """The state of `levenberg_marquardt`."""
 
     factor: Array
+    """The ridge on the normal matrix, over the norm of the residuals."""
     loss: Array
+    """The sum of squared residuals at the current parameters."""
     moving: Array
     """False once steps have stopped paying."""
 
 
-def levenberg_marquardt(solver: Solver, least_gain: float) -> Any:
+def levenberg_marquardt(solver: LinearSolver, least_gain: float) -> Any:
     """Damped Gauss-Newton steps, as an optax transformation.
 
     With residuals r and their Jacobian J, the step solves (J'J + factor |r| I) step = -J'r. It is
@@ -139,6 +147,7 @@ class Limits(NamedTuple):
     """When `descend` stops."""
 
     steps: Array
+    """The most steps."""
     spared: Array = np.array(0)
     """So many problems may be left unfinished, since a step costs as much for a few as for all."""
     loss: Array = np.array(_SOLVED)
@@ -153,10 +162,13 @@ def descend(
     limits: Limits,
     *,
     model: Model,
-    solver: Solver,
+    solver: LinearSolver,
     least_gain: float,
 ) -> tuple[Array, Array]:
-    """Fit a batch of lanes, until each problem is solved in one of its lanes or stuck in all.
+    """Fit a batch of *lanes*, each one start of one problem, side by side under `vmap`.
+
+    It runs until each problem is solved in one of its lanes or stuck in all, or the `limits` end
+    it.
 
     Args:
         targets: `log_f` and `weights` are (lanes, states). The states are the same in all lanes.
@@ -168,9 +180,9 @@ def descend(
     """
     optimiser, lanes = levenberg_marquardt(solver, least_gain), len(starts)
 
-    def improve(parameters: Array, state: Damping, own: Targets) -> tuple[Array, Damping]:
+    def improve(parameters: Array, state: Damping, lane: Targets) -> tuple[Array, Damping]:
         log_g = partial(model, shared)
-        step, state = optimiser.update(None, state, parameters, log_g=log_g, targets=own)
+        step, state = optimiser.update(None, state, parameters, log_g=log_g, targets=lane)
         return parameters + step, state
 
     def advance(carried: tuple[Array, Array, Damping]) -> tuple[Array, Array, Damping]:
@@ -197,12 +209,16 @@ def fit_one(
     targets: Targets,
     start: np.ndarray,
     limits: Limits,
-    solver: Solver,
+    solver: LinearSolver,
     *,
     least_gain: float = 0.005,
     brief: bool = False,
 ) -> np.ndarray:
-    """`descend` for one problem and one start, from and to NumPy. `brief` is that of `run`."""
+    """`descend` for one problem and one start, from and to NumPy. Returns the parameters.
+
+    Args:
+        brief: compile quickly, for slower code, as in `programs.run`.
+    """
     lane = targets._replace(log_f=targets.log_f[None], weights=targets.weights[None])
     arguments = shared, lane, start[None], np.zeros(1, int), limits
     static = {"model": model, "solver": solver, "least_gain": least_gain}

@@ -1,9 +1,12 @@
-"""Runs the compiled fit on groups of one shape, and starts again where it has failed."""
+"""Fitting the clones of many groups of one shape, with random restarts where a fit has failed.
+
+A *round* is one call of the compiled descent. It has a fixed number of *lanes*, each of which holds
+one start of one problem.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Integral
 
 import jax
 import numpy as np
@@ -11,25 +14,31 @@ import numpy as np
 from jaxshield.engine.runtime import programs
 from jaxshield.engine.runtime.chunks import in_threads
 from jaxshield.engine.runtime.machine import this_machine
-from jaxshield.errors import OptionError, check_choice
+from jaxshield.errors import check_choice, check_whole
 from jaxshield.modes import chosen_device
-from jaxshield.shielding.fitted.clones import Clones, Layout, Wiring, wire
 from jaxshield.shielding.fitted.descent import Limits, Targets, descend
+from jaxshield.shielding.fitted.layouts import CloneLayout, Clones, Wiring, wire
 from jaxshield.tracing import Array, namespace
 
 MOST_WORK = 2**25
 """Multiply-adds in a step for one start, past which a fit takes many seconds and is not tried."""
 _MOST_STEPS = 150
+"""The most Levenberg-Marquardt steps in a round."""
 _SPREAD = 0.3
 """The standard deviation of the logits at a random start. Wider ones end in more local minima."""
 _BRIEF_WORK = 2**20
+"""Multiply-adds in a step of all lanes, below which quick compiling is worth slower code."""
 _BRIEF_WORK_IN_ALL = 2**18
+"""The multiply-adds in a step for each of the problems, in all, must also be below this."""
 _MOST_LANES = {"cpu": 256, "accelerator": 16384}
+"""The most lanes in a round, by the kind of device."""
 _BATCH_WORK = {"cpu": 2**25, "accelerator": 2**30}
+"""The most multiply-adds in a step of all lanes, by the kind of device."""
 _SPARED = 8
 """A round ends when all but one in so many of its problems are done. The rest start anew."""
 _FEWEST_TO_SPARE = 512
-"""With fewer problems left, or over four starts for each, that would not repay a further round."""
+"""The fewest pending problems for which a round ends early in that way. With fewer, or with over
+four starts for each, the further round would cost more than it saves."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +56,13 @@ class Search:
     widen: bool = True
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.restarts, Integral) and self.restarts >= 1):
-            raise OptionError(f"restarts must be a whole number from 1 up, not {self.restarts!r}.")
+        object.__setattr__(self, "restarts", check_whole("restarts", self.restarts, 1))
         check_choice("starts", self.starts, ("auto", "random"))
         check_choice("widen", self.widen, (True, False))
 
 
 @lru_cache(maxsize=256)
-def work(layout: Layout) -> int:
+def work(layout: CloneLayout) -> int:
     """Multiply-adds in one second-order step for one start."""
     states, joint, widest = math.prod(layout.shape), math.prod(layout.sizes), max(layout.sizes)
     parameters = sum(layout.heights) * (widest - 1) + joint
@@ -62,9 +70,16 @@ def work(layout: Layout) -> int:
 
 
 def fit_batch(
-    layout: Layout, log_f: np.ndarray, tolerance: float, restarts: int, rng: np.random.Generator
+    layout: CloneLayout,
+    log_f: np.ndarray,
+    tolerance: float,
+    restarts: int,
+    rng: np.random.Generator,
 ) -> Clones:
-    """The best clones found for each row of `log_f`, (problems, shield states)."""
+    """The best clones found for each row of `log_f`, (problems, shield states).
+
+    A problem gets new starts until it meets the tolerance or has had `restarts` finished ones.
+    """
     count, wiring = len(log_f), wire(layout)
     lanes, each = _lanes(layout, max(count, restarts)), work(layout)
     brief = lanes * each < _BRIEF_WORK and count * each < _BRIEF_WORK_IN_ALL
@@ -109,7 +124,13 @@ def _round(
     rng: np.random.Generator,
     brief: bool,
 ) -> tuple[Array, ...]:
-    """One start in each lane: the arrays of `Clones`, and which problems were left unfinished."""
+    """One start in each lane: the arrays of `Clones`, and which problems were left unfinished.
+
+    Args:
+        log_f: (lanes, shield states).
+        places: the problem in each lane, (lanes,).
+        spared: how many problems may be left unfinished.
+    """
     if not programs.on_cpu():
         words = rng.integers(2**32, size=2, dtype=np.uint32)
         return programs.run(_whole_round, wiring, log_f, words, places, spared)
@@ -142,8 +163,8 @@ def _whole_round(
     return *tables, *_errors(wiring, log_f, *tables), unfinished
 
 
-def _lanes(layout: Layout, wanted: int) -> int:
-    """A power of two, so that batches of about one size share their compiled code."""
+def _lanes(layout: CloneLayout, wanted: int) -> int:
+    """The lanes of a round: a power of two, so that batches of about one size share their code."""
     kind = "cpu" if programs.on_cpu() else "accelerator"
     most = min(_MOST_LANES[kind], max(_BATCH_WORK[kind] // work(layout), 1))
     return 1 << (min(wanted, most) - 1).bit_length()

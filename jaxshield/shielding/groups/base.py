@@ -16,14 +16,18 @@ from jaxshield.shielding.groups.membership import Group, groups_of, tied
 from jaxshield.shielding.groups.narrowing import narrowed
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.room import reserve
-from jaxshield.shielding.groups.rules import number_rules
+from jaxshield.shielding.groups.rules import number_rules, renumbered_tables
 from jaxshield.tracing import Array
 
 Placed = tuple[Problem, Gadget]
+"""A gadget, with the problem whose numbering its given variables follow."""
 
 
 def _expanded(net: Network) -> Network:
-    """`expand_noisy`, if there is room. Nodes whose states rank alike share their tables."""
+    """`expand_noisy`, after checking that its tables fit the limit on memory.
+
+    Noisy nodes whose states rank alike share their tables, so each such kind counts once.
+    """
     kinds = {
         tuple(node.table.ranks(node.states)): node.name
         for node in net.nodes
@@ -38,10 +42,12 @@ class Base:
     """A checked network as numbered factors, before any constraint is added.
 
     Attributes:
-        net: the network, `narrowed` unless `narrow` is False.
-        plain: the network with its noisy tables expanded. Variables have its numbers.
-        factors: the table of each of its nodes.
+        net: the network, with its wide constrained gates `narrowed` unless `narrow` is False.
+        plain: `net` with its noisy tables and gates expanded into helper nodes, which come last. A
+            variable's number is its node's position here.
+        factors: the table of each node of `plain`.
         fixed: the findings, `{variable: state}`.
+        groups: the groups of the constraints.
     """
 
     @collector_paused()
@@ -70,13 +76,13 @@ class Base:
 
     @staticmethod
     def of(net: Network) -> "Base":
-        """The base of a checked network. Tracers are not kept, as they may outlive a trace."""
+        """The base of a checked network, cached on it unless it has tracers, which would leak."""
         base = net.memo.get("base") or Base(net)
         return base if net.traced else net.memo.setdefault("base", base)
 
     @cached_property
     def problems(self) -> list[Problem]:
-        """One for each group."""
+        """The `Problem` of each group."""
         return [self._problem(group) for group in self.groups]
 
     def _problem(self, group: Group) -> Problem:
@@ -87,11 +93,10 @@ class Base:
         place = {number: variable for variable, number in enumerate(numbers)}
         constraints = [net.constraints[position] for position in group.rules]
         named = {n: place[net.variables.numbers[n]] for rule in constraints for n in rule.nodes}
-        own = [self.factors[member] for member in members]
         return Problem(
             tuple([self.plain.variables.sizes[number] for number in numbers]),
             len(group.shield),
-            tuple([Factor(tuple([place[v] for v in f.scope]), f.table, True) for f in own]),
+            tuple(renumbered_tables([self.factors[member] for member in members], place)),
             number_rules(constraints, net.variables.states, named),
             numbers,
             tuple(named),
@@ -134,18 +139,22 @@ class Base:
         return sorted({self._group_of[node] for node in nodes if node in self._group_of})
 
     def fellows(self, node: int) -> tuple[int, ...]:
-        """The members of a node's group, if it has one."""
+        """All members of a node's group, or none if it is in no group."""
         return self.groups[self._group_of[node]].members if node in self._group_of else ()
 
     def part(
         self, nodes: Iterable[int], gadgets: Sequence[Placed]
     ) -> tuple[list[int], list[Factor], dict[int, int]]:
-        """Sizes and factors for some nodes' tables and for gadgets, and each node's new number."""
+        """A sub-model: the tables of some nodes, times some gadgets, with its variables renumbered.
+
+        Returns:
+            The sizes of its variables, its factors, and `{node: its variable}`.
+        """
         tables = [self.factors[node] for node in sorted(nodes)]
         used = set().union(*[f.scope for f in tables], *[problem.numbers for problem, _ in gadgets])
         place = {node: number for number, node in enumerate(sorted(used))}
         sizes = [self.plain.variables.sizes[node] for node in place]
-        factors = [Factor(tuple([place[v] for v in f.scope]), f.table, True) for f in tables]
+        factors = renumbered_tables(tables, place)
         for problem, gadget in gadgets:
             factors += gadget.factors([place[node] for node in problem.numbers], len(sizes))
             sizes += gadget.sizes[gadget.given :]

@@ -1,7 +1,11 @@
-"""A count split into blocks of members that are independent given the shield nodes."""
+"""A count split into *blocks*: sets of members that are independent given the shield nodes.
+
+Without arcs among the members, each is a block. The closed forms of 1/f and the zeros of a wide
+count need only each block's probabilities of having none, one and more of its nodes on.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,26 +16,29 @@ from jaxshield.engine.types import NO_EVIDENCE, Factor, Scope, Task
 from jaxshield.packing import stack, unpack
 from jaxshield.shielding.groups.counter import add_counter
 from jaxshield.shielding.groups.gadget import LOG_RANGE, Gadget
-from jaxshield.shielding.groups.membership import components, tied
+from jaxshield.shielding.groups.membership import component_labels
 from jaxshield.shielding.groups.problem import UNCOMPILED, Problem
-from jaxshield.shielding.groups.rules import Tally
+from jaxshield.shielding.groups.rules import Tally, renumbered_tables
 from jaxshield.tracing import Array, Table, is_traced
 
-_MOST_STATES = 2**14  # Of the shield nodes of a block of several members.
+_MOST_STATES = 2**14
+"""The most joint states of the shield nodes above a block of several members."""
 
 
-class Blocks(NamedTuple):
+class BlockBatch(NamedTuple):
     """Blocks whose shield nodes have the same sizes."""
 
     scopes: list[Scope]
+    """The shield nodes above each block."""
     chances: Array
     """(blocks, *sizes, 3): the probabilities that none, one and more of its nodes are on."""
 
 
-def split_count(problem: Problem, tally: Tally) -> list[Blocks] | None:
+def split_count(problem: Problem, tally: Tally) -> list[BlockBatch] | None:
     """The blocks of a count, or None if one of them depends on too many shield nodes.
 
-    For "at least one", only the probability of none, and the sum of the other two, hold.
+    For "at least one", arcs are cut first, after which only the probability of none, and the sum of
+    the other two, are right.
     """
     masks = dict(zip(tally.scope, tally.masks, strict=True))
     tables = list(problem.tables)
@@ -53,13 +60,17 @@ def split_count(problem: Problem, tally: Tally) -> list[Blocks] | None:
         else:
             several.setdefault(block[1].shape, []).append(block)
     return [_of_single(alike, masks) for alike in single.values()] + [
-        Blocks([scope for scope, _ in alike], stack([chances for _, chances in alike]))
+        BlockBatch([scope for scope, _ in alike], stack([chances for _, chances in alike]))
         for alike in several.values()
     ]
 
 
-def by_block(batches: list[Blocks], arrays: Sequence[Array]) -> list[tuple[Scope, Array]]:
-    """Each block's scope with its share of `arrays`, in the order of the shield nodes."""
+def by_block(batches: list[BlockBatch], arrays: Sequence[Array]) -> list[tuple[Scope, Array]]:
+    """Each block's scope with its entry of `arrays`, sorted by the block's last shield node.
+
+    Args:
+        arrays: for each batch, an array with a first axis of blocks.
+    """
     pairs = [
         pair
         for (scopes, _), array in zip(batches, arrays, strict=True)
@@ -68,17 +79,19 @@ def by_block(batches: list[Blocks], arrays: Sequence[Array]) -> list[tuple[Scope
     return sorted(pairs, key=lambda pair: max(pair[0], default=-1))
 
 
-def _of_single(factors: list[Factor], masks: dict[int, np.ndarray]) -> Blocks:
+def _of_single(factors: list[Factor], masks: dict[int, np.ndarray]) -> BlockBatch:
+    """Blocks of one member each, from their tables, which have one shape."""
     tables = stack([factor.table for factor in factors])
     on = np.array([masks[factor.scope[-1]] for factor in factors])
     on = on.reshape(len(factors), *[1] * (tables.ndim - 2), -1, 1)
     chances = (tables[..., None] * (on == np.arange(3))).sum(axis=-2)
-    return Blocks([factor.scope[:-1] for factor in factors], chances)
+    return BlockBatch([factor.scope[:-1] for factor in factors], chances)
 
 
 def _of_several(
     problem: Problem, part: list[Factor], masks: dict[int, np.ndarray]
 ) -> tuple[Scope, Array] | None:
+    """The shield nodes and the chances of one block of several members, by inference on it."""
     variables = sorted({variable for factor in part for variable in factor.scope})
     shield = tuple([variable for variable in variables if variable < problem.inputs])
     shape = [problem.sizes[variable] for variable in shield]
@@ -89,7 +102,7 @@ def _of_several(
     gadget = Gadget([problem.sizes[variable] for variable in variables])
     scope, total = add_counter(gadget, [place[v] for v in counted], [masks[v] for v in counted], 2)
     count = gadget.add("count", scope, np.eye(3)[total])
-    factors = [Factor(tuple([place[v] for v in f.scope]), f.table, True) for f in part]
+    factors = renumbered_tables(part, place)
     graph = FactorGraph(gadget.sizes, factors + gadget.factors(), headroom=math.log(volume))
     task = Task("marginals", ((*range(len(shield)), count),))
     chances = volume * solve(graph, NO_EVIDENCE, task, UNCOMPILED).values.reshape(*shape, 3)
@@ -101,7 +114,7 @@ def _of_several(
 def _connected(problem: Problem, tables: list[Factor]) -> list[list[Factor]]:
     """The members' tables, in the parts that arcs among members join."""
     families = [tuple([v for v in table.scope if v >= problem.inputs]) for table in tables]
-    labels = components(tied([()] * len(problem.sizes), families))
+    labels = component_labels(len(problem.sizes), families)
     parts: dict[int, list[Factor]] = {}
     for table in tables:
         parts.setdefault(labels[table.scope[-1]], []).append(table)
@@ -129,21 +142,24 @@ def _cut_arcs(problem: Problem, masks: dict[int, np.ndarray]) -> list[Factor]:
                 continue
         kept.append(factor)
         needed.update(parents)
+    return [with_parents_fixed(factor, settled) for factor in reversed(kept)]
 
-    def cut(factor: Factor) -> Factor:
-        *parents, node = factor.scope
-        if settled.keys().isdisjoint(parents):
-            return factor
-        index = tuple([settled.get(parent, slice(None)) for parent in parents])
-        return Factor(
-            (*[p for p in parents if p not in settled], node), unpack(factor.table)[index], True
-        )
 
-    return [cut(factor) for factor in reversed(kept)]
+def with_parents_fixed(factor: Factor, states: Mapping[int, int | np.integer]) -> Factor:
+    """A conditional table without those of its parents that `states` gives a state."""
+    *parents, node = factor.scope
+    if states.keys().isdisjoint(parents):
+        return factor
+    index = tuple([states.get(parent, slice(None)) for parent in parents])
+    scope = (*[parent for parent in parents if parent not in states], node)
+    return Factor(scope, unpack(factor.table)[index], True)
 
 
 def _off_sides(table: Table, on: np.ndarray) -> list[np.ndarray]:
-    """For each parent, a set of states, if the node is off just when all are in theirs."""
+    """If a node is a deterministic "or" of its parents: for each, the states that leave it off.
+
+    Otherwise an empty list.
+    """
     if is_traced(table):
         return []
     off = table @ on == 0

@@ -1,4 +1,9 @@
-"""Choosing how a group's rules are enforced: each on its own, or its counts in one sweep."""
+"""Choosing how a group's rules become factors.
+
+There are three ways. *Apart*, each rule gets its own helpers. In a *sweep* (see `sweep`), counts
+that overlap run together, node by node. *By labels*, the sweep runs over the nodes' indicators
+instead, which suits `all_different` over few nodes with many labels.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -21,23 +26,35 @@ from jaxshield.shielding.groups.rules import Match, Rule, Tally, enforce, is_cou
 from jaxshield.shielding.groups.sweep import add_sweep, counter_states
 from jaxshield.tracing import is_traced
 
-_TRIVIAL = 2**14  # Joint states of the members, up to which any form is cheap.
-_MOST_STATES = 2**23  # Of a sweep at one time. With more, each rule is enforced on its own.
-_MOST_VALUES = 2**8  # Of one count. Its steps have up to the cube of this many entries in all.
-_PLANNING = 3e5  # The multiply-adds that take as long as planning takes for each counted variable.
-_QUICKLY_PLANNED = 4000  # Counted variables, up to which the planner is asked before a refusal.
-_PASSES = 5  # Finding f and the marginals takes as long as so many forward passes,
-_MOST_PASSES = 21  # or so many if the states do not fit in memory and are computed again.
-_BYTES_A_STATE = 120  # The memory limit that it takes to store a state for the backward pass.
-_FEW_NODES = 23  # With more, a sweep over their labels has too many states.
-_WIDEST = 32  # From this treewidth on, no plan is worth looking for.
+_TRIVIAL = 2**14
+"""Joint states of the members, up to which no sweep is looked for: any form is cheap."""
+_MOST_STATES = 2**23
+"""The most states of a sweep at one time. With more, the rules are enforced apart."""
+_MOST_VALUES = 2**8
+"""The most values of one count in a sweep. Its steps have up to the cube of this in entries."""
+_PLANNING = 3e5
+"""The time that the planner takes for each counted variable, in multiply-adds."""
+_QUICKLY_PLANNED = 4000
+"""Counted variables, up to which the planner is asked for a better order before a refusal."""
+_PASSES = 5
+"""The time of finding f and the marginals, in forward passes of a sweep."""
+_MOST_PASSES = 21
+"""The same where the states do not fit in memory, and the backward pass computes them again."""
+_BYTES_A_STATE = 120
+"""The most bytes of the memory limit that storing one state for the backward pass takes."""
+_FEW_NODES = 23
+"""The most nodes in a sweep by labels, which has 2^nodes states."""
+_WIDEST = 32
+"""The treewidth from which on no plan is worth looking for."""
 
 
-class _Sweep(NamedTuple):
+class _SweepPlan(NamedTuple):
+    """An order for a sweep over the counted variables, and its estimated cost."""
+
     graph: Hypergraph
     order: list[int]
     states: float
-    """The most that it has at one time."""
+    """The most states that it has at one time."""
     memory: float
     """Roughly the bytes below which a backward pass must compute long stretches again."""
     cost: float
@@ -48,8 +65,13 @@ class Enforcement:
     """The rules on some variables, and the helpers that stand for the product of their weights.
 
     Args:
-        tables: the members' tables. Only their scopes bear on `gadget`.
+        tables: the members' tables. Only their scopes affect `gadget`.
         inputs: the variables below this number are shield nodes.
+
+    Attributes:
+        tallies: the counts that a sweep would take. Empty if the only rule is no `Match`.
+        others: the remaining rules.
+        counted: the total length of the tallies' scopes.
     """
 
     def __init__(
@@ -61,7 +83,10 @@ class Enforcement:
 
     @cached_property
     def gadget(self) -> Gadget:
-        """The helpers, with the sweep over labels as a `recast` that queries may take instead."""
+        """The helpers: a sweep if that pays, and else each rule apart.
+
+        A sweep by labels is attached as the gadget's `recast`, which a query may take instead.
+        """
         sweep, other = self._used_sweep, self._by_labels
         # A recast stands for the findings from some position on, so the counts must come last.
         rules = self.others if sweep else self.rules
@@ -77,7 +102,10 @@ class Enforcement:
         return gadget
 
     def gains_from(self, known: Collection[int]) -> bool:
-        """Whether rows that observe these variables are cheaper with the rules `apart`."""
+        """Whether rows that observe the `known` variables are cheaper with the rules `apart`.
+
+        They are if the other counted variables have fewer joint states than the sweep.
+        """
         if (sweep := self._used_sweep) is None:
             return False
         hidden = [self.sizes[v] for v in self._counted_nodes if v not in known]
@@ -89,10 +117,13 @@ class Enforcement:
         return enforce(self.sizes, self.rules)
 
     def check_work(self, what: object) -> None:
-        """Refuse counts whose sweep is too long and that have no far better order.
+        """Refuse counts whose sweep is past the work limit, unless a far better order may exist.
 
-        The planner would refuse them too, but only after all their helpers had been made, and
-        after the pass that finds f, which is the smallest part of the work.
+        The planner would refuse them too, but only after all their helpers had been made, and after
+        the pass that finds f, which is the smallest part of the work.
+
+        Args:
+            what: the group, for the message.
         """
         if (sweep := self._sweep) is None or (limit := work_limit()) >= _MOST_PASSES * sweep.cost:
             return
@@ -112,8 +143,8 @@ class Enforcement:
             ["work_limit", "memory_limit"][: 1 + (passes > _PASSES)],
         )
 
-    def _cost_planned(self, sweep: _Sweep) -> float:
-        """The cost of a pass that the planner may find beside the sweep's."""
+    def _cost_planned(self, sweep: _SweepPlan) -> float:
+        """An optimistic estimate of the multiply-adds of the planner's own order, for one pass."""
         if all(is_traced(f.table) or f.table.all() for f in self.tables):
             return math.inf if sweep.graph.has_treewidth(_WIDEST) else self._cost_apart
         if self.inputs:
@@ -131,7 +162,7 @@ class Enforcement:
         return plan_cost((tuple(apart.sizes), (*self._links, *[f.scope for f in apart.factors()])))
 
     @cached_property
-    def _used_sweep(self) -> _Sweep | None:
+    def _used_sweep(self) -> _SweepPlan | None:
         """The best sweep, unless it is too wide or the rules `apart` have a cheaper plan."""
         sweep = self._sweep
         if sweep is None or sweep.states > _MOST_STATES:
@@ -141,6 +172,7 @@ class Enforcement:
 
     @cached_property
     def _counted_nodes(self) -> Scope:
+        """The variables in any count or `all_different`, sorted."""
         return tuple(sorted({v for rule in self.rules if is_count(rule) for v in rule.scope}))
 
     @cached_property
@@ -167,8 +199,8 @@ class Enforcement:
         return [s for s in (*families, *[rule.scope for rule in self.others]) if len(s) > 1]
 
     @cached_property
-    def _sweep(self) -> _Sweep | None:
-        """The best sweep found, or None if it is no gain."""
+    def _sweep(self) -> _SweepPlan | None:
+        """The best sweep found, or None if it would cost more than the rules apart."""
         sizes, tallies = self.sizes, self.tallies
         if len(tallies) < 2 or math.prod(sizes[self.inputs :]) <= _TRIVIAL:
             return None
@@ -190,7 +222,7 @@ class Enforcement:
             return None
         # Several yes/no variables share one step, so each needs less memory than a larger one.
         memory = float(widths @ np.minimum(2 * np.square(sizes), _BYTES_A_STATE)[order])
-        return _Sweep(graph, order, float(widths.max().round()), memory, cost)
+        return _SweepPlan(graph, order, float(widths.max().round()), memory, cost)
 
 
 def plan_cost(shapes: tuple[tuple[int, ...], tuple[Scope, ...]]) -> float:

@@ -1,6 +1,7 @@
-"""Helper nodes that multiply a group's distribution by a function: the result of every method.
+"""A *gadget*: helper nodes that multiply a group's distribution by a function of its variables.
 
-The factors of a query and the nodes of an exported network are both made from a `Gadget`.
+Constraints and shields are both gadgets. The factors of a query and the nodes of an exported
+network are made from the same gadget.
 """
 
 import math
@@ -15,10 +16,12 @@ from jaxshield.packing import unstack
 from jaxshield.tracing import Array, Packed, Part, SameArray, Table, constant, is_traced, namespace
 
 LOG_RANGE = 600.0
-"""How far apart, in logarithms, the entries of one float64 table may lie."""
+"""How far apart, in natural logarithms, the entries of one float64 table may lie."""
 
 
 class Helper(NamedTuple):
+    """One node of a gadget."""
+
     role: str
     """A word for the exported node's name, such as "count"."""
     parents: Scope
@@ -32,8 +35,15 @@ class Gadget:
     It stands for a function of the given variables: exp(`log_scale`) times the probability of all
     its findings, with the hidden nodes summed out.
 
+    An export takes `hidden` and `observed` as they are. A query takes `factors`, which are fewer
+    where `merged` and `joined` say so.
+
     Args:
         sizes: the number of states of each given variable. Hidden nodes take the next numbers.
+
+    Attributes:
+        sizes: those of the given variables, and then those of the hidden nodes.
+        given: the number of given variables.
     """
 
     def __init__(self, sizes: Sequence[int]) -> None:
@@ -42,11 +52,12 @@ class Gadget:
         self.observed: list[Helper] = []
         self.log_scale: Array | float = 0.0
         self.merged: dict[int, tuple[Scope, Table]] = {}
-        """By the position of a finding: the hidden nodes merged with it, and their product."""
+        """`{position of a finding: (hidden nodes, product of their tables and its own)}`."""
         self.joined: list[tuple[slice, Factor]] = []
-        """Runs of findings, in order, for each of which an exact query takes one factor."""
+        """Runs of findings, in order, each with the one factor that queries take for it."""
         self.recast: tuple[Recast, int] | None = None
-        """What a query may take for the hidden nodes and for the findings from a position on."""
+        """The same counts on indicators, and the position of the first finding that they replace.
+        A query may take them in place of the findings from there on, and of all hidden nodes."""
 
     def add(self, role: str, parents: Sequence[int], table: Table) -> int:
         """Add a hidden node, whose table sums to 1 over its last axis. Returns its number."""
@@ -55,22 +66,23 @@ class Gadget:
         return len(self.sizes) - 1
 
     def observe(self, role: str, parents: Sequence[int], chance: Table) -> None:
-        """Multiply by a table over `parents` whose entries are from 0 to 1."""
+        """Add a finding, which multiplies by a table over `parents` with entries from 0 to 1."""
         self.observed.append(Helper(role, tuple(parents), chance))
 
     def merge(self, hidden: Sequence[int], product: Table) -> None:
-        """Let one factor stand for the last finding and for hidden nodes with no other parents.
+        """Let queries take one factor for the last finding and for some hidden nodes.
 
         Args:
-            product: of their tables, over the finding's parents and then `hidden`.
+            hidden: nodes whose parents are all among the finding's.
+            product: of all their tables, over the finding's parents and then `hidden`.
         """
         self.merged[len(self.observed) - 1] = tuple(hidden), product
 
     def weigh(self, role: str, parents: Sequence[int], log_weights: Array) -> None:
         """Multiply by exp(`log_weights`), a table over `parents` of any scale and range.
 
-        Traced weights stay logarithms. Concrete ones that lie too far apart for one table are
-        shared equally among several.
+        The largest weight goes into `log_scale`. Traced weights stay logarithms. If concrete ones
+        span more than `LOG_RANGE`, k findings each take their k-th root.
         """
         top = largest(log_weights)
         self.log_scale, logs = self.log_scale + top, log_weights - top
@@ -88,13 +100,14 @@ class Gadget:
         terms: Sequence[tuple[Sequence[Scope], Array]],
         gains: Sequence[Array] = (),
     ) -> int:
-        """Multiply by the sum over h of exp(log_weights[h] + all terms' entries at h).
+        """Multiply by a mixture of products: the sum over h of w(h) * product of t_i(h, scope_i).
 
-        This adds a root H, whose number is returned, and an observed child for each scope.
+        This adds a root H, whose number is returned, and an observed child of H for each scope. For
+        each h, a child's table is scaled to a maximum of 1, and the scale goes into H's prior.
 
         Args:
-            log_weights: (states of H,).
-            terms: batches of scopes of one shape, with their tables in logarithms:
+            log_weights: ln w, (states of H,).
+            terms: batches of scopes of one shape, each with its ln t:
                 (scopes, states of H, *shape).
             gains: for each batch, a factor on its tables that is not in logarithms, and so keeps
                 its derivatives at 0.
@@ -113,7 +126,7 @@ class Gadget:
         state = self.add("state", (), prior / prior.sum())
         children = sum(len(scopes) for scopes, _ in terms)
         share = excess / max(1, children)
-        if xp is not np or share.min() < deepest:  # Or it gets findings of its own.
+        if xp is not np or share.min() < deepest:  # Too much to share: H gets findings for it.
             self.weigh("shield", (state,), excess)
             share = 0 * share
         for (scopes, logs), top, gain in zip(terms, tops, gains or [1.0] * len(terms), strict=True):
@@ -123,9 +136,10 @@ class Gadget:
         return state
 
     def include(self, other: "Gadget", numbers: Sequence[int]) -> list[int]:
-        """Multiply by a gadget whose given variables are our `numbers`, taking its plain helpers.
+        """Multiply by another gadget, whose given variables are this one's variables `numbers`.
 
-        Returns our number for each of its variables.
+        Only its nodes are copied, not what it has merged, joined or recast. Returns the number here
+        of each of its variables.
         """
         place = list(numbers)
         for role, parents, table in other.hidden:
@@ -143,7 +157,7 @@ class Gadget:
         return twin
 
     def unjoined(self) -> "Gadget":
-        """The same with all its small findings, for a method that pays for each table's size."""
+        """A copy without `joined` factors, for a method whose cost grows with each table's size."""
         twin = copy(self)
         twin.joined = []
         return twin
@@ -180,13 +194,14 @@ class Gadget:
 
 
 def _marked(factors: list[Factor], recast: Recast) -> list[Factor]:
+    """The factors, marked as ones that the engine may replace by the `recast`."""
     marked = [Replaceable(*factor) for factor in factors]
     for factor in marked:
         factor.recast = recast
     return [*marked]
 
 
-class Form(NamedTuple):
+class ShieldForm(NamedTuple):
     """One group's shield, as a method found it. Variables are numbered as in its `Problem`."""
 
     method: str

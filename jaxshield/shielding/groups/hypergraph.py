@@ -1,7 +1,7 @@
-"""An order of some variables in which few of the sets over them are begun and not yet finished.
+"""Ordering variables so that few of the sets over them are begun and unfinished at any one place.
 
-This is the cutwidth of a weighted hypergraph. In a roster the sets are the people and the days,
-and a good order takes one person after another.
+This minimises the cutwidth of a weighted hypergraph, greedily. In a roster the sets are the people
+and the days, and a good order takes one person after another.
 """
 
 import math
@@ -12,14 +12,17 @@ from itertools import chain
 import numpy as np
 
 from jaxshield.engine.types import Scope
+from jaxshield.segments import starts_of
 
-_HOPELESS = 600.0  # ln of a number of states. Wider cuts count as this wide.
+_LOG_MOST_STATES = 600.0
+"""The cap on ln of a number of states, which keeps it within the range of floats."""
 
 
 class Hypergraph:
     """Sets of variables. A set is *open* from its first variable in an order to its last.
 
     Args:
+        scopes: the variables of each set.
         states: for each set, how many states it takes to remember what it has seen so far.
     """
 
@@ -36,7 +39,7 @@ class Hypergraph:
         """The positions in an order of the first and of the last variable of each set."""
         position = np.empty(self._flat.max() + 1, int)
         position[list(order)] = np.arange(len(order))
-        places, starts = position[self._flat], self._lengths.cumsum() - self._lengths
+        places, starts = position[self._flat], starts_of(self._lengths)
         return np.minimum.reduceat(places, starts), np.maximum.reduceat(places, starts)
 
     def open_states(self, order: Sequence[int]) -> np.ndarray:
@@ -56,11 +59,12 @@ class Hypergraph:
     def has_treewidth(self, width: float) -> bool:
         """True only if the graph that joins each set to its variables has at least this treewidth.
 
-        No minor of a graph has a least degree above the graph's treewidth. This looks for such a
-        minor by merging a vertex of least degree into its neighbour of least degree.
+        This is the minor-min-width lower bound: no minor of a graph has a least degree above the
+        graph's treewidth. It merges a vertex of least degree into its neighbour of least degree,
+        again and again.
         """
         links = {~number: set(scope) for number, scope in enumerate(self.scopes)}
-        links |= {variable: {~number for number in own} for variable, own in self.sets_of.items()}
+        links |= {variable: {~number for number in sets} for variable, sets in self.sets_of.items()}
         heap = [(len(others), vertex) for vertex, others in links.items()]
         heapify(heap)
         while heap:
@@ -83,25 +87,32 @@ class Hypergraph:
     def best_order(self) -> list[int]:
         """The order with the fewest open states among a few greedy ones and the numbering."""
         given = sorted(self.sets_of)
-        first = self._greedy(given, thrifty=True)
+        first = self._greedy(given, price_first=True)
         # One pass ends at a far side. From there a band is swept with one front instead of two.
         again = [first[-1], *given]
-        orders = first, self._greedy(again, thrifty=True), self._greedy(again, thrifty=False), given
+        orders = (
+            first,
+            self._greedy(again, price_first=True),
+            self._greedy(again, price_first=False),
+            given,
+        )
         return min(orders, key=lambda order: round(math.log(self.open_states(order).sum()), 1))
 
-    def _greedy(self, starts: Sequence[int], thrifty: bool) -> list[int]:
-        """Take next a variable of the set that has been open longest, the cheapest one first.
+    def _greedy(self, starts: Sequence[int], price_first: bool) -> list[int]:
+        """An order that takes next a variable of the set that has been open longest.
 
-        A variable's price is the weight of the sets that it would open, each shared among that
-        set's variables. On a full grid this opens the direction of less total weight.
+        Ties go to the lowest *price*: the weight of the sets that a variable would open, each
+        shared among that set's variables. On a full grid this opens the direction of less total
+        weight.
 
         Args:
-            thrifty: go by the price first, and by the age of the set only among equals.
+            starts: the variables to begin with, in turn, whenever no set is open.
+            price_first: go by the price first, and by the age of the set only among equals.
         """
         scopes, sets_of = self.scopes, self.sets_of
         # Whole numbers, so that equal prices are equal whatever the order of the sums.
         shares = [round(2**40 * w / len(s)) for w, s in zip(self.weights, scopes, strict=True)]
-        prices = {v: sum([shares[number] for number in own]) for v, own in sets_of.items()}
+        prices = {v: sum([shares[number] for number in sets]) for v, sets in sets_of.items()}
         ages: dict[int, int] = {}
         opened: set[int] = set()
         order: dict[int, None] = {}
@@ -119,12 +130,15 @@ class Hypergraph:
                         if other not in order:
                             prices[other] = price = prices[other] - shares[number]
                             age = ages.setdefault(other, len(opened))
-                            heappush(heap, (price, age, other) if thrifty else (age, price, other))
+                            heappush(
+                                heap, (price, age, other) if price_first else (age, price, other)
+                            )
         return list(order)
 
 
 def _volumes(first: np.ndarray, last: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.exp(np.minimum(_sums(first, last, weights), _HOPELESS))
+    """`_sums` for weights that are logarithms, as products."""
+    return np.exp(np.minimum(_sums(first, last, weights), _LOG_MOST_STATES))
 
 
 def _sums(first: np.ndarray, last: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Finding the rules of a group that its other rules imply.
 
-A rule is implied if no way to break it agrees with the rules that overlap it. Those are cut down
-to its own variables first, which mostly leaves nothing to check. The test is sound, and gives up
-where it would be dear.
+A rule is implied if no *breach* of it, a way to break it, agrees with the rules that overlap it.
+Those are projected on to its own variables first, which mostly leaves nothing to check. The test
+never drops a rule that is needed, but keeps one where checking would be expensive.
 """
 
 import math
@@ -23,7 +23,8 @@ from jaxshield.shielding.groups.rules import Match, Rule, Tally, is_traced_rule,
 from jaxshield.shielding.groups.sweep import counter_states
 from jaxshield.tracing import concrete
 
-_MOST_STATES = 2**10  # Of the counts that one test takes together.
+_MOST_STATES = 2**10
+"""The most joint states of the counters of the rules that one test takes together."""
 _QUICK = replace(UNCOMPILED, work_limit=1e9)
 
 
@@ -40,11 +41,11 @@ def without_implied(rules: Sequence[Rule]) -> tuple[list[Rule], float]:
             holders.setdefault(variable, {})[number] = place
     known: dict[Hashable, bool] = {}
 
-    def can_occur(breach: Rule, own: int) -> bool:
+    def can_occur(breach: Rule, source: int) -> bool:
         shared: dict[int, dict[int, int]] = {}
         for local, variable in enumerate(breach.scope):
             for number, place in holders[variable].items():
-                if number != own:
+                if number != source:
                     shared.setdefault(number, {})[place] = local
         others = [_cut_down(rules[number], places) for number, places in shared.items()]
         breach = renumbered(breach, {v: local for local, v in enumerate(breach.scope)})
@@ -67,7 +68,7 @@ def without_implied(rules: Sequence[Rule]) -> tuple[list[Rule], float]:
 
 
 def _breaches(rule: Rule) -> Iterator[Rule]:
-    """Rules of which one holds wherever this one does not have its full weight."""
+    """The ways to break a rule, as rules: one holds wherever it has less than its full weight."""
     if isinstance(rule, Tally):
         rule = rule.shortest()
         if rule.high < len(rule.scope):
@@ -86,7 +87,11 @@ def _breaches(rule: Rule) -> Iterator[Rule]:
 
 
 def _cut_down(rule: Rule, places: Mapping[int, int]) -> Rule | None:
-    """What a rule says of some variables, `{place in its scope: new number}`, if anything."""
+    """A rule projected on to some of its variables, or None if it allows them any state.
+
+    Args:
+        places: `{position in the rule's scope: new number of that variable}`.
+    """
     scope = tuple(places.values())
     if isinstance(rule, Tally):
         low = max(rule.low - (len(rule.scope) - len(scope)), 0)
@@ -102,19 +107,19 @@ def _cut_down(rule: Rule, places: Mapping[int, int]) -> Rule | None:
 
 
 def _worth_testing(breach: Rule, others: list[Rule]) -> list[Rule]:
-    """The breach, and the widest of the other rules that bear on it, while they are few."""
+    """The breach, and the widest of the other rules that matter to it, up to `_MOST_STATES`."""
     chosen, states = [breach], 1
     for rule in sorted(others, key=lambda rule: -len(rule.scope)):
-        own = 1
+        counted = 1
         if isinstance(rule, Tally):
             if isinstance(breach, Tally) and _unrelated(breach, rule):
                 continue
-            own = counter_states(rule)
+            counted = counter_states(rule)
         elif isinstance(rule, Match) and not rule.equal:
-            own = 2 ** min(rule.labels, len(rule.scope))
-        if len(chosen) == 1 or states * own <= _MOST_STATES:
+            counted = 2 ** min(rule.labels, len(rule.scope))
+        if len(chosen) == 1 or states * counted <= _MOST_STATES:
             chosen.append(rule)
-            states *= own
+            states *= counted
     return chosen
 
 
@@ -125,10 +130,12 @@ def _unrelated(breach: Tally, other: Tally) -> bool:
 
 
 def _shape(breach: Rule) -> tuple[int, ...]:
+    """The sizes of a rule's variables."""
     return breach.table.shape if isinstance(breach, Factor) else tuple(map(len, breach[1]))
 
 
 def _signature(rule: Rule) -> tuple[Hashable, ...]:
+    """A key for a rule's content: its scope, its shape, its arrays' bytes, and then any bounds."""
     arrays = [concrete(rule.table)] if isinstance(rule, Factor) else rule[1]
     return rule.scope, _shape(rule), b"".join([array.tobytes() for array in arrays]), *rule[2:]
 

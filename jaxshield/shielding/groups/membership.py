@@ -1,13 +1,20 @@
-"""Which nodes a network's constraints tie together, and which nodes are to be shielded."""
+"""Which nodes a network's constraints tie into groups, and which nodes are to be shielded."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
-from jaxshield.model.network import Network, Structure
+import numpy as np
+
+from jaxshield.model.network import Network, Structure, reach
 from jaxshield.shielding.groups.order import together
 
 Nodes = tuple[int, ...]
+
+_MOST_VISITS = 2**17
+"""Nodes that the searches for groups may visit, beyond four visits a node, before SciPy takes over.
+That takes well under the time that importing `scipy.sparse` does."""
 
 
 class Group(NamedTuple):
@@ -43,53 +50,79 @@ def dependencies_of(net: Network) -> list[Sequence[int]]:
 
 
 def tied(neighbours: Sequence[Sequence[int]], sets: Sequence[Nodes]) -> list[Sequence[int]]:
-    """`neighbours` with a ring through each set, so that reaching one of its nodes reaches all."""
+    """The `neighbours`, plus a ring through each set, so that reaching one node reaches the set."""
     rings: dict[int, list[int]] = {}
     for nodes in sets:
         for node, following in zip(nodes, nodes[1:] + nodes[:1], strict=True):
             rings.setdefault(node, []).append(following)
-    return [(*own, *rings[node]) if node in rings else own for node, own in enumerate(neighbours)]
+    return [
+        (*listed, *rings[node]) if node in rings else listed
+        for node, listed in enumerate(neighbours)
+    ]
 
 
-def components(neighbours: Sequence[Sequence[int]]) -> list[int]:
-    """A label for each node's strongly connected component, by Kosaraju's two passes.
+def component_labels(count: int, links: Sequence[Nodes]) -> list[int]:
+    """For each number below `count`, the least number in its connected component.
 
-    Importing SciPy's graphs for this would take longer than most first queries do.
+    Args:
+        links: sets of numbers that are connected to each other.
     """
-    reverse: list[list[int]] = [[] for _ in neighbours]
-    finished, entered = [], [False] * len(neighbours)
-    pending = list(range(len(neighbours)))
-    while pending:
-        if (node := pending.pop()) < 0:
-            finished.append(~node)
-        elif not entered[node]:
-            entered[node] = True
-            pending += (~node, *neighbours[node])
-            for other in neighbours[node]:
-                reverse[other].append(node)
-    labels = [-1] * len(neighbours)
-    for first in reversed(finished):
-        pending = [first]
-        while pending:
-            if labels[node := pending.pop()] < 0:
-                labels[node] = first
-                pending += reverse[node]
+    neighbours, labels = tied([()] * count, links), [-1] * count
+    for first in range(count):
+        if labels[first] < 0:
+            for number in reach([first], neighbours):
+                labels[number] = first
     return labels
 
 
-def joined_sets(count: int, ties: Iterable[Nodes]) -> list[list[int]]:
-    """The numbers below `count` in the sets that the ties join, all in rising order."""
+def joined_sets(count: int, links: Iterable[Nodes]) -> list[list[int]]:
+    """The components of `component_labels` as lists of numbers, all in rising order."""
     sets: dict[int, list[int]] = {}
-    for number, label in enumerate(components(tied([()] * count, list(ties)))):
+    for number, label in enumerate(component_labels(count, list(links))):
         sets.setdefault(label, []).append(number)
     return list(sets.values())
 
 
+def _group_labels(structure: Structure, named: Sequence[Nodes]) -> list[int]:
+    """A label for each node, which the members of a group share with no other node.
+
+    With each constraint's nodes tied in a ring, a group is a strongly connected component: the
+    nodes that are both above and below one of its constraints. Two searches for each group find
+    those, which is quick unless very many groups lie below one another.
+
+    Args:
+        named: the nodes of each constraint.
+    """
+    parents, children = tied(structure.parents, named), tied(structure.children, named)
+    labels, visits_left = [-1] * len(parents), _MOST_VISITS + 4 * len(parents)
+    for first in [nodes[0] for nodes in named]:
+        if labels[first] < 0:
+            above, below = reach([first], parents), reach([first], children)
+            if (visits_left := visits_left - len(above) - len(below)) < 0:
+                return _strong_components(parents)
+            for node in above & below:
+                labels[node] = first
+    return labels
+
+
+def _strong_components(neighbours: Sequence[Sequence[int]]) -> list[int]:
+    """A label for each node's strongly connected component, in linear time."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = len(neighbours)
+    tails = np.repeat(np.arange(count, dtype=np.int32), list(map(len, neighbours)))
+    heads = np.fromiter(chain.from_iterable(neighbours), np.int32)
+    arcs = coo_array((np.ones(len(heads)), (tails, heads)), (count, count))
+    return connected_components(arcs.tocsr(), connection="strong")[1].tolist()
+
+
 @lru_cache(maxsize=32)
 def _groups(structure: Structure, rule_names: tuple[tuple[str, ...], ...]) -> tuple[Group, ...]:
+    """`groups_of`, cached by what it depends on. `rule_names` has the nodes of each constraint."""
     numbers, parents = structure.variables.numbers, structure.parents
     named = [tuple([numbers[name] for name in names]) for names in rule_names]
-    labels = components(tied(parents, named))
+    labels = _group_labels(structure, named)
     rules: dict[int, list[int]] = {}
     for position, nodes in enumerate(named):
         rules.setdefault(labels[nodes[0]], []).append(position)
@@ -98,7 +131,7 @@ def _groups(structure: Structure, rule_names: tuple[tuple[str, ...], ...]) -> tu
         if labels[node] in members:
             members[labels[node]].append(node)
     for label, nodes in members.items():
-        # Narrower rules have an order of their own to keep.
+        # Reorder only for a rule over the whole group. Narrower rules follow the declared order.
         if any(len(named[position]) == len(nodes) for position in rules[label]):
             members[label] = together(nodes, parents)
     mentioned = set().union(*named)

@@ -15,6 +15,7 @@ from jaxshield.model.node import Node
 from jaxshield.shielding.groups.membership import groups_of
 
 _FEW_STATES = 2**12
+"""Joint states of a gate's outside parents, up to which it is left as it is."""
 
 
 def narrowed(net: Network) -> Network:
@@ -33,11 +34,16 @@ def narrowed(net: Network) -> Network:
 
 
 def _split(net: Network, node: Node, inside: set[str], new: dict[str, Node]) -> list[Node]:
-    """The helpers of one gate and then the gate itself, or nothing if that would not pay."""
+    """The helpers of one gate and then the gate itself, or nothing if that would not pay.
+
+    Args:
+        inside: the names of the group's members.
+        new: the nodes made so far, whose names are taken.
+    """
     gate: KOfN = node.table
-    counted = {parent: own for parent, own in zip(node.parents, gate.labels, strict=True) if own}
-    kept = {parent: own for parent, own in counted.items() if parent in inside}
-    outside = {parent: own for parent, own in counted.items() if parent not in inside}
+    counted = {parent: on for parent, on in zip(node.parents, gate.labels, strict=True) if on}
+    kept = {parent: on for parent, on in counted.items() if parent in inside}
+    outside = {parent: on for parent, on in counted.items() if parent not in inside}
     # Below the lowest level the gate fails whatever the rest do, and from k on it holds.
     lowest = max(gate.k - len(kept) - len(gate.others) + 1, 1)
     levels = range(lowest, min(gate.k, len(outside)) + 1)

@@ -1,4 +1,4 @@
-"""Whether a state under which a constraint cannot hold has a probability above 0."""
+"""Whether a state under which a constraint cannot hold (an `Obstacle`) can occur in the network."""
 
 import math
 from collections.abc import Collection
@@ -7,25 +7,27 @@ import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
-from jaxshield.engine.types import NO_EVIDENCE, Task
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Task
 from jaxshield.errors import ShieldError, listing
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.problem import MASS, UNCOMPILED, Problem
+from jaxshield.shielding.groups.problem import UNCOMPILED, Problem
 from jaxshield.shielding.groups.zeros import Obstacle, moving_nodes
 from jaxshield.tracing import Array, is_traced, namespace
 
 _NEARBY = 32
+"""About how many ancestors of the shield nodes the quick test looks at."""
 _MOST_NAMED = 40
+"""The most shield nodes whose states an error lists."""
 
 
 def ruled_out_nearby(base: Base, problem: Problem, obstacle: Obstacle) -> bool:
     """Whether the nearest ancestors show that an obstacle cannot occur. False under tracing.
 
-    They mostly do if anything does, which spares each group a pass over the whole network.
+    Most harmless obstacles are settled here, which spares them a pass over the whole network.
     """
     if base.net.traced:
         return False
-    parents, nodes = base.plain.structure.parents, list(problem.numbers[: problem.inputs])
+    parents, nodes = base.plain.structure.parents, list(problem.shield_nodes)
     near = set(nodes)
     for node in nodes:
         if len(near) < problem.inputs + _NEARBY:
@@ -39,8 +41,8 @@ def refuse(base: Base, problem: Problem, obstacle: Obstacle) -> Array | float:
 
     Returns 0, or under tracing NaN in place of the error.
     """
-    below = base.below(problem.numbers[problem.inputs :]) if base.fixed else set()
-    nodes = base.above([*problem.numbers[: problem.inputs], *base.fixed.keys() - below])
+    below = base.below(problem.member_nodes) if base.fixed else set()
+    nodes = base.above([*problem.shield_nodes, *base.fixed.keys() - below])
     graph, place = _graph(base, problem, obstacle, nodes)
     log_mass = _log_mass(graph)
     if not is_traced(log_mass) and log_mass != -np.inf:
@@ -69,8 +71,9 @@ def _log_mass(graph: FactorGraph) -> Array:
 def _graph(
     base: Base, problem: Problem, obstacle: Obstacle, nodes: Collection[int]
 ) -> tuple[FactorGraph, dict[int, int]]:
-    """The obstacle with the tables, findings and constraints of `nodes`, and its numbers for them.
+    """A graph whose mass is 0 only if the obstacle cannot occur, and `{node: its variable}`.
 
+    It has the tables, findings and constraints of `nodes`. Their other parents may take any state.
     Only the zeros matter here, so the groups among them need no shields.
     """
     earlier = [base.problems[number] for number in base.groups_among(nodes)]

@@ -9,9 +9,12 @@ from itertools import accumulate
 
 Parents = Sequence[Sequence[int]]
 
-_GENERATIONS = 2  # Of the causes that are looked at.
+_GENERATIONS = 2
+"""How many generations of the members' ancestors are looked at."""
 _FEW_MEMBERS = 16
+"""A group of up to so many members keeps its order."""
 _FEW_CARRIED = 4
+"""So does one in which no more than so many causes are carried at a time."""
 
 
 def together(members: list[int], parents: Parents) -> list[int]:
@@ -38,14 +41,14 @@ def _children(members: list[int], parents: Parents) -> dict[int, list[int]]:
 
 
 def _most_carried(members: list[int], parents: Parents) -> int:
-    """The most nodes at a time that have children both before and after a place in the order."""
+    """The cutwidth of an order: the most nodes with children on both sides of one place in it."""
     place = {node: number for number, node in enumerate(members)}
     children, changes = _children(members, parents), [0] * len(members)
-    for node, own in children.items():
+    for node, below in children.items():
         if node not in place:
-            place[node] = place[own[0]]
-    for node, own in children.items():
-        places = [place[each] for each in (node, *own)]
+            place[node] = place[below[0]]
+    for node, below in children.items():
+        places = [place[each] for each in (node, *below)]
         changes[min(places)] += 1
         changes[max(places)] -= 1
     return max(accumulate(changes))

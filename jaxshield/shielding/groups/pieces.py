@@ -1,4 +1,8 @@
-"""A group's f as a product of smaller ones, each with only the rules and members that it needs."""
+"""Factorising a group's f into *pieces*: smaller problems, whose shields multiply to the group's.
+
+Rules that are products are split, nodes that rules force leave the counts, and implied rules are
+dropped. The pieces are the connected components of what remains.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
@@ -8,59 +12,68 @@ import numpy as np
 
 from jaxshield.engine.types import Factor
 from jaxshield.model.network import reach
-from jaxshield.shielding.groups.gadget import Form, Gadget
+from jaxshield.shielding.groups.gadget import Gadget, ShieldForm
 from jaxshield.shielding.groups.implication import without_implied
 from jaxshield.shielding.groups.membership import joined_sets
 from jaxshield.shielding.groups.problem import Problem
-from jaxshield.shielding.groups.rules import Match, Rule, Tally, is_traced_rule, renumbered
+from jaxshield.shielding.groups.rules import (
+    Match,
+    Rule,
+    Tally,
+    is_traced_rule,
+    renumbered,
+    renumbered_tables,
+)
+from jaxshield.shielding.tolerance import compound
 from jaxshield.tracing import concrete
 
-_ROUNDING = 1e-13  # The relative gap up to which a table of weights counts as a product.
+_ROUNDING = 1e-13
+"""The relative gap up to which a table of weights counts as a product."""
 _DEPENDENT = 1e-9
+"""The relative gap from independence, above which two axes of such a table count as dependent."""
 
 
-class Split(NamedTuple):
-    """A group's weights and its f are those of the pieces, times exp(`log_scale`)."""
+class Factorisation(NamedTuple):
+    """A group's f is the product of its pieces' f, times exp(`log_scale`). So are its weights."""
 
     pieces: tuple[Problem, ...]
     log_scale: float = 0.0
 
 
-def split(problem: Problem) -> Split:
+def split(problem: Problem) -> Factorisation:
     """The pieces of a group. Where nothing is gained, the one piece is the group itself."""
     if problem.tally is not None:
-        return Split((problem,))
+        return Factorisation((problem,))
     rules, log_scale = [], 0.0
     for rule in problem.rules:
         parts, log_top = _factorised(rule)
         rules += parts
         log_scale += log_top
     if (settled := _settle(rules)) is None:
-        return Split((problem,))
+        return Factorisation((problem,))
     rules, log_dropped = without_implied(settled)
     sets = _connected(problem, rules)
     if len(sets) == 1 and [*map(id, sets[0][1])] == [*map(id, problem.rules)]:
-        return Split((problem,))
-    return Split(tuple([_piece(problem, *each) for each in sets]), log_scale + log_dropped)
+        return Factorisation((problem,))
+    return Factorisation(tuple([_piece(problem, *each) for each in sets]), log_scale + log_dropped)
 
 
 def joined(
-    problem: Problem, whole: Split, form_of: Callable[[Problem], Form | None]
-) -> Form | None:
+    problem: Problem, whole: Factorisation, form_of: Callable[[Problem], ShieldForm | None]
+) -> ShieldForm | None:
     """A group's shield from those of its pieces, or None if one of them has none."""
-    gadget, forms = Gadget(problem.sizes), list[Form]()
+    gadget, forms = Gadget(problem.sizes), list[ShieldForm]()
     gadget.log_scale = -whole.log_scale
     for piece in whole.pieces:
         if (form := form_of(piece)) is None:
             return None
         gadget.include(form.gadget, problem.places(piece))
         forms.append(form)
-    method = max(
-        [form.method for form in forms], key=lambda name: name != "anti-factor", default=""
-    )
-    error = float(np.expm1(sum(np.log1p(form.error) for form in forms)))
+    # The group is reported under the first method of a piece that is not the plainest.
+    method = next((form.method for form in forms if form.method != "anti-factor"), "anti-factor")
+    error = float(compound([form.error for form in forms]))
     note = f"f is a product of {len(forms)} parts" if len(forms) > 1 else "implied rules left out"
-    return Form(method or "anti-factor", gadget, error, note=note)
+    return ShieldForm(method, gadget, error, note=note)
 
 
 def _factorised(rule: Rule) -> tuple[list[Rule], float]:
@@ -72,9 +85,9 @@ def _factorised(rule: Rule) -> tuple[list[Rule], float]:
         place = {variable: number for number, variable in enumerate(rule.scope)}
         sets = joined_sets(n, [tuple([place[v] for v in tally.scope]) for tally in rule.tallies()])
         parts = list[Rule]()
-        for own in sets:
-            classes = tuple([rule.classes[i] for i in own])
-            parts.append(Match(tuple([rule.scope[i] for i in own]), classes, False))
+        for axes in sets:
+            classes = tuple([rule.classes[i] for i in axes])
+            parts.append(Match(tuple([rule.scope[i] for i in axes]), classes, False))
         return parts if len(parts) > 1 else [rule], 0.0
     table = concrete(rule.table)
     scaled = table / (top := table.max())
@@ -83,16 +96,18 @@ def _factorised(rule: Rule) -> tuple[list[Rule], float]:
     peak = np.unravel_index(table.argmax(), table.shape)
     slices = [
         scaled[
-            tuple([np.s_[:] if axis in own else np.s_[at : at + 1] for axis, at in enumerate(peak)])
+            tuple(
+                [np.s_[:] if axis in axes else np.s_[at : at + 1] for axis, at in enumerate(peak)]
+            )
         ]
-        for own in sets
+        for axes in sets
     ]
     lost = np.count_nonzero(scaled >= np.finfo(float).tiny) < np.count_nonzero(table)
     if len(sets) == 1 or lost or not np.allclose(reduce(np.multiply, slices), scaled, _ROUNDING, 0):
         return [rule], 0.0
     return [
-        Factor(tuple([rule.scope[i] for i in own]), part.reshape([table.shape[i] for i in own]))
-        for own, part in zip(sets, slices, strict=True)
+        Factor(tuple([rule.scope[i] for i in axes]), part.reshape([table.shape[i] for i in axes]))
+        for axes, part in zip(sets, slices, strict=True)
     ], float(np.log(top))
 
 
@@ -108,9 +123,11 @@ def _dependent_pairs(joint: np.ndarray) -> Iterable[tuple[int, int]]:
 
 
 def _settle(rules: list[Rule]) -> list[Rule] | None:
-    """The rules, with each variable taken out of the counts to which it must always add the same.
+    """The rules, simplified by unit propagation. None if the counts contradict each other.
 
-    A count of none becomes a rule for each of its variables. None if the counts contradict.
+    A count of none, or a zero weight on one variable, *bans* states. A variable whose other states
+    are all on, or all off, leaves the counts that hold it, which can make further counts of none.
+    The bans are returned as a count of none for each variable.
     """
     banned: dict[int, np.ndarray] = {}
     for rule in rules:
@@ -136,6 +153,7 @@ def _settle(rules: list[Rule]) -> list[Rule] | None:
 
 
 def _without_settled(tally: Tally, banned: dict[int, np.ndarray]) -> Tally:
+    """A count without the variables that the `banned` states force on or off."""
     if banned.keys().isdisjoint(tally.scope):
         return tally
     free, on = {}, 0
@@ -155,8 +173,8 @@ def _connected(problem: Problem, rules: list[Rule]) -> list[tuple[list[int], lis
     above += [tuple([v for v in f.scope[:-1] if v >= problem.inputs]) for f in problem.tables]
     needed = reach([variable for rule in rules for variable in rule.scope], above)
     ties = [*[rule.scope for rule in rules], *[(*above[v], v) for v in needed if above[v]]]
-    sets = [(own, list[Rule]()) for own in joined_sets(len(above), ties) if own[0] in needed]
-    rules_of = {variable: own for members, own in sets for variable in members}
+    sets = [(part, list[Rule]()) for part in joined_sets(len(above), ties) if part[0] in needed]
+    rules_of = {variable: part for members, part in sets for variable in members}
     for rule in rules:
         rules_of[rule.scope[0]].append(rule)
     # Lone members that only lose some states make one count of none, which has a closed form.
@@ -164,15 +182,17 @@ def _connected(problem: Problem, rules: list[Rule]) -> list[tuple[list[int], lis
     if lone:
         alone = {members[0] for members, _ in lone}
         sets = [pair for pair in sets if pair[0][0] not in alone]
-        sets.append((sorted(alone), [rule for _, own in lone for rule in own]))
-    return [(members, _with_one_ban(own)) for members, own in sets]
+        sets.append((sorted(alone), [rule for _, part in lone for rule in part]))
+    return [(members, _with_one_ban(part)) for members, part in sets]
 
 
 def _is_ban(rule: Rule) -> TypeGuard[Tally]:
+    """Whether a rule is a count of none."""
     return isinstance(rule, Tally) and rule.high == 0
 
 
 def _with_one_ban(rules: list[Rule]) -> list[Rule]:
+    """The rules, with their bans on single variables joined into one count of none."""
     bans = {rule.scope[0]: rule.masks[0] for rule in rules if _is_ban(rule)}
     others = [rule for rule in rules if not _is_ban(rule)]
     scope = tuple(sorted(bans))
@@ -180,13 +200,14 @@ def _with_one_ban(rules: list[Rule]) -> list[Rule]:
 
 
 def _piece(problem: Problem, members: Sequence[int], rules: Sequence[Rule]) -> Problem:
+    """The problem of some members and rules, with only the shield nodes that are their parents."""
     tables = [problem.tables[member - problem.inputs] for member in members]
     shield = sorted({v for table in tables for v in table.scope if v < problem.inputs})
     place = {variable: number for number, variable in enumerate((*shield, *members))}
     return Problem(
         tuple([problem.sizes[variable] for variable in place]),
         len(shield),
-        tuple([Factor(tuple([place[v] for v in f.scope]), f.table, True) for f in tables]),
+        tuple(renumbered_tables(tables, place)),
         tuple([renumbered(rule, place) for rule in rules]),
         tuple([problem.numbers[variable] for variable in place]),
         problem.names,

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -24,24 +23,34 @@ MOST_STATES = 2**22
 """The most joint states of shield nodes that are ever enumerated."""
 
 UNCOMPILED = Options(backend="numpy", progress=False)
-"""For work that is done once for each network."""
+"""For work that is done once for each network, and so would not repay compiling."""
+
+QUIET = Options(progress=False)
+"""For work on many rows, which the engine may compile."""
 
 _MANY_ROWS = 4096
-_MANY_FACTORS = 2**20  # Over all passes, from which on their work is checked first.
-_MOST_TOGETHER = 2**9  # Shield states, past which a pass is more arithmetic than overhead.
+"""Rows, from which on the engine may compile the computation of f."""
+_MANY_FACTORS = 2**20
+"""Factors times passes, from which on the work of a pass for each state is checked first."""
+_MOST_TOGETHER = 2**9
+"""Shield states, up to which f is found for several groups in one pass. That saves only
+overhead."""
 _FEWEST_TOGETHER = 4
+"""The fewest groups of one shape that get such a pass."""
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """All that a group's shield depends on.
+    """One group, or a piece of one, with all that its shield depends on.
 
     Its variables are numbered from 0: first the `inputs` shield nodes, then the members, parents
     before children. The helpers of a noisy member are members too.
     """
 
     sizes: tuple[int, ...]
+    """The number of states of each variable."""
     inputs: int
+    """The number of shield nodes."""
     tables: tuple[Factor, ...]
     """P(member | parents) for each member in order. The member is last in its scope."""
     rules: tuple[Rule, ...]
@@ -63,8 +72,23 @@ class Problem:
         """The number of joint states of the shield nodes."""
         return math.prod(self.shape)
 
+    @property
+    def shield_nodes(self) -> tuple[int, ...]:
+        """The numbers of the shield nodes in the whole network."""
+        return self.numbers[: self.inputs]
+
+    @property
+    def member_nodes(self) -> tuple[int, ...]:
+        """The numbers of the members in the whole network."""
+        return self.numbers[self.inputs :]
+
+    def volume_of(self, variables: Iterable[int]) -> int:
+        """The number of joint states of some variables."""
+        return math.prod([self.sizes[variable] for variable in variables])
+
     @cached_property
     def traced(self) -> bool:
+        """Whether any table or weight is a tracer."""
         weights = [rule for rule in self.rules if isinstance(rule, Factor)]
         return any(is_traced(factor.table) for factor in (*self.tables, *weights))
 
@@ -94,7 +118,7 @@ class Problem:
         return {number: variable for variable, number in enumerate(self.numbers)}
 
     def places(self, piece: "Problem") -> list[int]:
-        """Our number for each variable of a piece of this group."""
+        """For each variable of a piece of this group, its number in the group."""
         return [self.variable_of[number] for number in piece.numbers]
 
     def nearly_observed(self, known: Collection[int]) -> bool:
@@ -103,7 +127,7 @@ class Problem:
 
     @cached_property
     def graph(self) -> FactorGraph:
-        """Tables and constraints. With all the shield nodes observed, its mass is f."""
+        """The members' tables times the rules. Given the shield nodes, its mass is f."""
         self.enforcement.check_work(self)
         rules = self.constraint
         factors = *self.tables, *rules.factors()
@@ -126,7 +150,7 @@ class Problem:
     def log_f_given(self, seen: Rows, options: Options = DEFAULTS) -> Array:
         """ln f for rows that observe some shield nodes: (rows, *sizes of the others)."""
         if free := self.unseen(seen):
-            entries = seen.length * math.prod([self.sizes[variable] for variable in free])
+            entries = seen.length * self.volume_of(free)
             reserve(entries, self, "Observe more of its shield nodes, or split it.")
         return log_table(self.graph, seen, free, options)
 
@@ -136,8 +160,11 @@ class Problem:
 
 
 def enumerate_together(problems: Iterable[Problem]) -> None:
-    """Find `log_f` of small problems of one shape in one pass, with their tables as its rows."""
-    alike: dict[tuple[Any, ...], list[tuple[Problem, Sequence[Array]]]] = {}
+    """Fill in `log_f` of small problems in bulk: one pass a shape, with the tables as its rows.
+
+    Problems that are large, traced or too few are left to compute their own when it is read.
+    """
+    alike: dict[tuple[Scope, Scope, tuple[Scope, ...]], list[tuple[Problem, Sequence[Array]]]] = {}
     for problem in problems:
         if (
             1 < problem.volume <= _MOST_TOGETHER
@@ -156,9 +183,7 @@ def enumerate_together(problems: Iterable[Problem]) -> None:
         stacks = [np.array(column) for column in zip(*tables, strict=True)]
         if sum(np.log(x.min(where=x > 0, initial=1)) for x in stacks) <= -LOG_RANGE:
             continue  # An entry could underflow, which `log_table` takes care of.
-        rows = Rows(
-            (), np.zeros((len(batch), 0), np.int8), tuple(map(RowFactors.of, scopes, stacks))
-        )
+        rows = soft_rows(tuple(map(RowFactors.of, scopes, stacks)))
         logs = in_one_pass(
             FactorGraph.of_any(sizes, []), rows, tuple(range(len(shape))), UNCOMPILED
         )
@@ -167,7 +192,11 @@ def enumerate_together(problems: Iterable[Problem]) -> None:
 
 
 def log_table(graph: FactorGraph, seen: Rows, free: Scope, options: Options = DEFAULTS) -> Array:
-    """ln of a graph's mass for each row and each state of the variables `free`: (rows, *sizes)."""
+    """ln of a graph's mass for each row and each state of the variables `free`: (rows, *sizes).
+
+    It is one joint marginal where nothing can underflow. Otherwise each state becomes a row, for
+    which the engine keeps the range.
+    """
     shape = [graph.sizes[variable] for variable in free]
     volume = math.prod(shape)
     options = _for_f(options, seen.length)
@@ -219,7 +248,12 @@ def _for_f(options: Options, rows: int) -> Options:
     return replace(options, backend=backend, dtype="float64", distributed=False)
 
 
+def soft_rows(soft: tuple[RowFactors, ...]) -> Rows:
+    """Rows that observe nothing and bring these factors. With no factors, there is one row."""
+    return Rows((), np.zeros((len(soft[0].table) if soft else 1, 0), np.int8), soft)
+
+
 def all_states(shape: Sequence[int]) -> np.ndarray:
-    """Every joint state of variables of these sizes, (states, variables), the last fastest."""
+    """Every joint state of variables of these sizes, (states, variables), in C order."""
     kind = np.min_scalar_type(-max(shape, default=1))
     return np.indices(shape, kind).reshape(len(shape), math.prod(shape)).T

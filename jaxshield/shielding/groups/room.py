@@ -1,4 +1,8 @@
-"""Keeping the tables that stand for noisy nodes, constraints and shields within a memory limit."""
+"""A budget of memory and work for the tables that stand for noisy nodes, constraints and shields.
+
+The budget is a context variable, so that the functions which make tables need no argument for it. A
+query opens it with `room`, and each large table is charged to it with `reserve`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +14,22 @@ from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.errors import TooLarge
 
 ALWAYS_ALLOWED = 2**22
-"""So many bytes are not held to a limit, which may be tiny in order to slice the query itself."""
+"""Bytes that are allowed under any limit. A caller may set a tiny one just to slice the query."""
 
-_KEPT = 2  # Copies of a table that stay: its own, and that in a graph or a network.
-_PASSING = 3  # Further copies while it is made.
+_KEPT = 2
+"""The copies of a table that stay in memory: its own, and that in a graph or a network."""
+_PASSING = 3
+"""The further copies that exist while it is made."""
 
 
 class NoRoom(TooLarge):
-    """A table would fit a higher limit on memory."""
+    """A table is past the limit on memory. Unlike other refusals, a higher limit would cure it."""
 
 
 @dataclass
 class _Room:
+    """A budget: `limit` in bytes, `work` in multiply-adds, and the bytes `taken` so far."""
+
     limit: float | None
     work: float = WORK_LIMIT
     taken: int = 0
@@ -33,6 +41,8 @@ _ROOM: ContextVar[_Room | None] = ContextVar("room", default=None)
 @contextmanager
 def room(limit: float | None = None, work: float = WORK_LIMIT) -> Iterator[None]:
     """Hold all the tables that are made within to `limit` bytes, or to the default limit.
+
+    Inside another `room`, the outer budget goes on, and the arguments are ignored.
 
     Args:
         work: the multiply-adds that finding a shield may take, if above the default.
@@ -71,7 +81,12 @@ def _needed(entries: int) -> int:
 
 
 def reserve(entries: int, what: object, remedy: str) -> None:
-    """Take account of a table before it is made. `what` needs it, and `remedy` avoids it."""
+    """Charge a table to the budget before it is made, or raise `NoRoom`.
+
+    Args:
+        what: what needs the table, for the message.
+        remedy: a sentence on how to avoid it.
+    """
     current = _ROOM.get() or _Room(None)
     if (needed := _needed(entries)) > ALWAYS_ALLOWED:
         current.limit = current.limit or default_limit()

@@ -1,4 +1,7 @@
-"""Constraints on numbered variables, and the helper nodes that enforce them."""
+"""*Rules*, which are constraints on numbered variables, and the helper nodes that enforce them.
+
+A rule is a `Tally` (a count), a `Match` (all equal or all different) or a `Factor` of weights.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +22,10 @@ from jaxshield.tracing import is_traced
 
 
 class Tally(NamedTuple):
-    """From `low` to `high` of the variables are on. Variable `scope[i]` is on where `masks[i]`."""
+    """A count: from `low` to `high` of the variables in `scope` are on.
+
+    `masks[i]` says for each state of variable `scope[i]` whether it counts as on.
+    """
 
     scope: Scope
     masks: tuple[np.ndarray, ...]
@@ -28,7 +34,7 @@ class Tally(NamedTuple):
 
     @property
     def cap(self) -> int:
-        """The count from which on all counts are alike."""
+        """The highest value that a counter needs: the rule treats higher counts like it."""
         return self.high + 1 if self.high < len(self.scope) else self.low
 
     def shortest(self) -> "Tally":
@@ -41,7 +47,11 @@ class Tally(NamedTuple):
 
 
 class Match(NamedTuple):
-    """The variables are all in one class, or all in different ones."""
+    """`all_equal` if `equal`, and else `all_different`.
+
+    `classes[i]` numbers the label of each state of variable `scope[i]`. Equal labels have equal
+    numbers.
+    """
 
     scope: Scope
     classes: tuple[np.ndarray, ...]
@@ -49,7 +59,7 @@ class Match(NamedTuple):
 
     @property
     def labels(self) -> int:
-        """The number of classes."""
+        """The number of distinct labels."""
         return 1 + max(int(classes.max()) for classes in self.classes)
 
     @property
@@ -58,7 +68,7 @@ class Match(NamedTuple):
         return math.prod(map(len, self.classes))
 
     def tallies(self) -> list[Tally]:
-        """What it takes to be all different: at most one variable in each class."""
+        """`all_different` as counts: for each label, at most one variable has it."""
         holders: dict[int, dict[int, np.ndarray]] = {}
         one_hot = cache(lambda size: list(np.eye(size, dtype=bool)))
         for variable, classes in zip(self.scope, self.classes, strict=True):
@@ -76,32 +86,54 @@ def is_count(rule: Rule) -> TypeGuard[Tally | Match]:
 
 
 def is_traced_rule(rule: Rule) -> bool:
+    """Whether a rule is a table of weights that JAX is tracing."""
     return isinstance(rule, Factor) and is_traced(rule.table)
 
 
 def renumbered(rule: Rule, place: Mapping[int, int]) -> Rule:
+    """The rule with each variable v numbered `place[v]`."""
     return rule._replace(scope=tuple([place[variable] for variable in rule.scope]))
+
+
+def renumbered_tables(tables: Iterable[Factor], place: Mapping[int, int]) -> list[Factor]:
+    """Conditional tables with each variable v numbered `place[v]`."""
+    return [Factor(tuple([place[v] for v in f.scope]), f.table, True) for f in tables]
 
 
 def on_indicators(
     sizes: Sequence[int], variables: Scope, counts: Iterable[Tally | Match]
 ) -> list[Tally]:
-    """The same counts on a yes/no variable for each state of each of `variables` in turn."""
+    """The same counts on indicators: a yes/no variable for each state of each of `variables`.
+
+    The indicators are numbered from 0, variable by variable. The first counts returned say that
+    exactly one of each variable's indicators is on.
+    """
     starts = dict(zip(variables, accumulate([0, *[sizes[v] for v in variables]]), strict=False))
     on = np.array([False, True])
     sets = [([*range(starts[v], starts[v] + sizes[v])], 1, 1) for v in variables]
     for rule in counts:
         for scope, masks, low, high in rule.tallies() if isinstance(rule, Match) else [rule]:
             pairs = zip(scope, masks, strict=True)
-            own = [starts[v] + int(state) for v, mask in pairs for state in np.flatnonzero(mask)]
-            sets.append((own, low, min(high, len(own)) if high < len(scope) else len(own)))
-    return [Tally(tuple(own), (on,) * len(own), low, high) for own, low, high in sets]
+            indicators = [
+                starts[v] + int(state) for v, mask in pairs for state in np.flatnonzero(mask)
+            ]
+            sets.append(
+                (
+                    indicators,
+                    low,
+                    min(high, len(indicators)) if high < len(scope) else len(indicators),
+                )
+            )
+    return [
+        Tally(tuple(indicators), (on,) * len(indicators), low, high)
+        for indicators, low, high in sets
+    ]
 
 
 def number_rules(
     constraints: Sequence[AnyConstraint], states: States, place: Mapping[str, int]
 ) -> tuple[Rule, ...]:
-    """Constraints on the variables numbered by `place`. Bounds on one count become one rule."""
+    """Constraints as rules on the variables `place[name]`. Bounds on one count become one rule."""
     rules: dict[object, Rule] = {}
     for position, rule in enumerate(constraints):
         scope = tuple([place[name] for name in rule.nodes])
@@ -125,7 +157,11 @@ def number_rules(
 
 
 def enforce(sizes: Sequence[int], rules: Sequence[Rule], chain: bool = False) -> Gadget:
-    """Helpers that stand for the product of the rules' weights. `chain` is `add_counter`'s."""
+    """A gadget for the product of the rules' weights, with helpers for each rule on its own.
+
+    Args:
+        chain: make each count a chain of counters, not a tree.
+    """
     gadget = Gadget(sizes)
     for rule in rules:
         if isinstance(rule, Tally):
@@ -141,24 +177,30 @@ def enforce(sizes: Sequence[int], rules: Sequence[Rule], chain: bool = False) ->
 
 
 def add_tally(gadget: Gadget, tally: Tally, chain: bool = False) -> None:
+    """Add the counters of a count, and a finding that its total is within the bounds."""
     tally = tally.shortest()
     if tally.low == tally.high == 0:
         for variable, mask in zip(tally.scope, tally.masks, strict=True):
             gadget.observe("constraint", (variable,), 1.0 - mask)
     elif tally.cap:
-        worths = [mask.tolist() for mask in tally.masks]
-        scope, total = add_counter(gadget, tally.scope, worths, tally.cap, chain)
+        addends = [mask.tolist() for mask in tally.masks]
+        scope, total = add_counter(gadget, tally.scope, addends, tally.cap, chain)
         gadget.observe("constraint", scope, 1.0 * ((tally.low <= total) & (total <= tally.high)))
 
 
 def _add_match(gadget: Gadget, match: Match, chain: bool) -> None:
+    """Add findings that compare the nodes in pairs, or a count for each label if cheaper."""
+
     @cache
     def compare(first: tuple[int, ...], second: tuple[int, ...]) -> np.ndarray | None:
         reserve(len(first) * len(second), "comparing nodes", "Give them fewer states.")
         same = np.equal.outer(first, second)
         return seal(1.0 * (same == match.equal)) if match.equal or same.any() else None
 
-    nodes = [(v, tuple(own.tolist())) for v, own in zip(match.scope, match.classes, strict=True)]
+    nodes = [
+        (v, tuple(numbered.tolist()))
+        for v, numbered in zip(match.scope, match.classes, strict=True)
+    ]
     # Comparing every pair joins all the nodes in one clique; counting joins all the labels.
     if match.equal or match.volume <= match.labels * 3**match.labels:
         for (a, first), (b, second) in pairwise(nodes) if match.equal else combinations(nodes, 2):

@@ -1,34 +1,41 @@
-"""States of the shield nodes under which a group's constraints cannot hold (thesis, theorem 1)."""
+"""The zeros of f: states of the shield nodes under which a group's constraints cannot hold.
 
-import math
+If such a state can occur, no shield exists (thesis, theorem 1). This module describes the zeros
+from the group alone, and `occurrence` asks whether the rest of the network can reach them.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
-from jaxshield.engine.types import NO_EVIDENCE, Factor, Rows, Scope
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, Rows, Scope
 from jaxshield.errors import TooLarge
 from jaxshield.packing import unpack
 from jaxshield.shielding.groups.blocks import by_block, split_count
 from jaxshield.shielding.groups.counter import add_table_counter
 from jaxshield.shielding.groups.gadget import Gadget
-from jaxshield.shielding.groups.problem import MASS, MOST_STATES, UNCOMPILED, Problem
+from jaxshield.shielding.groups.problem import MOST_STATES, UNCOMPILED, Problem
 from jaxshield.shielding.groups.rules import Tally
 from jaxshield.tracing import Array, constant, is_traced, namespace
 
 SMALL = 2**12
 """Joint states of the shield nodes, up to which f is simply enumerated."""
 MOST_TRACED = 2**16
-"""The same under tracing, where each state takes a pass of its own."""
+"""The most joint states that are searched for zeros under tracing, where each takes a pass."""
 
 
 class Obstacle(NamedTuple):
-    """One way for f to be 0: `where` is 1 for some states of `scope`, which may be helpers."""
+    """A set of states of the shield nodes at which f is 0, written as an indicator function."""
 
     gadget: Gadget
+    """Any hidden nodes that the indicator needs, such as a count of the nodes that are forced
+    on."""
     scope: Scope
+    """The shield nodes or hidden nodes that it reads."""
     where: Array
+    """A table over `scope`: 1 in the set and 0 outside. NaN if tracing could not tell."""
 
     def within(self, group: Problem, piece: Problem) -> "Obstacle":
         """The obstacle of a piece, numbered as in its group."""
@@ -39,9 +46,11 @@ class Obstacle(NamedTuple):
         return Obstacle(gadget, tuple([place[variable] for variable in self.scope]), self.where)
 
     def met(self) -> Gadget:
+        """A gadget that is 1 in the set and 0 outside."""
         return self.gadget.observing("unsatisfiable", self.scope, self.where)
 
     def avoided(self) -> Gadget:
+        """A gadget that is 0 in the set and 1 outside."""
         return self.gadget.observing("satisfiable", self.scope, 1 - self.where)
 
 
@@ -50,7 +59,7 @@ class Undecided(TooLarge):
 
 
 def obstacles(problem: Problem, most: int = MOST_STATES) -> list[Obstacle]:
-    """What makes f zero. Empty where it is known that nothing does.
+    """Obstacles that together hold all the zeros of f. Empty if it is known to have none.
 
     Args:
         most: joint states of the shield nodes, past which `Undecided` is raised.
@@ -65,7 +74,10 @@ def obstacles(problem: Problem, most: int = MOST_STATES) -> list[Obstacle]:
 
 
 def _of_count(problem: Problem, tally: Tally) -> list[Obstacle] | None:
-    """Too many nodes are forced on, or too few can be on."""
+    """The zeros of a count, without enumeration: too many nodes must be on, or too few can be.
+
+    None if the count does not split into suitable blocks.
+    """
     if tally.low > tally.high:
         return [Obstacle(Gadget(problem.sizes), (), np.array(1.0))]
     if tally.high > 1 and tally.cap > 1 and not problem.independent:
@@ -91,10 +103,13 @@ def _of_count(problem: Problem, tally: Tally) -> list[Obstacle] | None:
 
 
 def _by_enumeration(problem: Problem, most: int) -> Obstacle:
-    """f over the shield nodes that move the zeros of some table."""
+    """The zeros of any group, from f at each joint state of its `moving_nodes`.
+
+    The other shield nodes cannot change whether f is 0, so they are held at their first states.
+    """
     gadget = Gadget(problem.sizes)
     moving = moving_nodes(problem)
-    volume = math.prod([problem.sizes[variable] for variable in moving])
+    volume = problem.volume_of(moving)
     others = tuple(sorted(set(range(problem.inputs)).difference(moving)))
     if problem.volume <= SMALL:
         log_f = problem.log_f[
@@ -124,8 +139,8 @@ def _by_enumeration(problem: Problem, most: int) -> Obstacle:
 
 
 def is_checked_by_row(problem: Problem) -> bool:
-    """Whether a group of several rules has too many causes of zeros to check them beforehand."""
-    volume = math.prod([problem.sizes[variable] for variable in moving_nodes(problem)])
+    """Whether a group has too many states that may be zeros to check them all before a query."""
+    volume = problem.volume_of(moving_nodes(problem))
     return volume > (SMALL if problem.enforcement.tallies else MOST_STATES)
 
 
@@ -135,6 +150,7 @@ def moving_nodes(problem: Problem) -> list[int]:
 
 
 def _moving(factor: Factor, inputs: int) -> list[int]:
+    """The shield nodes in a table's scope along whose axes its pattern of zeros changes."""
     axes = [(axis, variable) for axis, variable in enumerate(factor.scope) if variable < inputs]
     if is_traced(factor.table):
         return [variable for _, variable in axes]
@@ -143,11 +159,14 @@ def _moving(factor: Factor, inputs: int) -> list[int]:
 
 
 def _always_satisfiable(problem: Problem) -> Array:
-    """Whether one state of the members meets the rules and is possible whatever their parents."""
+    """Whether one state of the members meets the rules and is possible whatever their parents.
+
+    That is enough for f to have no zeros, and takes one pass.
+    """
     factors = problem.constraint.factors()
     for scope, table, _ in problem.tables:
         axes = tuple([axis for axis, variable in enumerate(scope) if variable < problem.inputs])
-        own = tuple([variable for variable in scope if variable >= problem.inputs])
-        factors.append(Factor(own, constant(unpack(table)).min(axis=axes)))
+        members = tuple([variable for variable in scope if variable >= problem.inputs])
+        factors.append(Factor(members, constant(unpack(table)).min(axis=axes)))
     graph = FactorGraph(problem.constraint.sizes, factors)
     return solve(graph, NO_EVIDENCE, MASS, UNCOMPILED).log_mass[0] > -np.inf

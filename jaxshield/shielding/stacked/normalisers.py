@@ -6,21 +6,20 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
-from jaxshield.engine.options import Options
 from jaxshield.engine.runtime import programs
 from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, Factor, RowFactors, Rows, Scope
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import LOG_RANGE
-from jaxshield.shielding.groups.problem import Problem, all_states, in_one_pass
+from jaxshield.shielding.groups.problem import QUIET, Problem, all_states, in_one_pass, soft_rows
 from jaxshield.tracing import Array, Table, concrete
 
 Tables = Mapping[int, np.ndarray]
 """`{node: (problems, *the shape of its table)}`."""
 
-_QUIET = Options(progress=False)
 _FEWEST_ON_DEVICE = 2**15
+"""The fewest problems for which computing f on a GPU repays compiling."""
 
 
 def log_f_of(problem: Problem, tables: Tables) -> tuple[np.ndarray, np.ndarray]:
@@ -28,10 +27,10 @@ def log_f_of(problem: Problem, tables: Tables) -> tuple[np.ndarray, np.ndarray]:
 
     There is just one row if the group has none of the tables.
     """
-    own = [(f, tables.get(problem.numbers[f.scope[-1]])) for f in problem.tables]
-    shared = [factor for factor, stack in own if stack is None] + problem.constraint.factors()
-    soft = tuple([RowFactors.of(f.scope, stack) for f, stack in own if stack is not None])
-    rows = _rows(soft)
+    pairs = [(f, tables.get(problem.numbers[f.scope[-1]])) for f in problem.tables]
+    shared = [factor for factor, stack in pairs if stack is None] + problem.constraint.factors()
+    soft = tuple([RowFactors.of(f.scope, stack) for f, stack in pairs if stack is not None])
+    rows = soft_rows(soft)
     sizes, inputs = tuple(problem.constraint.sizes), tuple(range(problem.inputs))
     graph = FactorGraph.of_any(sizes, shared)
     extreme = _extreme(rows, graph.log_least)
@@ -43,7 +42,7 @@ def log_f_of(problem: Problem, tables: Tables) -> tuple[np.ndarray, np.ndarray]:
         some = rows.take(np.flatnonzero(by_state))
         for state, codes in enumerate(all_states(problem.shape)):
             seen = some._replace(columns=inputs, codes=np.tile(codes, (some.length, 1)))
-            log_f[by_state, state] = solve(graph, seen, MASS, _QUIET).log_mass
+            log_f[by_state, state] = solve(graph, seen, MASS, QUIET).log_mass
     log_f += problem.constraint.log_scale
     return log_f, extreme
 
@@ -64,15 +63,18 @@ def _log_f(
 ) -> Array:
     """ln f, (problems, shield states), where nothing underflows. `scopes` has the `fixed` first."""
     graph = FactorGraph.of_any(sizes, map(Factor, scopes, fixed))
-    rows = _rows(tuple(map(RowFactors.of, scopes[len(fixed) :], stacks)))
-    return in_one_pass(graph, rows, inputs, _QUIET).reshape(rows.length, -1)
+    rows = soft_rows(tuple(map(RowFactors.of, scopes[len(fixed) :], stacks)))
+    return in_one_pass(graph, rows, inputs, QUIET).reshape(rows.length, -1)
 
 
 def unshieldable(base: Base, tables: Tables, log_fs: Sequence[np.ndarray]) -> np.ndarray:
-    """For each problem, whether f is 0 where that is an error.
+    """For each problem, whether the zeros of f make it an error: (problems,).
 
-    That is in any state that can occur, given the findings that are not below the group. With
-    `unsatisfiable="exclude"` it is in all of them.
+    They do if one can occur, given the findings that are not below its group. With
+    `unsatisfiable="exclude"`, they do only if excluding them leaves no state at all.
+
+    Args:
+        log_fs: for each group, ln f from `log_f_of`.
     """
     count = len(next(iter(tables.values())))
     refused, excluding = np.zeros((2, count), bool)
@@ -84,8 +86,8 @@ def unshieldable(base: Base, tables: Tables, log_fs: Sequence[np.ndarray]) -> np
         if base.net.unsatisfiable == "exclude":
             excluding[rows] = True
             continue
-        shield = problem.numbers[: problem.inputs]
-        findings = base.fixed.keys() - base.below(problem.numbers[problem.inputs :])
+        shield = problem.shield_nodes
+        findings = base.fixed.keys() - base.below(problem.member_nodes)
         where = shield, zeros[rows].reshape(-1, *problem.shape)
         refused[rows] |= _possible(base, tables, rows, shield, findings, where)
     if len(rows := np.flatnonzero(excluding)):
@@ -103,7 +105,9 @@ def _possible(
     findings: Collection[int],
     *conditions: tuple[Scope, np.ndarray],
 ) -> np.ndarray:
-    """For some problems, whether a state of all above the `nodes` meets constraints and findings.
+    """For the problems `rows`, whether the `nodes` and their ancestors have a possible state.
+
+    That is one which meets their constraints and the `findings`.
 
     Args:
         conditions: more that it must meet: scopes, with a boolean table for each of the `rows`.
@@ -111,7 +115,9 @@ def _possible(
     above = sorted(base.above([*nodes, *findings]))
     groups = [base.problems[number] for number in base.groups_among(above)]
     sizes, factors, place = base.part(above, [(group, group.constraint) for group in groups])
-    soft = [RowFactors.of(tuple([place[v] for v in own]), 1.0 * x) for own, x in conditions]
+    soft = [
+        RowFactors.of(tuple([place[v] for v in variables]), 1.0 * x) for variables, x in conditions
+    ]
     for number, node in enumerate(above):
         if node in tables:
             # Only zeros matter. The rows bring those, on top of a table that has none.
@@ -119,11 +125,7 @@ def _possible(
             factors[number] = Factor(scope, np.full(table.shape, 1 / table.shape[-1]), True)
             soft.append(RowFactors.of(scope, 1.0 * (tables[node][rows] > 0)))
     graph = FactorGraph(sizes, factors, {place[node]: base.fixed[node] for node in findings})
-    return concrete(solve(graph, _rows(tuple(soft)), MASS, _QUIET).log_mass) > -np.inf
-
-
-def _rows(soft: tuple[RowFactors, ...]) -> Rows:
-    return Rows((), np.zeros((len(soft[0].table) if soft else 1, 0), np.int8), soft)
+    return concrete(solve(graph, soft_rows(tuple(soft)), MASS, QUIET).log_mass) > -np.inf
 
 
 def _extreme(rows: Rows, log_least: float) -> np.ndarray:

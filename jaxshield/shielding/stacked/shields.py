@@ -1,4 +1,4 @@
-"""The array work on a stack, chunk by chunk, and what one problem needs of it afterwards."""
+"""f, its zeros and any anti-networks for all problems of a stack, in chunks of problems."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,26 +7,28 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.gadget import Form
+from jaxshield.shielding.groups.gadget import ShieldForm
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.stacked.normalisers import log_f_of, unshieldable
-from jaxshield.shielding.stacked.tables import Stack
+from jaxshield.shielding.stacked.tables import TableStack
 
 if TYPE_CHECKING:
     from jaxshield.shielding.fitted import AntiNetworks
 
 _CHUNK_ENTRIES = 2**23
-"""Entries of tables and of f that are worked on at a time."""
+"""The entries of tables and of f, over all problems, that one chunk may have."""
 _MOST_KEPT = 64
-"""Shield states, past which a problem's f is found again when it is needed."""
+"""Shield states, up to which each problem's f is kept. A larger one is computed again on demand."""
 
 
 class _Group(NamedTuple):
-    """One group in one chunk. Its arrays have a single row if it is the same in all problems."""
+    """What is kept of one group in one chunk."""
 
     log_f: np.ndarray | None
+    """(problems, shield states), or None if it was too large to keep."""
     fits: "AntiNetworks | None"
     varies: bool
+    """Whether the group differs among the problems. If not, its arrays have a single row."""
 
 
 class StackedShields:
@@ -37,7 +39,7 @@ class StackedShields:
     """
 
     def __init__(
-        self, stack: Stack, fit: "Callable[[Problem, np.ndarray], AntiNetworks] | None"
+        self, stack: TableStack, fit: "Callable[[Problem, np.ndarray], AntiNetworks] | None"
     ) -> None:
         self._stack, self._fit, self._chunks = stack, fit, list[list[_Group]]()
         entries = sum(table[0].size for table in stack.tables.values())
@@ -48,10 +50,14 @@ class StackedShields:
         )
 
     def chunks(self, careful: bool) -> Iterator[tuple[slice, list[np.ndarray], np.ndarray]]:
-        """Do the work. Yields some problems, the errors of each group, and which may be refused.
+        """Compute all chunks in turn. Must be run to its end before `base` or `fitted_forms`.
 
         Args:
-            careful: those whose tables span more than the range of floats may be.
+            careful: also doubt the problems whose products of entries could underflow.
+
+        Yields:
+            The chunk's problems; the errors of each fitted group, (problems,); and a mask of the
+            doubtful problems, which may have no shield and must be tried on their own.
         """
         base, count = Base.of(self._stack.net), self._stack.problems
         for start in range(0, count, self._length):
@@ -82,11 +88,12 @@ class StackedShields:
                 vars(problem)["log_f"] = group.log_f[row].reshape(problem.shape).copy()
         return base
 
-    def fitted_forms(self, number: int, base: Base) -> list[Form]:
+    def fitted_forms(self, number: int, base: Base) -> list[ShieldForm]:
         """The anti-networks of one problem, which has this `base`."""
         pairs = zip(base.problems, self._groups(number), strict=True)
         return [group.fits.form(row, problem) for problem, (group, row) in pairs if group.fits]
 
     def _groups(self, number: int) -> list[tuple[_Group, int]]:
+        """For one problem, each group's arrays and the problem's row in them."""
         chunk, row = divmod(number, self._length)
         return [(group, row * group.varies) for group in self._chunks[chunk]]

@@ -19,10 +19,12 @@ from jaxshield.shielding.groups.base import Base
 from jaxshield.tracing import concrete, is_traced
 
 _SHAPE = attrgetter("parents", "findings", "unsatisfiable", "helpers", "shielded")
-_COPIES = 3  # Of the tables, while they are checked.
+"""The fields of a structure, beside names and states, that the networks of a stack must share."""
+_COPIES = 3
+"""The copies of the tables that exist while they are checked."""
 
 
-class Stack(NamedTuple):
+class TableStack(NamedTuple):
     """Networks that differ only in some tables.
 
     Attributes:
@@ -39,6 +41,7 @@ class Stack(NamedTuple):
 
     @property
     def problems(self) -> int:
+        """The number of problems."""
         return len(next(iter(self.tables.values())))
 
     def network(self, problem: int) -> Network:
@@ -54,14 +57,16 @@ class Stack(NamedTuple):
         )
 
     def title(self, problem: int) -> str:
+        """The words that an error about one problem starts with."""
         return listed_title(problem) if self.listed else _title(problem, self.labels)
 
 
 def listed_title(number: int) -> str:
+    """The words that an error about one network of a list starts with."""
     return f"Network {number} (counted from 0)"
 
 
-def stack_of(nets: Sequence[Any]) -> Stack | None:
+def stack_of(nets: Sequence[Any]) -> TableStack | None:
     """Networks as a stack, if they are valid and differ in ordinary tables alone."""
     if not all(isinstance(net, Network) and net._checked is True for net in nets):
         return None
@@ -73,7 +78,7 @@ def stack_of(nets: Sequence[Any]) -> Stack | None:
     base = Base.of(first)
     needed = base.above([*base.fixed, *[group.members[0] for group in base.groups]])
     tables = {node: np.array([net.tables[node] for net in nets]) for node in sorted(needed)}
-    return Stack(first, tables, None, nets)
+    return TableStack(first, tables, None, nets)
 
 
 def _alike(net: Network, other: Network) -> bool:
@@ -90,8 +95,8 @@ def _alike(net: Network, other: Network) -> bool:
     )
 
 
-def read_stack(net: Network, tables: Any) -> Stack:
-    """A network with `{name: tables}`, each with a first axis of problems."""
+def read_stack(net: Network, tables: Any) -> TableStack:
+    """A stack from a network and the caller's `{name: tables}`, checked and in one order."""
     if not isinstance(tables, Mapping) or not tables:
         raise ModelError(
             "tables must be {name: array} for at least one node. Each array has an axis of "
@@ -109,17 +114,17 @@ def read_stack(net: Network, tables: Any) -> Stack:
             f"Checking these tables takes {needed:.3g} bytes, more than is free. "
             "Pass fewer problems at a time."
         )
-    labels = next((own for _, own in read.values() if own is not None), None)
+    labels = next((given for _, given in read.values() if given is not None), None)
     stacks = {
-        node: _checked(_in_order(array, own, labels, net.names[node]), net.names[node], labels)
-        for node, (array, own) in read.items()
+        node: _checked(_in_order(array, given, labels, net.names[node]), net.names[node], labels)
+        for node, (array, given) in read.items()
     }
     if all(counts.values()):
         nodes = list(net.nodes)
         for node, stack in stacks.items():
             nodes[node] = nodes[node].replace(table=stack[0])
         net = net.replace(nodes=nodes)
-    return Stack(net, stacks, labels)
+    return TableStack(net, stacks, labels)
 
 
 def _read(net: Network, node: int, values: Any) -> tuple[np.ndarray, Labels | None]:
@@ -151,7 +156,10 @@ def _read(net: Network, node: int, values: Any) -> tuple[np.ndarray, Labels | No
 
 
 def _axis_of_problems(values: Any, family: list[str]) -> Any:
-    """The name of the first level that is not a node's, or else a name that none has."""
+    """The name of the axis of problems in a frame, Series or DataArray.
+
+    It is the first level that is not named for a node. Without one, it is a name that no node has.
+    """
     names: list[Hashable] = list(values.dims) if hasattr(values, "coords") else []
     if is_pandas(values):
         names = [name for index in values.axes for name in index.names]
@@ -160,17 +168,17 @@ def _axis_of_problems(values: Any, family: list[str]) -> Any:
 
 
 def _in_order(
-    array: np.ndarray, own: Labels | None, wanted: Labels | None, name: str
+    array: np.ndarray, given: Labels | None, wanted: Labels | None, name: str
 ) -> np.ndarray:
-    """An array whose problems have the labels `own`, with them in the order `wanted`."""
-    if wanted is None or own == wanted:
+    """An array whose problems have the labels `given`, with them in the order `wanted`."""
+    if wanted is None or given == wanted:
         return array
     what = f"The stack of tables of {name!r}"
-    if own is None and set(wanted) != set(own := tuple(range(len(array)))):
+    if given is None and set(wanted) != set(given := tuple(range(len(array)))):
         raise ModelError(
             f"{what} has no labels for its problems, but another has. Label all, or none."
         )
-    return array[label_order(own, "problem", wanted, what)]
+    return array[label_order(given, "problem", wanted, what)]
 
 
 def _checked(array: np.ndarray, name: str, labels: Labels | None) -> np.ndarray:

@@ -83,7 +83,9 @@ def test_a_zero_of_f_is_harmless_only_where_it_cannot_occur(monkeypatch):
     }
     with pytest.raises(js.ShieldError, match=r"Problem 2 .*S0=no, S1=yes"):
         js.shield_many(net, tables=tables)
-    monkeypatch.setattr(shields.Stack, "network", None)  # No problem gets a network of its own.
+    monkeypatch.setattr(
+        shields.TableStack, "network", None
+    )  # No problem gets a network of its own.
     assert len(js.shield_many(net, tables={name: x[:2] for name, x in tables.items()})) == 2
     assert len(js.shield_many(net.replace(findings={"S0": "yes"}), tables=tables)) == 4
     assert len(js.shield_many(net.replace(unsatisfiable="exclude"), tables=tables)) == 4

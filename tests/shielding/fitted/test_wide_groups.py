@@ -7,7 +7,7 @@ import pytest
 
 import jaxshield as js
 from jaxshield.shielding.fitted.chains import contraction
-from jaxshield.shielding.fitted.draws import Families
+from jaxshield.shielding.fitted.features import ParentSets
 from jaxshield.shielding.groups.base import Base
 from tests.shielding.fitted.test_sampled import parents, shift, variation
 from tests.shielding.models import effects, random_constrained, rare, star
@@ -85,7 +85,7 @@ def test_responses_and_matrices_give_f(seed):
         states = np.argwhere(problem.log_f > -np.inf)
         if not states.size:
             continue
-        families, log_f = Families(problem), problem.log_f[tuple(states.T)]
+        families, log_f = ParentSets(problem), problem.log_f[tuple(states.T)]
         rows = families.rows(states)
         if links := contraction(families):
             product = np.ones((len(states), 1, 1))

@@ -9,11 +9,14 @@ from jaxshield.shielding.groups.gadget import LOG_RANGE
 
 
 def share(tolerance: float, parts: int) -> float:
-    """The error that each of so many shields may have."""
+    """The error that each of `parts` shields may have, if together they must meet `tolerance`."""
     return math.expm1(math.log1p(tolerance) / max(parts, 1))
 
 
 def compound(errors: Sequence[float | np.ndarray]) -> np.ndarray:
-    """The error of a product of shields with these errors, for one problem or for each."""
+    """The error of a product of shields: the product of (1 + error), less 1.
+
+    Each of `errors` is a number, or an array with an entry for each problem.
+    """
     growth = sum(map(np.log1p, errors))
     return np.where(growth > LOG_RANGE, np.inf, np.expm1(np.minimum(growth, LOG_RANGE)))

@@ -1,23 +1,23 @@
-"""The shapes of cloned anti-networks, and the tables that need no search."""
+"""The shapes of cloned anti-networks: their g from parameters, and how to widen them."""
 
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshield.segments import split, starts_of
 from jaxshield.tracing import Array
 
 _MOST_ELIMINATED = 12
-"""Equations, past which a library's Cholesky is faster than elimination in all lanes at once."""
+"""Equations in a step, up to which elimination in all lanes at once beats a library's Cholesky."""
 
 
-class Layout(NamedTuple):
-    """The shape of an anti-network. Shield nodes go by their axes in f."""
+class CloneLayout(NamedTuple):
+    """The shape of a cloned anti-network. Shield nodes are numbered by their axes in f."""
 
     shape: tuple[int, ...]
     """The states of each shield node."""
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         """The rows of each clone's table."""
         return [math.prod(self.shape[axis] for axis in scope) for scope in self.scopes]
 
-    def resized(self, sizes: list[int]) -> "Layout":
+    def resized(self, sizes: list[int]) -> "CloneLayout":
         """With other sizes. A clone has no use for more states than its table has rows."""
         return self._replace(sizes=tuple(map(min, sizes, self.heights)))
 
@@ -39,34 +39,38 @@ class Layout(NamedTuple):
 class Clones(NamedTuple):
     """An anti-network for each of some problems, and how far f g is from constant."""
 
-    layout: Layout
+    layout: CloneLayout
     tables: np.ndarray
     """(problems, rows of all clones, states of the largest)."""
     children: np.ndarray
     """The probability of the child's finding, (problems, joint states of the clones)."""
     errors: np.ndarray
+    """max(f g) / min(f g) - 1, (problems,)."""
     log_scales: np.ndarray
     """ln of the factor that brings f g closest to 1."""
 
     def tables_of(self, problem: int) -> list[np.ndarray]:
         """(rows, states) for each clone."""
-        spans = pairwise(accumulate(self.layout.heights, initial=0))
-        pairs = zip(spans, self.layout.sizes, strict=True)
-        return [self.tables[problem, start:end, :size] for (start, end), size in pairs]
+        pairs = zip(
+            split(self.tables[problem], self.layout.heights), self.layout.sizes, strict=True
+        )
+        return [table[:, :size] for table, size in pairs]
 
 
 class Wiring(NamedTuple):
-    """How the clones read the shield nodes. The rows of all their tables are stacked."""
+    """A layout as index arrays, for computing g. The rows of all the clones' tables are stacked."""
 
     rows: np.ndarray
     """(shield states, clones): the row that each clone reads."""
     present: np.ndarray
-    """(rows, states): False for padding."""
+    """(rows, states of the largest clone): False for the states that a row's clone lacks."""
     members: np.ndarray
-    """(clones, states, joint states of the clones): 1 where the one is part of the other."""
+    """(clones, states, joint states of the clones): 1 where the joint state has the clone in that
+    state."""
 
     @property
     def parameters(self) -> int:
+        """The number of free logits."""
         return self.present[:, 1:].size + self.members.shape[-1]
 
     @property
@@ -75,7 +79,7 @@ class Wiring(NamedTuple):
         return min(len(self.rows), self.parameters) <= _MOST_ELIMINATED
 
     def tables(self, logits: Array) -> tuple[Array, Array]:
-        """The clones' tables, (rows, states), and their child's, (joint states,)."""
+        """The clones' tables, (rows, states), and their child's, (joint states,), from logits."""
         rows, states = self.present.shape
         free, child = jnp.split(logits, [rows * (states - 1)])
         if states == 2:
@@ -86,7 +90,9 @@ class Wiring(NamedTuple):
 
     def g(self, read: Array, child: Array) -> Array:
         """The sum over e of child(e) * prod_i clone_i(e_i). `read` is (..., clones, states)."""
-        chances = [read[..., clone, :] @ own for clone, own in enumerate(self.members)]
+        chances = [
+            read[..., clone, :] @ membership for clone, membership in enumerate(self.members)
+        ]
         return math.prod(chances, start=child).sum(axis=-1)
 
     def log_g(self, logits: Array, rows: Array) -> Array:
@@ -98,22 +104,27 @@ class Wiring(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def wire(layout: Layout) -> Wiring:
+def wire(layout: CloneLayout) -> Wiring:
+    """The index arrays of a layout."""
     shape, scopes, sizes = layout
     states, heights = np.indices(shape).reshape(len(shape), -1), layout.heights
     rows = [np.ravel_multi_index(states[list(s)], [shape[axis] for axis in s]) for s in scopes]
     owners = np.repeat(np.arange(len(sizes)), heights)
-    joint, own = np.indices(sizes).reshape(len(sizes), 1, -1), np.arange(max(sizes))
+    joint, each_state = np.indices(sizes).reshape(len(sizes), 1, -1), np.arange(max(sizes))
     return Wiring(
-        np.stack(rows, axis=1) + np.cumsum([0, *heights[:-1]]),
-        own < np.array(sizes)[owners, None],
-        (joint == own[:, None]).astype(float),
+        np.stack(rows, axis=1) + starts_of(heights),
+        each_state < np.array(sizes)[owners, None],
+        (joint == each_state[:, None]).astype(float),
     )
 
 
 @lru_cache(maxsize=256)
-def copying(layout: Layout) -> Layout:
-    """Clones that copy each shield node once between them, and are as near `layout` as found."""
+def copying(layout: CloneLayout) -> CloneLayout:
+    """A layout whose clones copy each shield node once between them, and so can be exact.
+
+    Shield nodes are shared out greedily, to keep the clones within the sizes of `layout` if
+    possible.
+    """
     shape, scopes, sizes = layout
     readers = [[i for i, scope in enumerate(scopes) if axis in scope] for axis in range(len(shape))]
     copied: list[list[int]] = [[] for _ in scopes]
@@ -128,10 +139,10 @@ def copying(layout: Layout) -> Layout:
         left.remove(axis)
         copied[clone].append(axis)
         loads[clone] *= shape[axis]
-    return Layout(shape, tuple(map(tuple, copied)), tuple(loads))
+    return CloneLayout(shape, tuple(map(tuple, copied)), tuple(loads))
 
 
-def least_sizes(layout: Layout, log_f: np.ndarray, tolerance: float) -> np.ndarray:
+def least_sizes(layout: CloneLayout, log_f: np.ndarray, tolerance: float) -> np.ndarray:
     """The clones' sizes, raised where no tables can meet the tolerance: (problems, clones).
 
     Fix the parents that a clone shares, and write g as a matrix with a row for each state of the
@@ -143,8 +154,8 @@ def least_sizes(layout: Layout, log_f: np.ndarray, tolerance: float) -> np.ndarr
     least = np.tile(layout.sizes, (len(log_f), 1))
     for clone, scope in enumerate(layout.scopes):
         others = {axis for i, s in enumerate(layout.scopes) if i != clone for axis in s}
-        shared, own = [a for a in scope if a in others], [a for a in scope if a not in others]
-        parts = shared, own, others.difference(scope)
+        shared, private = [a for a in scope if a in others], [a for a in scope if a not in others]
+        parts = shared, private, others.difference(scope)
         lengths = [math.prod(layout.shape[axis] for axis in axes) for axes in parts]
         if min(lengths[1:]) <= layout.sizes[clone]:
             continue
@@ -158,7 +169,7 @@ def least_sizes(layout: Layout, log_f: np.ndarray, tolerance: float) -> np.ndarr
     return least
 
 
-def widenings(layout: Layout) -> Iterator[Layout]:
+def widenings(layout: CloneLayout) -> Iterator[CloneLayout]:
     """`layout`, and ever wider ones while their child is smaller than that of copying clones."""
     while math.prod(layout.sizes) < math.prod(layout.shape):
         yield layout
