@@ -12,7 +12,7 @@ from jaxshield.engine.types import Scope
 from jaxshield.lowering.parts import Subgraph
 from jaxshield.lowering.reachable import checked_initial, checked_transition
 from jaxshield.model.dynamic import DynamicNetwork
-from jaxshield.shielding.groups.membership import components, tied
+from jaxshield.shielding.groups.membership import component_labels
 
 
 class Question(NamedTuple):
@@ -104,7 +104,7 @@ def _strands(
     ]
     scopes = [[tuple([v for v in scope if v not in known]) for scope in own] for own in scopes]
     links = [*scopes[0], *scopes[1], *[(n, before[n]) for n in hidden], *question.tied]
-    labels = components(tied([()] * sum(len(graph.sizes) for graph in graphs), links))
+    labels = component_labels(sum(len(graph.sizes) for graph in graphs), links)
     chains = {label: n for n, label in enumerate(dict.fromkeys([labels[n] for n in hidden]))}
 
     def owner(variables: Sequence[int]) -> int:
