@@ -206,7 +206,7 @@ def test_f_of_each_row_is_computed_with_the_callers_options(monkeypatch):
         js.marginals(net, cases, memory_limit=5000)
 
 
-NUMBER_SETS = st.lists(st.sets(st.integers(0, 13), min_size=1, max_size=3).map(tuple), max_size=6)
+NUMBER_SETS = st.lists(st.sets(st.integers(0, 13), min_size=1, max_size=3).map(tuple), max_size=7)
 
 
 @pytest.mark.parametrize("most_visits", [10**6, -(10**6)], ids=["by searches", "by SciPy"])

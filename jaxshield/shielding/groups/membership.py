@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from jaxshield.shielding.groups.order import together
 
 Nodes = tuple[int, ...]
 
-_MOST_VISITS = 2**17
+_MOST_VISITS = 2**16
 """Nodes that the searches for groups may visit, beyond four visits a node, before SciPy takes over.
 That takes well under the time that importing `scipy.sparse` does."""
 
@@ -87,21 +87,30 @@ def _group_labels(structure: Structure, named: Sequence[Nodes]) -> list[int]:
     """A label for each node, which the members of a group share with no other node.
 
     With each constraint's nodes tied in a ring, a group is a strongly connected component: the
-    nodes that are both above and below one of its constraints. Two searches for each group find
-    those, which is quick unless very many groups lie below one another.
+    nodes that are both above and below one of its constraints. A search up and one back down find
+    each. That takes linear time if groups come after those above them, as in an unrolled sequence.
+    If many do not, SciPy takes over.
 
     Args:
         named: the nodes of each constraint.
     """
-    parents, children = tied(structure.parents, named), tied(structure.children, named)
-    labels, visits_left = [-1] * len(parents), _MOST_VISITS + 4 * len(parents)
-    for first in [nodes[0] for nodes in named]:
-        if labels[first] < 0:
-            above, below = reach([first], parents), reach([first], children)
-            if (visits_left := visits_left - len(above) - len(below)) < 0:
-                return _strong_components(parents)
-            for node in above & below:
-                labels[node] = first
+    parents, firsts = tied(structure.parents, named), [nodes[0] for nodes in named]
+    labels, pending = [-1] * len(parents), set(firsts)
+    visits_left = _MOST_VISITS + 4 * len(parents)
+    for first in filter(pending.__contains__, firsts):
+        above = reach([first], parents)
+        if (visits_left := visits_left - len(above)) < 0:
+            return _strong_components(tied(structure.parents, named))
+        children: Any = {node: [] for node in above}
+        for node in above:
+            for parent in parents[node]:
+                children[parent].append(node)
+        for node in (members := reach([first], children)):
+            labels[node] = first
+        pending -= members
+        if pending and pending.isdisjoint(above):  # No later search need pass these nodes.
+            for node in above:
+                parents[node] = ()
     return labels
 
 
