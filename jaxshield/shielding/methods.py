@@ -5,13 +5,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, Unpack, overload
 
-from jaxshield.errors import (
-    ModelError,
-    OptionError,
-    check_choice,
-    check_whole,
-    listing,
-)
+from jaxshield.errors import ModelError, OptionError, check_choice, check_whole, listing
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.network import Network
 from jaxshield.shielding.export.account import Shielded
@@ -68,7 +62,7 @@ def shield(
         >>> result = js.shield(net)
         >>> result.network.names
         ('Keen', 'Ann', 'Bob', 'constraint_1', 'shield_1')
-        >>> round(js.marginals(result.network)["Keen", "yes"], 6), result.error
+        >>> round(float(js.marginals(result.network)["Keen", "yes"]), 6), result.error
         (0.3, 0.0)
     """
     return shield_many([net], method, tolerance=tolerance, seed=seed, **search)[0]
@@ -124,7 +118,7 @@ def shield_many(
         >>> bob = js.Node("Bob", yn, table=[0.5, 0.5])
         >>> net = js.Network([keen, ann, bob], [js.at_least_one(["Ann", "Bob"], "yes")])
         >>> batch = js.shield_many(net, tables={"Bob": np.array([[0.1, 0.9], [0.9, 0.1]])})
-        >>> [round(js.marginals(each.network)["Ann", "yes"], 3) for each in batch]
+        >>> [round(float(js.marginals(each.network)["Ann", "yes"]), 3) for each in batch]
         [0.793, 0.397]
     """
     if isinstance(method, Mapping):
@@ -165,4 +159,4 @@ def _checked_options(
             f"{listing(sorted(unknown))}: no such option for method={method!r}. All methods take "
             f"'tolerance' and 'seed', and 'anti-network' also {listing(_SEARCH_OPTIONS)}."
         )
-    return ShieldOptions(method, tolerance, seed, search)
+    return ShieldOptions(method, float(tolerance), seed, search)

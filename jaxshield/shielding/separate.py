@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar
 
 from jaxshield.errors import (
     ImpossibleEvidence,
+    Intractable,
     JaxShieldError,
     ModelError,
     ShieldError,
@@ -73,11 +74,20 @@ def shield_separately(
                 results.append(step(*arguments))
         return results
 
+    def together(step: Callable[..., None], *columns: Sequence[Any]) -> None:
+        """A step on all networks at once. If it fails, trying each alone finds the one to name."""
+        try:
+            step(*columns)
+        except JaxShieldError:
+            if title:
+                each(lambda *one: step(*[[value] for value in one]), *columns)
+            raise
+
     bases = each(base_of, nets)
-    enumerate_together(problem for base in bases for problem in base.problems)
+    together(lambda some: enumerate_together(p for base in some for p in base.problems), bases)
     checked = each(lambda base: _checked(base.net, method, tolerance), bases)
     forms = each(lambda base: unfitted_forms(base, method, tolerance), bases)
-    _fit_missing(bases, forms, options)
+    together(partial(_fit_missing, options=options), bases, forms)
     return each(partial(accepted, tolerance=tolerance, seed=seed), checked, forms)
 
 
@@ -88,7 +98,9 @@ def working_on(number: int, title: Callable[[int], str] | None) -> Iterator[None
         with room():
             yield
     except JaxShieldError as error:
-        if title:
+        if title and isinstance(error, Intractable):  # Its message is made from its cause.
+            error.cause = f"{title(number)}: {error.cause}"
+        elif title:
             error.args = (f"{title(number)}: {error}",)
         raise
 

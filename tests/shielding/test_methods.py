@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
+from benchmarks.counting import different
 from jaxshield.engine.solve import solve
 from jaxshield.lowering import parts
 from jaxshield.shielding.exact.hidden_state import closed_form
@@ -155,6 +156,16 @@ def test_shield_many_keeps_the_order_and_names_a_faulty_network():
         assert_agrees(result.network, net)
     with pytest.raises(js.ShieldError, match="Network 1 "):
         js.shield_many([nets[2], star([0.5], [[0.5, 0]], js.at_least_one)])
+
+
+def test_shield_many_names_a_network_that_is_too_large_or_cannot_be_fitted():
+    equal = star(*rare(20), lambda nodes, _: js.all_equal(nodes))
+    for net, method, words in [
+        (different(40, 40).net, "auto", "joint states of counts"),
+        (equal, "hidden-state", "compact only for a single count"),
+    ]:
+        with pytest.raises(js.TooLarge, match=rf"^Network 1 \(counted from 0\): .*{words}"):
+            js.shield_many([instructors(), net], method)
 
 
 @pytest.mark.parametrize(

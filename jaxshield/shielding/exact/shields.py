@@ -112,7 +112,8 @@ class Shields:
         self._group_of = {
             piece: n for n, pieces_of_group in enumerate(self.pieces) for piece in pieces_of_group
         }
-        self._nan_if_unshieldable: Array | float = 0.0
+        self._zero_or_nan: Array | float = 0.0
+        """Added to the graph's log scale: NaN where tracing finds that no shield exists."""
         self._forms: dict[Problem, ShieldForm | None] = {}
         self._active: Cache[ActiveGroups] = Cache(64)
         self._graphs: Cache[tuple[FactorGraph, tuple[WideCount, ...]]] = Cache(16)
@@ -152,9 +153,7 @@ class Shields:
             if base.net.unsatisfiable == "exclude":
                 self.excluding.setdefault(number, []).append(obstacle)
             else:
-                self._nan_if_unshieldable = self._nan_if_unshieldable + refuse(
-                    base, problem, obstacle
-                )
+                self._zero_or_nan += refuse(base, problem, obstacle)
         self.undecided.discard(piece)
 
     @staticmethod
@@ -203,14 +202,8 @@ class Shields:
                 routes[piece] = ()
                 by_row.append(self._checked(piece, anti_factor_by_row(piece, seen, options)))
         apart = self._apart(active.swept, rows)
-        graph, counts = self._graphs.fetch(
-            (active.groups, apart, *routes.items()),
-            self._graph,
-            active.groups,
-            apart,
-            routes,
-            options,
-        )
+        key = active.groups, apart, *routes.items()
+        graph, counts = self._graphs.fetch(key, self._graph, active.groups, apart, routes, options)
         parts = [route for route in routes.values() if isinstance(route, Chunked)]
         chunks = Chunks(parts, self._meets_zero) if parts else None
         return QueryShields(graph, tuple(by_row), chunks, counts)
@@ -380,9 +373,7 @@ class Shields:
         gadgets += [
             (p, route.stand_in()) for p, route in routes.items() if isinstance(route, Chunked)
         ]
-        return base.graph(gadgets, self._nan_if_unshieldable), _wide_counts(
-            len(base.factors), gadgets
-        )
+        return base.graph(gadgets, self._zero_or_nan), _wide_counts(len(base.factors), gadgets)
 
 
 def _blanks_unknown(rows: Rows) -> bool:

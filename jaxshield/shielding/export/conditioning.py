@@ -33,9 +33,9 @@ def condition(net: Network) -> Network:
         >>> ann = js.Node("Ann", yn, ["Keen"], table=[[0.8, 0.2], [0.2, 0.8]])
         >>> bob = js.Node("Bob", yn, table=[0.5, 0.5])
         >>> net = js.Network([keen, ann, bob], [js.at_least_one(["Ann", "Bob"], "yes")])
-        >>> round(js.marginals(net)["Keen", "yes"], 3)
+        >>> round(float(js.marginals(net)["Keen", "yes"]), 3)
         0.5
-        >>> round(js.marginals(js.condition(net))["Keen", "yes"], 3)
+        >>> round(float(js.marginals(js.condition(net))["Keen", "yes"]), 3)
         0.6
     """
     net = network_of(net, "condition")
@@ -63,9 +63,10 @@ def as_constraint(net: Network, node: str, state: Label) -> Network:
         >>> ann = js.Node("Ann", yn, ["Keen"], table=[[0.8, 0.2], [0.2, 0.8]])
         >>> taught = js.Node("Taught", yn, ["Ann"], table=[[1, 0], [0.5, 0.5]])
         >>> net = js.Network([keen, ann, taught])
-        >>> round(js.marginals(net, {"Taught": "yes"})["Keen", "yes"], 3)
+        >>> round(float(js.marginals(net, {"Taught": "yes"})["Keen", "yes"]), 3)
         0.6
-        >>> round(js.marginals(js.as_constraint(net, "Taught", "yes"))["Keen", "yes"], 3)
+        >>> shielded = js.as_constraint(net, "Taught", "yes")
+        >>> round(float(js.marginals(shielded)["Keen", "yes"]), 3)
         0.5
     """
     net = network_of(net, "as_constraint")

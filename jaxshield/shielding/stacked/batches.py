@@ -75,7 +75,7 @@ def _result(shields: StackedShields, method: str, tolerance: float, number: int)
     base = shields.base(number)
     checked = Shields.of(base.net)
     if method == "anti-network":
-        return accepted(checked, shields.fitted_forms(number, base), tolerance)
-    return accepted(
-        checked, [DIRECT_METHODS[method](problem) for problem in base.problems], tolerance
-    )
+        forms = shields.fitted_forms(number, base)
+    else:
+        forms = [DIRECT_METHODS[method](problem) for problem in base.problems]
+    return accepted(checked, forms, tolerance)

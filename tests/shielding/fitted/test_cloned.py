@@ -92,6 +92,8 @@ def test_a_fit_holds_for_new_ancestors_and_descendants():
 def test_binary_clones_are_insufficient_for_the_counterexample():
     with pytest.raises(js.ShieldError, match=r"Clones of 2 states are insufficient.*rank 3"):
         fitted(counterexample(), widen=False)
+    with pytest.raises(js.ShieldError, match=r"^Network 1 .*insufficient"):
+        js.shield_many([instructors(), counterexample()], "anti-network", widen=False)
 
 
 @pytest.mark.parametrize("starts", ["auto", "random"])
@@ -225,7 +227,18 @@ def test_fits_past_the_limits_are_refused():
         fitted(star(*rare(12), js.at_least_one), starts="random", widen=False)
 
 
-@pytest.mark.parametrize("option", [{"restarts": 0}, {"starts": "copy"}, {"widen": "no"}])
+def test_whole_floats_serve_as_seed_and_restarts():
+    first, second = (
+        fitted(ring(0), starts="random", seed=seed, restarts=restarts).network["clone_1"].table
+        for seed, restarts in [(1, 8), (1.0, 8.0)]
+    )
+    assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"restarts": 0}, {"restarts": True}, {"seed": True}, {"starts": "copy"}, {"widen": "no"}],
+)
 def test_bad_options_are_named(option):
     with pytest.raises(js.OptionError, match=next(iter(option))):
         fitted(instructors(), **option)
