@@ -1,11 +1,23 @@
 """Networks with constraints, and checks against enumeration."""
 
+from functools import partial
+
+import jax
 import numpy as np
 
 import jaxshield as js
 from tests import oracle
 
 YES_NO = ["yes", "no"]
+
+# Compiling is most of the cost of these tests. XLA's older code generator, where it still has that,
+# takes half the time.
+QUICK_COMPILING = {"xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILING["xla_cpu_use_fusion_emitters"] = False
+
+# Each function runs a few times at most, so optimising its code would not pay either.
+jit = partial(jax.jit, compiler_options=QUICK_COMPILING | {"xla_backend_optimization_level": 0})
 
 
 def binary(name, parents, on):

@@ -12,8 +12,7 @@ from jaxshield.shielding.groups import enforcement
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.hypergraph import Hypergraph
 from tests import oracle
-from tests.shielding.models import YES_NO
-from tests.shielding.test_tracing import jit
+from tests.shielding.models import YES_NO, jit
 
 
 @pytest.fixture

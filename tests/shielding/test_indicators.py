@@ -10,7 +10,7 @@ from jaxshield.engine import indicators
 from jaxshield.shielding.groups import enforcement
 from jaxshield.shielding.groups.hypergraph import Hypergraph
 from tests import oracle
-from tests.shielding.test_tracing import jit
+from tests.shielding.models import jit
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import jaxshield as js
 from tests import oracle
 from tests.shielding import models
-from tests.shielding.models import assert_agrees, binary, instructors
+from tests.shielding.models import assert_agrees, binary, instructors, jit
 
 SUFFIXES = ["json", "bif", "xmlbif", "net", "xdsl", "dne", "uai"]
 METHODS = ["anti-factor", "hidden-state", "clique", "chain"]
@@ -200,8 +200,9 @@ def test_an_edit_elsewhere_must_not_reach_a_zero_of_f(method, suffix, tmp_path):
     def power(net):
         return js.marginals(net)["Power"]
 
-    np.testing.assert_allclose(jax.jit(power)(net), [0.8, 0.2, 0], atol=1e-6)
-    assert np.isnan(jax.jit(power)(put(net, strike))).all()
+    traced = jit(power)
+    np.testing.assert_allclose(traced(net), [0.8, 0.2, 0], atol=1e-6)
+    assert np.isnan(traced(put(net, strike))).all()
 
 
 def test_findings_exclude_a_state_that_an_edit_makes_possible():
@@ -223,12 +224,13 @@ def test_the_zeros_of_a_wide_group_are_bound():
 
 
 def test_tracing_gives_nan_for_a_stale_shield(course):
-    effect = jax.vmap(lambda on: interest_of(course, "T_A", on))
+    effect = jit(jax.vmap(lambda on: interest_of(course, "T_A", on)))
     found = effect(np.array([[0.1, 0.01], [0.2, 0.01]]))
     assert found[0] == pytest.approx(0.3, abs=1e-6) and np.isnan(found[1])
-    assert jax.grad(lambda on: interest_of(course, "I_A", on))(0.4) == pytest.approx(1, abs=1e-5)
+    slope = jit(jax.grad(lambda on: interest_of(course, "I_A", on)))
+    assert slope(0.4) == pytest.approx(1, abs=1e-5)
     wide = js.shield(models.star(*models.rare(30), js.at_least_one)).network
-    found = jax.jit(lambda net: js.marginals(net, nodes=["S0"])["S0"])(wide)
+    found = jit(lambda net: js.marginals(net, nodes=["S0"])["S0"])(wide)
     np.testing.assert_allclose(found, wide["S0"].table, atol=1e-5)
 
 
@@ -316,14 +318,14 @@ def test_an_export_that_float32_cannot_hold_is_right_or_nan(net, method):
     def cause(net):
         return js.marginals(net, nodes=["S0"])["S0", "yes"]
 
-    assert jax.jit(lambda: cause(export))() == pytest.approx(0.5, abs=1e-5)
-    found = jax.jit(cause)(export)
+    assert jit(lambda: cause(export))() == pytest.approx(0.5, abs=1e-5)
+    found = jit(cause)(export)
     assert np.isnan(found) or found == pytest.approx(0.5, abs=1e-5)
 
 
 @pytest.mark.parametrize("derive", [jax.grad, jax.jacfwd])
 def test_derivatives_by_covered_tables_are_nan_and_the_others_right(course, derive):
-    slopes = jax.jit(derive(lambda net: js.log_evidence(net, {"T_A": "yes"})))
+    slopes = jit(derive(lambda net: js.log_evidence(net, {"T_A": "yes"})))
     found, right = slopes(course), slopes(instructors())
     for name in course:
         if name[0] in "IW":

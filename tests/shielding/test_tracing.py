@@ -1,7 +1,5 @@
 """Shields under `jit`, `vmap` and `grad`."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,15 +12,13 @@ from tests.shielding.models import (
     between,
     effects,
     instructors,
+    jit,
     random_constrained,
     rare,
     star,
 )
 
 RULES = [js.at_least_one, js.at_most_one, js.exactly_one]
-
-# Each function runs a few times at most, so optimising its code would be most of the test.
-jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @pytest.fixture(autouse=True)
