@@ -1,11 +1,10 @@
 """Minimising a loss over distributions by L-BFGS."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import numpy as np
 
+from jaxshield.engine.runtime.blas import one_blas_thread
 from jaxshield.errors import ModelError
 from jaxshield.learn.fitting.losses import ValueAndGrad
 from jaxshield.learn.fitting.parameters import TINY, Parameters
@@ -63,14 +62,6 @@ class Objective:
         return float((values * slope.gradient**2 / self.preconditioner(slope)).sum() / 2)
 
 
-@cache
-def _thread_pools() -> Any:
-    """Those loaded at the first call, which must come after SciPy's import."""
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
 class _Search:
     """The loss as SciPy sees it, and the points that SciPy accepts.
 
@@ -111,7 +102,7 @@ class _Search:
         limits = {"maxcor": _MEMORY, "maxiter": 10**9, "maxfun": 10**9, "ftol": 0, "gtol": 0}
         start = np.sqrt(self.values[free]) * scales
         # SciPy's tiny products would wake the threads of BLAS, which then spin beside the engine.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        with one_blas_thread():
             minimize(
                 self._try, start, (scales,), "L-BFGS-B", True, callback=self._accept, options=limits
             )
