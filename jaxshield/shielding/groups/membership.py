@@ -1,14 +1,21 @@
-"""Which nodes a network's constraints tie together, and which nodes are to be shielded."""
+"""Which nodes a network's constraints tie into groups, and which nodes are to be shielded."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
-from jaxshield.model.network import Network, Structure
+import numpy as np
+
+from jaxshield.model.network import Network, Structure, reach
 from jaxshield.model.structure import tied
 from jaxshield.shielding.groups.order import together
 
 Nodes = tuple[int, ...]
+
+_MOST_VISITS = 2**16
+"""Nodes that the searches for groups may visit, beyond four visits a node, before SciPy takes over.
+That takes well under the time that importing `scipy.sparse` does."""
 
 
 class Group(NamedTuple):
@@ -34,45 +41,86 @@ def groups_of(net: Network) -> tuple[Group, ...]:
     return _groups(net.structure, tuple([rule.nodes for rule in net.constraints]))
 
 
-def components(neighbours: Sequence[Sequence[int]]) -> list[int]:
-    """A label for each node's strongly connected component, by Kosaraju's two passes.
+def dependencies_of(net: Network) -> list[Sequence[int]]:
+    """For each node, its parents and, in a group, the next member round a ring.
 
-    Importing SciPy's graphs for this would take longer than most first queries do.
+    `reach(nodes, dependencies_of(net))` is then every node whose table bears on the distribution of
+    `nodes`: their ancestors, the whole group of any member among those, its ancestors, and so on.
     """
-    reverse: list[list[int]] = [[] for _ in neighbours]
-    finished, entered = [], [False] * len(neighbours)
-    pending = list(range(len(neighbours)))
-    while pending:
-        if (node := pending.pop()) < 0:
-            finished.append(~node)
-        elif not entered[node]:
-            entered[node] = True
-            pending += (~node, *neighbours[node])
-            for other in neighbours[node]:
-                reverse[other].append(node)
-    labels = [-1] * len(neighbours)
-    for first in reversed(finished):
-        pending = [first]
-        while pending:
-            if labels[node := pending.pop()] < 0:
-                labels[node] = first
-                pending += reverse[node]
+    return tied(net.structure.parents, [group.members for group in groups_of(net)])
+
+
+def component_labels(count: int, links: Sequence[Nodes]) -> list[int]:
+    """For each number below `count`, the least number in its connected component.
+
+    Args:
+        links: sets of numbers that are connected to each other.
+    """
+    neighbours, labels = tied([()] * count, links), [-1] * count
+    for first in range(count):
+        if labels[first] < 0:
+            for number in reach([first], neighbours):
+                labels[number] = first
     return labels
 
 
-def joined_sets(count: int, ties: Iterable[Nodes]) -> list[list[int]]:
-    """The numbers below `count` in the sets that the ties join, all in rising order."""
+def joined_sets(count: int, links: Iterable[Nodes]) -> list[list[int]]:
+    """The components of `component_labels` as lists of numbers, all in rising order."""
     sets: dict[int, list[int]] = {}
-    for number, label in enumerate(components(tied([()] * count, list(ties)))):
+    for number, label in enumerate(component_labels(count, list(links))):
         sets.setdefault(label, []).append(number)
     return list(sets.values())
 
 
+def _group_labels(structure: Structure, named: Sequence[Nodes]) -> list[int]:
+    """A label for each node, which the members of a group share with no other node.
+
+    With each constraint's nodes tied in a ring, a group is a strongly connected component: the
+    nodes that are both above and below one of its constraints. A search up and one back down find
+    each. That takes linear time if groups come after those above them, as in an unrolled sequence.
+    If many do not, SciPy takes over.
+
+    Args:
+        named: the nodes of each constraint.
+    """
+    parents, firsts = tied(structure.parents, named), [nodes[0] for nodes in named]
+    labels, pending = [-1] * len(parents), set(firsts)
+    visits_left = _MOST_VISITS + 4 * len(parents)
+    for first in filter(pending.__contains__, firsts):
+        above = reach([first], parents)
+        if (visits_left := visits_left - len(above)) < 0:
+            return _strong_components(tied(structure.parents, named))
+        children: Any = {node: [] for node in above}
+        for node in above:
+            for parent in parents[node]:
+                children[parent].append(node)
+        for node in (members := reach([first], children)):
+            labels[node] = first
+        pending -= members
+        if pending and pending.isdisjoint(above):  # No later search need pass these nodes.
+            for node in above:
+                parents[node] = ()
+    return labels
+
+
+def _strong_components(neighbours: Sequence[Sequence[int]]) -> list[int]:
+    """A label for each node's strongly connected component, in linear time."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = len(neighbours)
+    tails = np.repeat(np.arange(count, dtype=np.int32), list(map(len, neighbours)))
+    heads = np.fromiter(chain.from_iterable(neighbours), np.int32)
+    arcs = coo_array((np.ones(len(heads)), (tails, heads)), (count, count))
+    return connected_components(arcs.tocsr(), connection="strong")[1].tolist()
+
+
 @lru_cache(maxsize=32)
 def _groups(structure: Structure, rule_names: tuple[tuple[str, ...], ...]) -> tuple[Group, ...]:
+    """`groups_of`, cached by what it depends on. `rule_names` has the nodes of each constraint."""
     numbers, parents = structure.variables.numbers, structure.parents
     named = [tuple([numbers[name] for name in names]) for names in rule_names]
-    labels = components(tied(parents, named))
+    labels = _group_labels(structure, named)
     rules: dict[int, list[int]] = {}
     for position, nodes in enumerate(named):
         rules.setdefault(labels[nodes[0]], []).append(position)
@@ -81,7 +129,7 @@ def _groups(structure: Structure, rule_names: tuple[tuple[str, ...], ...]) -> tu
         if labels[node] in members:
             members[labels[node]].append(node)
     for label, nodes in members.items():
-        # Narrower rules have an order of their own to keep.
+        # Reorder only for a rule over the whole group. Narrower rules follow the declared order.
         if any(len(named[position]) == len(nodes) for position in rules[label]):
             members[label] = together(nodes, parents)
     mentioned = set().union(*named)
