@@ -92,9 +92,15 @@ def impossible_rows_error(
     return impossible_error(model, rows.take(refused[:1]), options, cause, remedy, refused)
 
 
+def counted_rows(positions: Sequence[int], total: int | None = None, unit: str = "rows") -> str:
+    """For a message: "2 rows (counted from 0: 3, 7)", or given a `total`, "2 of 9 rows (...)"."""
+    count = len(positions) if total is None else f"{len(positions)} of {total}"
+    return f"{count} {unit} (counted from 0: {listing(positions)})"
+
+
 def which_rows(rows: Rows, some: Sequence[int], single: bool) -> str:
-    """Words for a message, with a space in front. One case needs none."""
-    return f" in {len(some)} of {rows.length} rows (counted from 0: {listing(some)})" * (not single)
+    """For a message: " in 2 of 9 rows (...)", or nothing if the evidence was a `single` case."""
+    return "" if single else f" in {counted_rows(some, rows.length)}"
 
 
 def with_conflict(

@@ -4,8 +4,6 @@ import math
 from heapq import heapify, heappop, heappush
 from typing import Any, Unpack
 
-import jax
-
 from jaxshield.engine.loopy.core import core, strip
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.solve import solve
@@ -14,10 +12,11 @@ from jaxshield.errors import TooLarge, listing
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query
 from jaxshield.inference.results.beliefs import Marginals, Selection
+from jaxshield.inference.results.pytree import result, static
 from jaxshield.lowering.graphs import Model
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class CutsetMarginals(Marginals):
     """Exact marginals from cutset conditioning.
 
@@ -26,17 +25,7 @@ class CutsetMarginals(Marginals):
             tables are called "<helper 1>" and so on.
     """
 
-    cutset: tuple[str, ...] = ()
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        leaves, static = super().tree_flatten()
-        return leaves, (static, self.cutset)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "CutsetMarginals":
-        result = cls(static[0][0], leaves[0], leaves[1], static[0][1])
-        result.cutset = static[1]
-        return result
+    cutset: tuple[str, ...] = static()
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "cutset": f"[{listing(self.cutset)}]"}
@@ -54,15 +43,14 @@ def cutset_marginals(
     query.lower(selection.numbers)
     query.check_room(selection.task.entries(query.graph.sizes))
     cutter, names = LoopCutter(query.options.work_limit), model.names
-    result = solve(query.graph, query.rows, selection.task, query.options, cutter)
-    packed = query.unbatch(query.possible_values(result, impossible).T)
-    log_evidence = query.log_evidence(result.log_mass)
+    solved = solve(query.graph, query.rows, selection.task, query.options, cutter)
+    packed = query.unbatch(query.possible_values(solved, impossible).T)
+    log_evidence = query.log_evidence(solved.log_mass)
     selection = selection.for_rows(query.index)
-    answer = CutsetMarginals(selection, packed, log_evidence, query.lowered.exact)
-    answer.cutset = tuple(
+    cutset = tuple(
         names[v] if v < len(names) else f"<helper {v - len(names) + 1}>" for v in cutter.cut
     )
-    return answer
+    return CutsetMarginals(selection, packed, log_evidence, query.lowered.exact, cutset)
 
 
 class LoopCutter:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,6 +24,7 @@ from jaxshield.inference.maximising import max_task
 from jaxshield.inference.options import QueryOptions, SequenceOptions
 from jaxshield.inference.query import Query, check_model, own_nodes
 from jaxshield.inference.results.labels import labels_of
+from jaxshield.inference.results.pytree import result, static
 from jaxshield.inference.sequences.paths import most_probable_paths
 from jaxshield.inference.sequences.results import SequenceExplanation
 from jaxshield.inference.wide_count import best_under_count
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class Explanation:
     """A most probable joint state, for one case or for each row.
 
@@ -52,32 +52,20 @@ class Explanation:
         codes: their state positions, (names,) or (rows, names). -1 in an impossible row.
         log_probability: ln P(states, evidence), given the findings.
         exact: whether the answer is exact.
-        index: the index of the pandas frame that this answers, or None.
     """
 
-    def __init__(
-        self,
-        variables: Variables,
-        numbers: tuple[int, ...],
-        codes: Array,
-        log_probability: Array,
-        exact: bool,
-        index: "pd.Index | None" = None,
-        findings: str = "",
-    ) -> None:
-        self._variables, self.names = variables, tuple([variables.names[n] for n in numbers])
-        self.codes, self.log_probability, self.exact = codes, log_probability, exact
-        self.index, self._findings = index, findings
+    names: tuple[str, ...] = static()
+    codes: Array
+    log_probability: Array
+    exact: bool = static()
+    _variables: Variables = static()
+    _row_index: RowIndex = static()
+    _findings: str = static()
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        static = self._variables, self.names, self.exact, RowIndex(self.index), self._findings
-        return (self.codes, self.log_probability), static
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "Explanation":
-        variables, names, exact, index, findings = static
-        index = index.of(len(leaves[0])) if getattr(leaves[0], "ndim", 0) == 2 else None
-        return cls(variables, variables.select(names), leaves[0], leaves[1], exact, index, findings)
+    @property
+    def index(self) -> "pd.Index | None":
+        """The index of the pandas frame that this answers, if it does."""
+        return self._row_index.of(len(self.codes)) if self.codes.ndim == 2 else None
 
     @cached_property
     def states(self) -> dict[str, Any]:
@@ -156,9 +144,14 @@ def most_probable(
         codes = values.T
         if len(refused := query.impossible_rows(log_mass, impossible)):
             codes[refused], log_mass[refused] = BLANK, np.nan
-    found = query.unbatch(codes), query.log_evidence(log_mass)
     return Explanation(
-        model.variables, numbers, *found, query.lowered.exact, query.index, shown_findings(model)
+        tuple(map(model.names.__getitem__, numbers)),
+        query.unbatch(codes),
+        query.log_evidence(log_mass),
+        query.lowered.exact,
+        model.variables,
+        RowIndex(query.index),
+        shown_findings(model),
     )
 
 

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-import jax
 import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.types import Result, Rows
-from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.evidence.row_index import RowIndex
 from jaxshield.inference.advice import OBSERVE, advises, fewer_nodes
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced, with_column
 from jaxshield.inference.results.beliefs import Selection
+from jaxshield.inference.results.named import Named
 from jaxshield.lowering.graphs import Lowered, Model
 from jaxshield.model.findings import given_findings
 from jaxshield.tracing import concrete
@@ -25,21 +25,12 @@ _ENTRIES_AT_ONCE = 1 << 22
 _BYTES_AN_ENTRY = 56  # A marginal, and the terms that are made from it.
 
 
-@jax.tree_util.register_pytree_node_class
-class ByRow(dict[str, np.ndarray]):
+class ByRow(Named):
     """`{name: array}`, with a number for each row of a table."""
 
-    _row_index = NO_INDEX
-    _findings = ""
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "ByRow":
-        made = cls(zip(static[0], leaves, strict=True))
-        made._row_index, made._findings = static[1:]
-        return made
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return tuple(self.values()), (tuple(self), self._row_index, self._findings)
+    _static_attributes = True
+    _row_index: RowIndex
+    _findings: str
 
     def __repr__(self) -> str:
         return "\n".join([super().__repr__(), *given_findings(self._findings)])
@@ -92,8 +83,8 @@ def mutual_information(
     nats = concrete(nats)
     nats[:, list(query.impossible_rows(log_mass, impossible))] = np.nan
     if not query.single:
-        static = tuple(selection.spans), RowIndex(query.index), selection.findings
-        return ByRow.tree_unflatten(static, nats)
+        by_name = zip(selection.spans, nats, strict=True)
+        return ByRow.of(by_name, _row_index=RowIndex(query.index), _findings=selection.findings)
     pairs = zip(selection.spans, nats[:, 0].tolist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: -pair[1]))
 

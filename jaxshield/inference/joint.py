@@ -4,17 +4,17 @@ import math
 from itertools import product
 from typing import TYPE_CHECKING, Any, Unpack
 
-import jax
 import numpy as np
 
 from jaxshield.display import Sheet, clip, first, more, probability_text
 from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.types import Task
 from jaxshield.errors import ModelError, TooLarge, listing
-from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.evidence.row_index import RowIndex
 from jaxshield.inference.advice import OBSERVE, advises, fewer_nodes
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model
+from jaxshield.inference.results.pytree import result, static
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import check_distinct
@@ -25,38 +25,28 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class Joint:
     """A table of posterior probabilities. `j[label, label, ...]` is one entry, a label a node.
 
     Attributes:
-        names: the node of each axis.
         states: `{name: labels}` along those axes.
         values: the table, with a leading axis of rows if the evidence was a table.
         log_evidence: ln P(evidence given the findings).
         exact: whether the answer is exact.
     """
 
-    def __init__(
-        self,
-        states: Variables,
-        values: Array,
-        log_evidence: Array,
-        exact: bool,
-        row_index: RowIndex = NO_INDEX,
-        findings: str = "",
-    ) -> None:
-        self.names, self.states, self.values = states.names, states, values
-        self.log_evidence, self.exact, self._row_index = log_evidence, exact, row_index
-        self._findings = findings
+    states: Variables = static()
+    values: Array
+    log_evidence: Array
+    exact: bool = static()
+    _row_index: RowIndex = static()
+    _findings: str = static()
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        static = self.states, self.exact, self._row_index, self._findings
-        return (self.values, self.log_evidence), static
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "Joint":
-        return cls(static[0], leaves[0], leaves[1], *static[1:])
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The node of each axis."""
+        return self.states.names
 
     def __getitem__(self, labels: Any) -> Array:
         labels = labels if isinstance(labels, tuple) else (labels,)
@@ -125,9 +115,9 @@ def joint(
             f"than fit in {limit:.3g} bytes. Ask for fewer nodes, raise memory_limit, or use "
             "sample or most_probable."
         )
-    result = query.run(Task("marginals", (numbers,)))
-    values = query.possible_values(result, impossible).T.reshape(query.rows.length, *states.sizes)
-    log_evidence = query.log_evidence(result.log_mass)
+    solved = query.run(Task("marginals", (numbers,)))
+    values = query.possible_values(solved, impossible).T.reshape(query.rows.length, *states.sizes)
+    log_evidence = query.log_evidence(solved.log_mass)
     return Joint(
         states,
         query.unbatch(values),

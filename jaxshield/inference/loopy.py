@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import field, replace
 from itertools import chain
 from numbers import Integral, Real
 from typing import Any, Unpack
 
-import jax
 import numpy as np
 
 from jaxshield.engine.graph import FactorGraph, scale_to_one
@@ -17,6 +16,7 @@ from jaxshield.errors import OptionError, ShieldError
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, total_mass
 from jaxshield.inference.results.beliefs import Marginals, Selection
+from jaxshield.inference.results.pytree import result
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.labels import plain
 from jaxshield.model.network import Network
@@ -31,7 +31,7 @@ MOST_GROUP_STATES = 2**20
 _OTHER_METHODS = 'method="exact" or method="sampling"'
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class LoopyMarginals(Marginals):
     """Beliefs from loopy propagation, never marked exact. `log_evidence` is the Bethe estimate.
 
@@ -40,23 +40,9 @@ class LoopyMarginals(Marginals):
         iterations: for each case, how many iterations it was given.
     """
 
-    def __init__(
-        self,
-        selection: Selection,
-        packed: Array,
-        log_evidence: Array,
-        converged: Array | bool,
-        iterations: Array | int,
-    ) -> None:
-        super().__init__(selection, packed, log_evidence, exact=False)
-        self.converged, self.iterations = converged, iterations
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.packed, self.log_evidence, self.converged, self.iterations), self.selection
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "LoopyMarginals":
-        return cls(static, *leaves)
+    exact: bool = field(default=False, init=False)
+    converged: Array | bool
+    iterations: Array | int
 
     def facts(self) -> dict[str, Any]:
         if not isinstance(self.converged, np.ndarray | bool):

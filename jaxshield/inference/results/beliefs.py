@@ -5,7 +5,6 @@ from copy import copy
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxshield.collector import collector_paused
@@ -13,6 +12,7 @@ from jaxshield.display import MOST_ITEMS, Bar, Sheet, clip, first, more, short_p
 from jaxshield.engine.types import Task
 from jaxshield.errors import ModelError
 from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.inference.results.pytree import result, static
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.bands import bands_of, values_of
 from jaxshield.model.findings import shown_findings
@@ -75,7 +75,7 @@ class Selection:
         return last
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class Marginals(Mapping[str, Array]):
     """Posterior distributions by node name.
 
@@ -89,18 +89,10 @@ class Marginals(Mapping[str, Array]):
         exact: whether the answer is exact.
     """
 
-    def __init__(
-        self, selection: Selection, packed: Array, log_evidence: Array, exact: bool
-    ) -> None:
-        self.selection, self.packed = selection, packed
-        self.log_evidence, self.exact = log_evidence, exact
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.packed, self.log_evidence), (self.selection, self.exact)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "Marginals":
-        return cls(static[0], leaves[0], leaves[1], static[1])
+    selection: Selection = static()
+    packed: Array
+    log_evidence: Array
+    exact: bool = static()
 
     def __getitem__(self, key: Any) -> Array:
         try:

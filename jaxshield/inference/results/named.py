@@ -1,7 +1,7 @@
-"""Results that are dictionaries of arrays, and also know what was asked."""
+"""Results that are dictionaries of arrays, with attributes that say what was asked."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -9,36 +9,44 @@ import numpy as np
 from jaxshield.tracing import is_traced
 
 
-class _Facts:
-    """Attributes that go through a `tree_map`, and do not set two trees apart."""
-
-    def __init__(self, facts: dict[str, Any]) -> None:
-        self.facts = facts
+class _Uncompared(tuple[tuple[str, Any], ...]):
+    """(name, value) pairs that go through a `tree_map`, but never make two trees differ."""
 
     def __hash__(self) -> int:
         return 0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Facts)
+        return isinstance(other, _Uncompared)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 class Named(dict[str, np.ndarray]):
-    """`{name: array}` with attributes. Each subclass is a pytree, which traces as a `dict`."""
+    """`{name: array}` with attributes. Each subclass is a pytree whose leaves are the arrays."""
+
+    _static_attributes: ClassVar[bool] = False
+    """Whether the attributes are hashable, and count as the tree's structure. If not, the result
+    is a plain `dict` inside `jit`, which would hand its first call's attributes to later ones."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node_class(cls)
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     @classmethod
-    def of(cls, pairs: Iterable[tuple[str, np.ndarray]], **facts: Any) -> Self:
+    def of(cls, pairs: Iterable[tuple[str, np.ndarray]], **attributes: Any) -> Self:
+        """The dictionary of these (name, array) pairs, with those attributes."""
         made = cls(pairs)
-        vars(made).update(facts)
+        vars(made).update(attributes)
         return made
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return tuple(self.values()), (tuple(self), _Facts(vars(self)))
+    def _flatten(self) -> tuple[Any, Any]:
+        attributes = (tuple if self._static_attributes else _Uncompared)(vars(self).items())
+        return tuple(self.values()), (tuple(self), attributes)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> dict[str, Any]:
-        pairs = zip(static[0], leaves, strict=True)
-        # Compiled code would hand the attributes of its first call to all later ones.
-        return dict(pairs) if any(map(is_traced, leaves)) else cls.of(pairs, **static[1].facts)
+    def _unflatten(cls, static: Any, leaves: Any) -> Any:
+        names, attributes = static
+        pairs = zip(names, leaves, strict=True)
+        if not cls._static_attributes and any(map(is_traced, leaves)):
+            return dict(pairs)
+        return cls.of(pairs, **dict(attributes))

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, Unpack, cast
 
-import jax
 import numpy as np
 
 from jaxshield.engine.options import DEFAULTS, Options
@@ -15,6 +14,7 @@ from jaxshield.errors import TooLarge, check_choice, listing
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, refuse_traced
 from jaxshield.inference.results.beliefs import Marginals, Selection
+from jaxshield.inference.results.pytree import result
 from jaxshield.inference.sampling.batch import Likelihoods, check_count, generator
 from jaxshield.inference.sampling.estimate import Estimate, estimate
 from jaxshield.lowering.graphs import Model, lower_apart, solve_model
@@ -29,7 +29,7 @@ from jaxshield.tracing import Array, concrete
 _FEW_SAMPLES = 50
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class SampledMarginals(Marginals):
     """Marginals and log evidence that were estimated from weighted samples.
 
@@ -39,25 +39,9 @@ class SampledMarginals(Marginals):
             small, the standard errors are rough too.
     """
 
-    def __init__(
-        self,
-        selection: Selection,
-        packed: Array,
-        log_evidence: Array,
-        stderr: Array,
-        effective: Array,
-    ) -> None:
-        super().__init__(selection, packed, log_evidence, exact=False)
-        self.stderr = Marginals(selection, stderr, cast(Array, None), exact=False)
-        self.effective_samples = effective
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        leaves = self.packed, self.log_evidence, self.stderr.packed, self.effective_samples
-        return leaves, self.selection
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "SampledMarginals":
-        return cls(static, *leaves)
+    exact: bool = field(default=False, init=False)
+    stderr: Marginals
+    effective_samples: Array
 
     def facts(self) -> dict[str, Any]:
         least = np.min(self.effective_samples, initial=np.inf)
@@ -111,8 +95,11 @@ def sampled_marginals(
             f"The samples of {len(few)} of {count} cases are worth fewer than {_FEW_SAMPLES} "
             "unweighted ones, so their estimates and standard errors are rough. Raise samples=."
         )
-    parts = packed, log_evidence, stderr, effective
-    return SampledMarginals(selection.for_rows(query.index), *map(query.unbatch, parts))
+    selection, unbatch = selection.for_rows(query.index), query.unbatch
+    errors = Marginals(selection, unbatch(stderr), cast(Array, None), exact=False)
+    return SampledMarginals(
+        selection, unbatch(packed), unbatch(log_evidence), errors, unbatch(effective)
+    )
 
 
 def _settle(
