@@ -1,4 +1,8 @@
-"""Tables for a terminal and for a notebook, of bounded size, in which users' text stays text."""
+"""Printing results as tables, in a terminal and in a notebook.
+
+Output is cut to a bounded size. Names and labels are escaped, so they cannot act as control
+characters or as HTML.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,7 +11,9 @@ from itertools import islice
 from typing import NamedTuple
 
 MOST_ROWS = 40
+"""The most rows of a printed table."""
 MOST_ITEMS = 8
+"""The most names or states that are listed in one place."""
 
 _ROUNDING = 1e-14
 """A probability this near to 1 may differ from it by the rounding of a sum alone."""
@@ -60,7 +66,7 @@ def clip(value: object, most: int = 40) -> str:
     """A name or label on one line, without control characters, and cut in the middle if long."""
     text = str(value)
     if len(text) > most:
-        # Generated names differ at their ends.
+        # Keep the end too, which is often all that tells generated names apart.
         text = text[: most - most // 3 - 1] + "…" + text[-(most // 3) :]
     return one_line(text)
 
@@ -72,12 +78,12 @@ def some(items: Sequence[object], most: int = MOST_ITEMS) -> str:
 
 
 def more(total: int, what: str, shown: int = MOST_ROWS) -> list[str]:
-    """The line, if any is needed, that ends a list that was cut short."""
+    """A list of one line such as "... and 5 more nodes", or of none if all `total` are `shown`."""
     return [f"... and {total - shown:,} more {what}".strip()] * (total > shown)
 
 
 def first(items: Iterable) -> list:
-    """As many items as a table has rows."""
+    """The first `MOST_ROWS` items."""
     return list(islice(items, MOST_ROWS))
 
 

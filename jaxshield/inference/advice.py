@@ -17,22 +17,24 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Remedy = str | Callable[[Mapping[str, Any]], str | None]
-"""A clause, or a function of the call's arguments that gives one if it applies."""
+"""A clause to follow "You can", or a function of the call's arguments that gives one or None."""
 
 OBSERVE = "observe more nodes that have children"
 
 EXACT_SHIELDS: dict[str, Remedy] = dict.fromkeys(["fitted", "method"], lambda given: None)
-"""For a call that changes or varies the tables: no fitted shield or sampled query can serve it."""
+"""Turns off the advice to fit a shield or to sample, for a call that changes or varies tables."""
 
-_STATIC = ("fitted", "method", "condition")
+_NEED_UNROLLING = ("fitted", "method", "condition")
 """The remedies that a dynamic network has only once it is unrolled."""
 
 
 def advises(**remedies: Remedy) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Give a function's refusals these remedies, unless it is the library that has called it.
+    """A decorator that puts remedies into the `Intractable` errors of a public function.
 
-    Each is named for the argument that it needs, so that the command line can keep those that it
-    has too. A function that takes `**options` also advises raising the limit that was met.
+    The engine knows why it refuses, but not which arguments the user's call has. So each remedy is
+    named for the argument that it needs, which also lets the command line keep those that it has. A
+    function that takes `**options` also advises raising the limit that was met. Where one public
+    function calls another, only the outer one advises.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -41,19 +43,23 @@ def advises(**remedies: Remedy) -> Callable[[Callable[P, T]], Callable[P, T]]:
             try:
                 return function(*args, **kwargs)
             except Intractable as error:
-                if _is_library(inspect.currentframe()):
+                if _called_by_library(inspect.currentframe()):
                     raise
                 signature = inspect.signature(function)
                 given = signature.bind(*args, **kwargs).arguments
-                found = {k: x if isinstance(x, str) else x(given) for k, x in remedies.items()}
+                general = {k: x if isinstance(x, str) else x(given) for k, x in remedies.items()}
                 limits = error.limits if "options" in signature.parameters else ()
                 # The refusal's own remedies are the more precise, where this call can use them.
-                own = {k: x for k, x in error.remedies.items() if found.get(k, x)}
+                specific = {k: x for k, x in error.remedies.items() if general.get(k, x)}
                 if isinstance(given.get("net"), DynamicNetwork):
-                    own |= {k: f"{own[k]} on net.unroll(steps)" for k in _STATIC if k in own}
-                found = {k: x for k, x in found.items() if k not in (*own, *error.futile)}
-                error.remedies = {name: f"raise {name}=" for name in limits} | own
-                error.remedies |= {k: x for k, x in found.items() if x}
+                    specific |= {
+                        k: f"{specific[k]} on net.unroll(steps)"
+                        for k in _NEED_UNROLLING
+                        if k in specific
+                    }
+                general = {k: x for k, x in general.items() if k not in (*specific, *error.futile)}
+                error.remedies = {name: f"raise {name}=" for name in limits} | specific
+                error.remedies |= {k: x for k, x in general.items() if x}
                 raise
 
         return advised
@@ -61,14 +67,18 @@ def advises(**remedies: Remedy) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-def _is_library(called: FrameType | None) -> bool:
-    """Whether the caller is part of the library, and so has arguments of its own."""
-    caller = called and called.f_back
+def _called_by_library(frame: FrameType | None) -> bool:
+    """Whether the function running in `frame` was called by jaxshield, and not by a user's code.
+
+    The command line counts as a user.
+    """
+    caller = frame and frame.f_back
     package = str(caller.f_globals.get("__name__")).split(".") if caller else []
     return package[:1] == ["jaxshield"] and package[1:2] != ["cli"]
 
 
 def fewer_nodes(given: Mapping[str, Any]) -> str | None:
+    """The advice to ask for fewer nodes, unless the call asks for just one."""
     nodes = given.get("nodes")
     one = isinstance(nodes, str) or (isinstance(nodes, list | tuple) and len(nodes) < 2)
     return (
@@ -96,7 +106,7 @@ def approximate(given: Mapping[str, Any]) -> str | None:
 
 
 def other_nodes(given: Mapping[str, Any]) -> str | None:
-    """For `most_probable`, where either maximising or summing can be what is dear."""
+    """The advice on `nodes=` for `most_probable`, where either maxima or sums may be dear."""
     if given.get("nodes") is None:
         return "name the nodes that matter with nodes=, which sums out the others"
     return "name fewer nodes with nodes=, or leave that out so that none is summed"

@@ -27,24 +27,30 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.tracing import concrete
 
-# The search stops at whichever of these it meets first.
+# The budget of the search, which stops at whichever of these it meets first.
 _MOST_CALLS = 32
-_MOST_WORK = 1e9  # Multiply-adds in all.
+"""Calls to the engine."""
+_MOST_WORK = 1e9
+"""Multiply-adds, over all calls."""
 _NODE_ROWS_A_CALL = 200_000
-_CASES_APART = 400  # Rows in all, where each needs a graph of its own.
+"""Nodes of the model times rows, in one call."""
+_CASES_APART = 400
+"""Rows over all calls, where each row needs a graph of its own."""
 
 _CUTS = 8
+"""How many prefixes of a list of findings one call tests, where bisection would test one."""
 _MOST_SHOWN = 50
+"""The most findings that a message names."""
 
 
 class Conflict(NamedTuple):
     """Findings that cannot hold together, as `ImpossibleEvidence.conflict` gives them.
 
     Attributes:
-        evidence: `{name: label}`, with None for a likelihood or `one_of`.
+        evidence: `{name: label}` for those of the evidence, with None for a likelihood or `one_of`.
         findings: `{name: label}` for those of the network's own findings that take part.
-        minimal: it is known that without any one of them, the others are possible.
-        smallest: it is known that no fewer findings of the case conflict.
+        minimal: it is proved that without any one of them, the others are possible.
+        smallest: it is proved that no smaller set of the case's findings conflicts.
     """
 
     evidence: dict[str, Label | None]
@@ -78,7 +84,7 @@ def impossible_error(
     remedy: str,
     rows: Sequence[int] = (),
 ) -> ImpossibleEvidence:
-    """The error for an impossible `case`, one row, with its conflict between cause and remedy."""
+    """The error for an impossible `case`, of one row. Its conflict stands between the two texts."""
     return with_conflict(model, find_conflict(model, case, options), cause, remedy, rows)
 
 
@@ -114,52 +120,59 @@ def with_conflict(
 
 def find_conflict(model: Model, case: Rows, options: Options) -> Conflict | None:
     """A small set of conflicting findings. None if the model is impossible without any."""
-    variables, allowed = model.variables, _allowed(model, case)
+    variables, allowed = model.variables, _allowed_states(model, case)
     codes = dict(zip(case.columns, case.codes[0].tolist(), strict=True))
-    own = {}
+    stored = {}
     if isinstance(model, Network):
         named = {k: label for k, label in model.findings.items() if k not in model.helpers}
-        own = {(n := variables.number(k)): variables.code(n, label) for k, label in named.items()}
+        stored = {
+            (n := variables.number(k)): variables.code(n, label) for k, label in named.items()
+        }
 
-    def conflict(given: Sequence[int], held: Sequence[int], *known: bool) -> Conflict:
+    def conflict(
+        given: Sequence[int], held: Sequence[int], minimal: bool, smallest: bool
+    ) -> Conflict:
         def labelled(nodes: Sequence[int], states: dict[int, int]) -> dict:
             pairs = [(variables.names[node], states.get(node, -1)) for node in nodes]
             return {name: variables[name][code] if code >= 0 else None for name, code in pairs}
 
-        return Conflict(labelled(given, codes), labelled(held, own), *known)
+        return Conflict(labelled(given, codes), labelled(held, stored), minimal, smallest)
 
-    for node, state in own.items():
+    for node, state in stored.items():
         if node in allowed and not allowed[node][state]:
-            return conflict([node], [node], False, False)
+            return conflict([node], [node], minimal=False, smallest=False)
         allowed[node] = np.arange(variables.sizes[node]) == state
-    search = _Search(_propagated(model, allowed) or list(allowed), options)
+    search = _ConflictSearch(_conflict_by_zeros(model, allowed) or list(allowed), options)
     with suppress(JaxShieldError):  # What has been found so far still conflicts.
-        search.run(_without_findings(model) if own else model, case, codes | own, allowed)
+        search.run(_without_findings(model) if stored else model, case, codes | stored, allowed)
     if not (found := [node for node in allowed if node in search.found]):
         return None
-    given, held = [n for n in found if n not in own], [n for n in found if n in own]
+    given, held = [n for n in found if n not in stored], [n for n in found if n in stored]
     return conflict(given, held, search.minimal, search.smallest)
 
 
-def _allowed(model: Model, case: Rows) -> dict[int, np.ndarray]:
+def _allowed_states(model: Model, case: Rows) -> dict[int, np.ndarray]:
     """For each node of which the case rules out a state, the states that are left."""
     pairs = zip(case.columns, case.codes[0].tolist(), strict=True)
     found = {v: np.arange(model.variables.sizes[v]) == code for v, code in pairs if code >= 0}
     for scopes, table, log in case.soft:
-        for (node,), own in zip(scopes, concrete(table)[0] > (-np.inf if log else 0), strict=True):
-            if not own.all():
-                found[node] = found.get(node, True) & own
+        for (node,), positive in zip(
+            scopes, concrete(table)[0] > (-np.inf if log else 0), strict=True
+        ):
+            if not positive.all():
+                found[node] = found.get(node, True) & positive
     return found
 
 
 def _without_findings(net: Model) -> Network:
+    """The network without the user's findings, which the search then treats as evidence."""
     assert isinstance(net, Network)
     kept = {name: label for name, label in net.findings.items() if name in net.helpers}
     # The findings may have been what ruled out the states for which no shield exists.
     return net.replace(findings=kept, unsatisfiable="exclude").checked()
 
 
-def _propagated(model: Model, allowed: dict[int, np.ndarray]) -> list[int]:
+def _conflict_by_zeros(model: Model, allowed: dict[int, np.ndarray]) -> list[int]:
     """Findings that conflict by the zeros of one table after another, or none if none do so.
 
     This is arc consistency, which needs no inference and so suits a network of any treewidth.
@@ -174,6 +187,7 @@ def _propagated(model: Model, allowed: dict[int, np.ndarray]) -> list[int]:
     for number, (scope, _) in enumerate(factors):
         for node in scope:
             users.setdefault(node, []).append(number)
+    # `left` has each node's remaining states, and `reasons` the findings that narrowed it, as bits.
     left, reasons = dict(allowed), {node: 1 << bit for bit, node in enumerate(allowed)}
     pending, waiting = deque(range(len(factors))), set(range(len(factors)))
     while pending:
@@ -194,42 +208,56 @@ def _propagated(model: Model, allowed: dict[int, np.ndarray]) -> list[int]:
     return []
 
 
-class _Search:
-    """Narrows `found`, a set of findings that conflict. Raises `TooLarge` once its budget ends."""
+class _ConflictSearch:
+    """Narrows a set of findings that conflict, within a budget.
+
+    `run` raises `TooLarge` when the budget ends. The attributes then say what has been proved.
+
+    Attributes:
+        found: the nodes of the smallest conflict so far.
+        minimal, smallest: as in `Conflict`.
+    """
 
     def __init__(self, found: list[int], options: Options) -> None:
         self.found, self.minimal, self.smallest = set(found), False, False
-        self._options, self._calls, self._apart, self._work = options, 0, 0, _MOST_WORK
+        self._options, self._calls, self._rows_apart, self._work_left = options, 0, 0, _MOST_WORK
 
     def run(
         self, model: Model, case: Rows, codes: dict[int, int], allowed: dict[int, np.ndarray]
     ) -> None:
-        self._model, self._most = model, max(_NODE_ROWS_A_CALL // len(model.names), _CUTS + 1)
+        """Shrink `found` to a minimal conflict, and then look for a smaller one among all findings.
+
+        Args:
+            codes: the observed state of each node, or -1.
+            allowed: for each node with a finding, a mask of the states that it leaves.
+        """
+        self._model, self._most_rows = model, max(_NODE_ROWS_A_CALL // len(model.names), _CUTS + 1)
         self._codes, self._soft = codes, case.soft
         self._shrink([node for node in allowed if node in self.found])
         self.minimal = True
         self._seek_fewer(allowed)
 
-    def _shrink(self, open_: list[int]) -> None:
-        """Decide of each finding in `open_` whether it is needed."""
+    def _shrink(self, undecided: list[int]) -> None:
+        """Drop from `found` each finding without which the others still conflict."""
         needed: list[int] = []
-        while open_:
+        while undecided:
             with suppress(TooLarge):
-                more = self._needed([*needed, *open_], open_)
-                needed, open_ = needed + more, [node for node in open_ if node not in more]
-            if not open_:
+                more = self._needed([*needed, *undecided], undecided)
+                needed, undecided = needed + more, [node for node in undecided if node not in more]
+            if not undecided:
                 break
-            # The shortest start of the rest that completes a conflict ends in a needed finding.
-            low, high = -1, len(open_)
+            # Find the shortest prefix of the undecided findings that conflicts together with the
+            # needed ones. Its last finding is needed, and those after it are not.
+            low, high = -1, len(undecided)
             while high - low > 1:
                 cuts = np.unique(np.linspace(low + 1, high - 1, _CUTS).astype(int)).tolist()
-                possible = sum(self._possible([needed + open_[:cut] for cut in cuts]))
+                possible = sum(self._possible([needed + undecided[:cut] for cut in cuts]))
                 low, high = [low, *cuts, high][possible : possible + 2]
-                self.found = {*needed, *open_[:high]}
-            needed, open_ = needed + open_[:high][-1:], open_[:high][:-1]
+                self.found = {*needed, *undecided[:high]}
+            needed, undecided = needed + undecided[:high][-1:], undecided[:high][:-1]
 
     def _seek_fewer(self, allowed: dict[int, np.ndarray]) -> None:
-        """Try all smaller sets that hold the findings without which nothing conflicts.
+        """Try all sets smaller than `found` that hold the findings which every conflict needs.
 
         The marginals given a set show at once which one further finding would conflict with it.
         """
@@ -240,11 +268,12 @@ class _Search:
             with suppress(TooLarge):
                 always = self._needed(findings, sorted(self.found))
         others = [node for node in findings if node not in always]
-        # Those alone are a part of a minimal set, so a smaller set needs at least one other.
+        # `always` alone is possible, being part of a minimal set, so a smaller conflict needs at
+        # least one of the others. Each round tries `more` of them, and one further by marginals.
         for more in range(len(self.found) - len(always) - 1):
-            if math.comb(len(others), more) > self._most:
+            if math.comb(len(others), more) > self._most_rows:
                 raise TooLarge
-            sets = [[*always, *own] for own in combinations(others, more)]
+            sets = [[*always, *added] for added in combinations(others, more)]
             values = self._solve(sets, others).values
             masks = [allowed[node] for node in others]
             starts = np.cumsum([0, *map(len, masks[:-1])])
@@ -259,13 +288,14 @@ class _Search:
         self.smallest = True
 
     def _needed(self, findings: list[int], among: list[int]) -> list[int]:
-        """Those `among` some conflicting findings without which the others are possible."""
-        if len(among) > self._most:
+        """Those `among` the conflicting `findings` without which the rest are possible."""
+        if len(among) > self._most_rows:
             raise TooLarge
         possible = self._possible([[x for x in findings if x != node] for node in among])
-        return [node for node, own in zip(among, possible, strict=True) if own]
+        return [node for node, without in zip(among, possible, strict=True) if without]
 
     def _possible(self, sets: list[list[int]]) -> list[bool]:
+        """For each set of findings, whether its probability is above 0."""
         return (self._solve(sets).log_mass > -np.inf).tolist() if sets else []
 
     def _solve(self, sets: list[list[int]], asked: Sequence[int] = ()) -> Result:
@@ -280,25 +310,27 @@ class _Search:
         for row, kept in zip(omitted, sets, strict=True):
             row[kept] = False
         rows = omitting(rows, range(omitted.shape[1]), omitted)
-        work = min(self._work / 2 / len(sets), self._options.work_limit)
+        work = min(self._work_left / 2 / len(sets), self._options.work_limit)
         memory = self._options.memory_limit
         options = Options("numpy", memory_limit=memory, work_limit=work, progress=False)
         lowered = lower_apart(self._model, rows, asked, options)
         if lowered.leaves:
-            if self._apart + len(sets) > _CASES_APART:
+            if self._rows_apart + len(sets) > _CASES_APART:
                 raise TooLarge
-            self._apart += len(sets)
+            self._rows_apart += len(sets)
         rows = rows._replace(soft=rows.soft + lowered.row_factors)
-        # The engine would search long for a good plan before it refused.
+        # Refuse on a quick estimate, since the engine would first search long for a good plan.
         if (cost := _rough_cost(lowered.graph, rows, asked)) > work:
             raise TooLarge
-        self._work -= cost * len(sets)
+        self._work_left -= cost * len(sets)
         return lowered.solve(rows, Task("marginals", tuple(zip(asked))), options)
 
 
 def _rough_cost(graph: FactorGraph, rows: Rows, asked: Sequence[int]) -> float:
     """Multiply-adds for the mass of each row."""
-    own, known = graph.structure, always_seen(rows).union(graph.fixed)
-    needed = needed_factors(own, {*asked, *rows.columns, *graph.fixed}.union(*rows.soft_scopes))
-    scopes = [tuple([v for v in own.scopes[factor] if v not in known]) for factor in needed]
-    return quick_cost(scopes, own.sizes)
+    structure, known = graph.structure, always_seen(rows).union(graph.fixed)
+    needed = needed_factors(
+        structure, {*asked, *rows.columns, *graph.fixed}.union(*rows.soft_scopes)
+    )
+    scopes = [tuple([v for v in structure.scopes[factor] if v not in known]) for factor in needed]
+    return quick_cost(scopes, structure.sizes)

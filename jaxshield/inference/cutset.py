@@ -4,7 +4,7 @@ import math
 from heapq import heapify, heappop, heappush
 from typing import Any, Unpack
 
-from jaxshield.engine.loopy.core import core, strip
+from jaxshield.engine.loopy.core import loop_core, strip
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import Scope
@@ -18,17 +18,18 @@ from jaxshield.lowering.graphs import Model
 
 @result
 class CutsetMarginals(Marginals):
-    """Exact marginals from cutset conditioning.
+    """Exact `Marginals` from cutset conditioning, by `method="cutset"`.
 
     Attributes:
-        cutset: the nodes that were instantiated. Variables that stand for constraints and noisy
-            tables are called "<helper 1>" and so on.
+        cutset: the names of the nodes that were instantiated. Variables that stand for constraints
+            and noisy tables are called "<helper 1>" and so on.
+        packed, log_evidence, exact, selection: as in `Marginals`.
     """
 
     cutset: tuple[str, ...] = static()
 
-    def facts(self) -> dict[str, Any]:
-        return {**super().facts(), "cutset": f"[{listing(self.cutset)}]"}
+    def _facts(self) -> dict[str, Any]:
+        return {**super()._facts(), "cutset": f"[{listing(self.cutset)}]"}
 
 
 def cutset_marginals(
@@ -54,7 +55,9 @@ def cutset_marginals(
 
 
 class LoopCutter:
-    """Chooses a loop cutset of a planned plan, for `Query.run`.
+    """A callback for `solve`, which gives it a plan and conditions on the variables it returns.
+
+    It chooses a loop cutset, and refuses one with too many joint states.
 
     Attributes:
         cut: the variables that it chose last.
@@ -67,8 +70,8 @@ class LoopCutter:
     def __call__(self, plan: Plan) -> Scope:
         scopes = [leaf.scope for leaf in plan.leaves]
         barred = set(dict(plan.structure.fixed)).union(*plan.pattern.soft)
-        cut = _greedy(scopes, plan.sizes, barred)
-        self.cut = tuple(sorted(_needed(scopes, cut)))
+        cut = _greedy_cutset(scopes, plan.sizes, barred)
+        self.cut = tuple(sorted(_without_redundant(scopes, cut)))
         pieces = math.prod([plan.sizes[variable] for variable in self.cut])
         if pieces * len(scopes) > self.work_limit:
             raise TooLarge(
@@ -80,44 +83,48 @@ class LoopCutter:
         return self.cut
 
 
-def _greedy(scopes: list[Scope], sizes: list[int], barred: set[int]) -> list[int]:
-    """Cut the variable that is in most loop factors for its number of states, until none is."""
+def _greedy_cutset(scopes: list[Scope], sizes: list[int], barred: set[int]) -> list[int]:
+    """Variables that break the loops, none of them `barred`.
+
+    Each turn cuts the variable with the least ln(states) / (factors - 1) among those still in
+    loops, and strips what then hangs loose (Becker and Geiger's greedy algorithm).
+    """
     left = [set(scope) for scope in scopes]
-    holders, _ = core(left)
+    factors_of, _ = loop_core(left)
 
     def entry(variable: int) -> tuple[float, int]:
-        return math.log(sizes[variable]) / (len(holders[variable]) - 1), variable
+        return math.log(sizes[variable]) / (len(factors_of[variable]) - 1), variable
 
-    heap, cut = [entry(variable) for variable in holders if variable not in barred], []
+    heap, cut = [entry(variable) for variable in factors_of if variable not in barred], []
     heapify(heap)
     while heap:
         _, variable = old = heappop(heap)
-        if variable in holders and entry(variable) != old:
+        if variable in factors_of and entry(variable) != old:
             heappush(heap, entry(variable))
-        elif variable in holders:
+        elif variable in factors_of:
             cut.append(variable)
-            strip(left, holders, [variable])
+            strip(left, factors_of, [variable])
     return cut
 
 
-def _needed(scopes: list[Scope], cut: list[int]) -> list[int]:
-    """The cut without the variables that later choices have made needless."""
+def _without_redundant(scopes: list[Scope], cut: list[int]) -> list[int]:
+    """The cut without the variables that can be put back, latest first, without closing a loop."""
     from scipy.cluster.hierarchy import DisjointSet
 
-    holders: dict[int, list[int]] = {}
+    factors_of: dict[int, list[int]] = {}
     for factor, scope in enumerate(scopes):
         for variable in scope:
-            holders.setdefault(variable, []).append(factor)
+            factors_of.setdefault(variable, []).append(factor)
     joined, needed = DisjointSet(range(len(scopes))), []
 
     def restore(variable: int) -> None:
-        for factor in holders[variable][1:]:
-            joined.merge(holders[variable][0], factor)
+        for factor in factors_of[variable][1:]:
+            joined.merge(factors_of[variable][0], factor)
 
-    for variable in holders.keys() - set(cut):
+    for variable in factors_of.keys() - set(cut):
         restore(variable)
     for variable in reversed(cut):
-        if len({joined[factor] for factor in holders[variable]}) < len(holders[variable]):
+        if len({joined[factor] for factor in factors_of[variable]}) < len(factors_of[variable]):
             needed.append(variable)
         else:
             restore(variable)

@@ -1,4 +1,8 @@
-"""The most probable joint state of all nodes, or of some with the others summed out."""
+"""The most probable joint state: of all nodes (MPE), or of some with the rest summed (marginal
+MAP).
+
+`maximised` and `model_nodes` are as in `max_task`.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -34,6 +38,7 @@ from jaxshield.lowering.noisy.solving import dearest_first
 from jaxshield.lowering.parts import solve_by_rows
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.findings import given_findings, shown_findings
+from jaxshield.model.network import Network
 from jaxshield.model.variables import Variables
 from jaxshield.modes import numpy_rules
 from jaxshield.progress import progress_bar
@@ -50,7 +55,8 @@ class Explanation:
     Attributes:
         names: the nodes that it covers, observed ones too.
         codes: their state positions, (names,) or (rows, names). -1 in an impossible row.
-        log_probability: ln P(states, evidence), given the findings.
+        log_probability: ln P(states, evidence given the findings): a number, or (rows,). NaN in an
+            impossible row.
         exact: whether the answer is exact.
     """
 
@@ -120,32 +126,46 @@ def most_probable(
 ) -> Explanation | SequenceExplanation:
     """The joint state with the highest posterior probability. Among equals, any one.
 
-    Works under `jax.jit` and `vmap`, and `log_probability` under `grad`. A `DynamicNetwork` gives
-    the most probable path of each sequence, as a `SequenceExplanation`.
+    Works under `jax.jit` and `vmap`, and `log_probability` under `grad`.
 
     Args:
         nodes: a name or a list of names. All others are summed out (marginal MAP), which can cost
             far more than maximising over all. By default all nodes but the helpers.
+        evidence: as in `marginals`, and so are the other arguments.
 
-    The other arguments are those of `marginals`.
+    Returns:
+        An `Explanation`, whose `.codes` is (nodes,) for one case and (rows, nodes) for a table. A
+        `DynamicNetwork` gives the most probable path of each sequence, as a `SequenceExplanation`.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> wet = js.Node("Wet", yn, ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([js.Node("Rain", yn, table=[0.2, 0.8]), wet])
+        >>> best = js.most_probable(net, {"Wet": "yes"})
+        >>> best.states
+        {'Rain': 'yes', 'Wet': 'yes'}
+        >>> print(np.exp(best.log_probability).round(3))
+        0.18
     """
     if isinstance(net, DynamicNetwork):
         return most_probable_paths(net, evidence, nodes, impossible, options)
     model = check_model(net)
-    own = own_nodes(model)
-    numbers = own if nodes is None else tuple(dict.fromkeys(model.variables.select(nodes)))
+    model_nodes = own_nodes(model)
+    maximised = (
+        model_nodes if nodes is None else tuple(dict.fromkeys(model.variables.select(nodes)))
+    )
     query = Query(model, evidence, None, options)
     if model.traced or query.rows.traced:
-        query.lower(numbers)
-        codes, log_mass = _traced(query, numbers, own)
+        query.lower(maximised)
+        codes, log_mass = _best_traced(query, maximised, model_nodes)
     else:
-        query.prepare(numbers)
-        log_mass, values = query.answer(lambda part: _best(part, numbers, own))
+        query.prepare(maximised)
+        log_mass, values = query.answer(lambda part: _best(part, maximised, model_nodes))
         codes = values.T
         if len(refused := query.impossible_rows(log_mass, impossible)):
             codes[refused], log_mass[refused] = BLANK, np.nan
     return Explanation(
-        tuple(map(model.names.__getitem__, numbers)),
+        tuple(map(model.names.__getitem__, maximised)),
         query.unbatch(codes),
         query.log_evidence(log_mass),
         query.lowered.exact,
@@ -155,84 +175,98 @@ def most_probable(
     )
 
 
-def _traced(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> tuple[Array, Array]:
+def _best_traced(
+    query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]
+) -> tuple[Array, Array]:
     """The best states, and their log mass from a second pass, which JAX can differentiate."""
     graph, rows = query.graph, query.rows
-    best, values = query.run(max_task(graph, numbers, own, ()))
-    others = [place for place, variable in enumerate(rows.columns) if variable not in numbers]
+    best, values = query.run(max_task(graph, maximised, model_nodes, ()))
+    others = [place for place, variable in enumerate(rows.columns) if variable not in maximised]
     with numpy_rules():
-        codes, possible = values[: len(numbers)].T, jnp.isfinite(best)
+        codes, possible = values[: len(maximised)].T, jnp.isfinite(best)
         given = jnp.hstack([codes, rows.codes[:, np.array(others, int)].astype(codes.dtype)])
-        columns = (*numbers, *[rows.columns[place] for place in others])
-        rows = Rows(columns, given, rows.soft, complete=frozenset(numbers))
+        columns = (*maximised, *[rows.columns[place] for place in others])
+        rows = Rows(columns, given, rows.soft, complete=frozenset(maximised))
         log_mass = solve(graph, rows, MASS, query.options).log_mass
         return jnp.where(possible[:, None], codes, BLANK), jnp.where(possible, log_mass, np.nan)
 
 
-def _best(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:
+def _best(query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]) -> Result:
+    """Each row's log mass and best states, (maximised, rows), by the method that suits the model.
+
+    Wide counts, wide noisy-ors and networks with many noisy leaves each have a search of their own.
+    """
     if (leaves := query.lowered.leaves) is None:
-        if found := best_under_count(query, numbers, own):
+        if found := best_under_count(query, maximised, model_nodes):
             return found
         wide = not query.lowered.chunks and wide_ors(query.model, query.rows.columns)
-        log_mass, values = (_row_by_row if wide else _all_rows)(query, numbers, own)
-        return Result(log_mass, values[: len(numbers)])
+        log_mass, values = (_row_by_row if wide else _all_rows)(query, maximised, model_nodes)
+        return Result(log_mass, values[: len(maximised)])
     if not query.rows.length:
-        return Result(np.zeros(0), np.zeros((len(numbers), 0), np.int32))
+        return Result(np.zeros(0), np.zeros((len(maximised), 0), np.int32))
     rest = query.lowered.rest(leaves)
 
     def run(row: Rows, options: Options) -> Result:
-        return best_case(rest, row, numbers, own, options)
+        return best_case(rest, row, maximised, model_nodes, options)
 
     return solve_by_rows(query.rows, partial(dearest_first, rest), run, query.options)
 
 
-def _all_rows(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:
+def _all_rows(query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]) -> Result:
+    """By one task of the engine for all rows, or if that is too large, row by row."""
     graph, rows = query.graph, query.rows
     seen = frozenset[int]()
-    if len(numbers) < len(own) < len(graph.sizes) and rows.length:
+    if len(maximised) < len(model_nodes) < len(graph.sizes) and rows.length:
         seen = always_seen(rows)
-    task = graph.memo.fetch(("max", numbers, seen), max_task, graph, numbers, own, seen)
+    task = graph.memo.fetch(("max", maximised, seen), max_task, graph, maximised, model_nodes, seen)
     try:
         return query.lowered.solve(rows, task, query.options)
     except TooLarge:
-        if query.lowered.chunks or len(task.outputs) == len(numbers) + len(graph.sizes) - len(own):
+        # One row at a time can help only if some helper is still summed.
+        if query.lowered.chunks or len(task.outputs) == len(maximised) + len(graph.sizes) - len(
+            model_nodes
+        ):
             raise
-    return _row_by_row(query, numbers, own)
+    return _row_by_row(query, maximised, model_nodes)
 
 
-def _row_by_row(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:
-    """Evidence can leave helpers one state, as a noisy-or that is off does all of its own."""
-    model: Any = query.model
-    graph, rows = query.graph, query.rows
-    found = Result(np.empty(rows.length), np.empty((len(numbers), rows.length), np.int32))
+def _row_by_row(query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]) -> Result:
+    """By a task for each row, in which more helpers can be maximised in place of summed.
+
+    A row's evidence can leave a helper one possible state, as a noisy-or that is off does for all
+    of its own. A wide noisy-or whose parents are independent without it is left to `WideOr`.
+    """
+    model, graph, rows = query.model, query.graph, query.rows
+    found = Result(np.empty(rows.length), np.empty((len(maximised), rows.length), np.int32))
     options = replace(query.options, progress=False, distributed=False)
-    places = {variable: place for place, variable in enumerate(numbers)}
+    places = {variable: place for place, variable in enumerate(maximised)}
 
     def maximise(graph: FactorGraph, rows: Rows, settled: Collection[int]) -> Result:
-        return solve(graph, rows, max_task(graph, numbers, own, settled), options)
+        return solve(graph, rows, max_task(graph, maximised, model_nodes, settled), options)
 
     def best(row: Rows) -> Result:
         cells = [*zip(row.columns, row.codes[0], strict=True), *graph.fixed.items()]
         known = {variable: np.array([code]) for variable, code in cells if code >= 0}
-        settled = _settled(graph, known)
+        settled = _with_one_state(graph, known)
         for node in wide_ors(model, known):
-            if {node, *model.structure.parents[node]} <= {*numbers, *known}:
+            assert isinstance(model, Network)
+            if {node, *model.structure.parents[node]} <= {*maximised, *known}:
                 wide = graph.memo.fetch(("wide", node), WideOr, model, graph, node)
                 if wide.helpers <= settled:
                     continue
-                if wide.separates(row, cut := _settled(wide.graph, known)):
+                if wide.separates(row, cut := _with_one_state(wide.graph, known)):
                     return wide.best(row, cut, maximise, places)
         return maximise(graph, row, settled)
 
     with progress_bar(rows.length, query.options.progress) as advance:
         for row in range(rows.length):
             log_mass, values = best(rows.take([row]))
-            found.log_mass[row], found.values[:, row] = log_mass[0], values[: len(numbers), 0]
+            found.log_mass[row], found.values[:, row] = log_mass[0], values[: len(maximised), 0]
             advance(1)
     return found
 
 
-def _settled(graph: FactorGraph, known: dict[int, np.ndarray]) -> set[int]:
+def _with_one_state(graph: FactorGraph, known: dict[int, np.ndarray]) -> set[int]:
     """The variables that the `known` states and the tables' zeros leave one state."""
     left = possible_states(graph.structure, range(len(graph.factors)), known)
     return {variable for variable in left if len(left[variable]) == 1}

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _BYTES_AT_ONCE = 1 << 25
+"""The most memory for the copies of rows that are answered together."""
 _ROUNDING = {"float64": 1e-13, "float32": 2e-6}
+"""For each precision, the relative change of a probability that counts as none."""
 
 
 class Impact(Shown, Named):
@@ -34,7 +36,7 @@ class Impact(Shown, Named):
     Attributes:
         node: the name of the node whose posterior moves.
         beliefs: its `Marginals` given all the evidence.
-        labels: `{name: label}` for the findings of one case that are states.
+        labels: for one case, `{name: label}` of the findings that are states and not likelihoods.
     """
 
     node: str
@@ -61,6 +63,7 @@ class Impact(Shown, Named):
         return clip(name) + (f"={clip(self.labels[name], 20)}" if name in self.labels else "")
 
     def sheet(self, whole: bool = False) -> Sheet:
+        """The table that printing shows. With `whole`, no finding or state is left out."""
         title, posterior = f"Impact of each finding on {clip(self.node)}", self.beliefs.packed
         notes = given_findings(self.beliefs.selection.findings)
         if posterior.ndim > 1:
@@ -84,41 +87,54 @@ def impact(
     impossible: str = "error",
     **options: Unpack[QueryOptions],
 ) -> Impact:
-    """For each finding, the posterior of `node` less its posterior without that one finding.
+    """For each finding, the posterior of `node` minus its posterior without that one finding.
 
     A finding is what the evidence says of one node: a state or a likelihood. The network's own
-    findings hold throughout. Impacts need not add up: of two findings that say the same, each
-    has none.
+    findings hold throughout. Impacts need not add up: of two findings that say the same, each has
+    none. The other arguments are those of `marginals`.
 
     Returns:
-        `{name: array}`. For one case each array is (states,), and the largest comes first. For a
-        table each is (rows, states), and 0 at a blank.
-        The other arguments are those of `marginals`.
+        An `Impact`, `{name: array}`. For one case each array is (states of `node`,), and the
+        largest comes first. For a table each is (rows, states), and 0 at a blank.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> flu = js.Node("Flu", yn, table=[0.1, 0.9])
+        >>> fever = js.Node("Fever", yn, ["Flu"], [[0.9, 0.1], [0.05, 0.95]])
+        >>> cough = js.Node("Cough", yn, ["Flu"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.Network([flu, fever, cough])
+        >>> shifts = js.impact(net, "Flu", {"Fever": "yes", "Cough": "no"})
+        >>> {name: shift.round(3).tolist() for name, shift in shifts.items()}
+        {'Fever': [0.333, -0.333], 'Cough': [-0.303, 0.303]}
     """
     model = check_model(net)
     selection = Selection.of(model, [node])
     query = Query(model, evidence, None, options)
     rows, size = query.rows, model.variables.sizes[selection.numbers[0]]
     refuse_traced("impact", model, rows)
-    seen = findings_by_node(rows)
-    query.check_room(size * (len(seen) + 1) + len(seen))
+    shown_in = findings_by_node(rows)
+    query.check_room(size * (len(shown_in) + 1) + len(shown_in))
     query.prepare(selection.numbers)
     result = query.run(selection.task)
     posterior = concrete(query.possible_values(result, impossible)).T
 
-    shifts = np.tile(posterior * 0, (len(seen), 1, 1))
-    given = np.array(list(seen.values()), bool).reshape(len(seen), rows.length)
-    findings, cases = np.nonzero(given & (result.log_mass > -np.inf))
-    for span in _parts(query, rows, len(cases), size):
-        own = omitting(rows.take(cases[span]), list(seen), findings[span, None] == range(len(seen)))
+    # Each pair of a possible row and one of its findings becomes a row without that finding.
+    shifts = np.tile(posterior * 0, (len(shown_in), 1, 1))
+    has_finding = np.array(list(shown_in.values()), bool).reshape(len(shown_in), rows.length)
+    findings, cases = np.nonzero(has_finding & (result.log_mass > -np.inf))
+    for span in _chunks(query, rows, len(cases), size):
+        reduced = omitting(
+            rows.take(cases[span]), list(shown_in), findings[span, None] == range(len(shown_in))
+        )
         quiet = replace(query.options, progress=False)
-        without = solve_model(model, own, selection.task, quiet).values.T
+        without = solve_model(model, reduced, selection.task, quiet).values.T
         shift = (whole := posterior[cases[span]]) - without
-        # What is left of no change after rounding must not look like a rare event.
+        # Rounding error must not pass for a tiny impact.
         shift[abs(shift) <= _ROUNDING[query.options.dtype] * whole] = 0
         shifts[findings[span], cases[span]] = shift
 
-    names, labels = [model.names[number] for number in seen], {}
+    # The columns of states come first among the findings, and then the likelihoods.
+    names, labels = [model.names[number] for number in shown_in], {}
     pairs = list(zip(names, shifts[:, 0] if query.single else shifts, strict=True))
     if query.single:
         codes = dict(zip(names, rows.codes[0].tolist(), strict=False))
@@ -130,8 +146,8 @@ def impact(
     return Impact.of(pairs, node=next(iter(beliefs)), beliefs=beliefs, labels=labels)
 
 
-def _parts(query: Query, rows: Rows, count: int, states: int) -> Iterator[slice]:
-    """Stretches of `count` copies of rows that fit in memory."""
+def _chunks(query: Query, rows: Rows, count: int, states: int) -> Iterator[slice]:
+    """Slices of `count` copies of rows, each of which fits in memory, under a progress bar."""
     each = 8 * (len(rows.columns) + 3 * rows.take(slice(1)).soft_entries().size + 4 * states + 4)
     step = int(min(_BYTES_AT_ONCE, (query.options.memory_limit or default_limit()) / 4) // each) + 1
     with progress_bar(count, query.options.progress, 0.5 * (count > step)) as advance:

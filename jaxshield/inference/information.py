@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ENTRIES_AT_ONCE = 1 << 22
-_BYTES_AN_ENTRY = 56  # A marginal, and the terms that are made from it.
+"""The most conditional probabilities that are held at a time, over all rows of a chunk."""
+_BYTES_AN_ENTRY = 56
+"""Memory for one of those, and for the terms that are made from it."""
 
 
 class ByRow(Named):
-    """`{name: array}`, with a number for each row of a table."""
+    """What `mutual_information` returns for a table: `{name: array}`, each (rows,)."""
 
     _static_attributes = True
     _row_index: RowIndex
@@ -59,16 +61,25 @@ def mutual_information(
 ) -> dict[str, float] | ByRow:
     """The mutual information, in nats, of `node` with each other node, given the evidence.
 
-    It is the entropy of `node` that observing the other is expected to remove, so the largest
-    value marks what is most worth observing next.
+    It is the entropy of `node` that observing the other is expected to remove, so the largest value
+    marks what is most worth observing next.
 
     Args:
         nodes: the candidates. By default all other nodes but the helpers.
+        evidence: as in `marginals`, and so are the other arguments.
 
     Returns:
-        `{name: nats}`, largest first. For a table, an array (rows,) for each name, in the order
-        of the nodes, and `.to_frame()` gives them with the index of a pandas frame.
-        The other arguments are those of `marginals`.
+        `{name: nats}` for one case, largest first. For a table a `ByRow`, with an array (rows,) for
+        each name, in the order of the nodes.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> flu = js.Node("Flu", yn, table=[0.1, 0.9])
+        >>> fever = js.Node("Fever", yn, ["Flu"], [[0.9, 0.1], [0.05, 0.95]])
+        >>> cough = js.Node("Cough", yn, ["Flu"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.Network([flu, fever, cough])
+        >>> {name: round(nats, 3) for name, nats in js.mutual_information(net, "Flu").items()}
+        {'Fever': 0.185, 'Cough': 0.048}
     """
     model = check_model(net)
     target = model.variables.number(node)
@@ -79,7 +90,7 @@ def mutual_information(
     refuse_traced("mutual_information", model, query.rows)
 
     query.check_room(len(selection.numbers) + 2)
-    log_mass, nats = query.answer(lambda part: _nats(part, target, selection))
+    log_mass, nats = query.answer(lambda part: _information(part, target, selection))
     nats = concrete(nats)
     nats[:, list(query.impossible_rows(log_mass, impossible))] = np.nan
     if not query.single:
@@ -89,7 +100,7 @@ def mutual_information(
     return dict(sorted(pairs, key=lambda pair: -pair[1]))
 
 
-def _nats(query: Query, target: int, selection: Selection) -> Result:
+def _information(query: Query, target: int, selection: Selection) -> Result:
     """Each row's log mass, and the information of each candidate, (candidates, rows)."""
     count, sizes, options = query.rows.length, query.model.variables.sizes, query.options
     nats = np.empty((len(selection.numbers), count), float if query.single else options.dtype)
@@ -113,7 +124,10 @@ def _nats(query: Query, target: int, selection: Selection) -> Result:
 def _given_each_state(
     lowered: Lowered, rows: Rows, target: int, selection: Selection, options: Options
 ) -> Result:
-    """Log masses (states, rows) and marginals (entries, states, rows), `target` in each state."""
+    """Log masses (states, rows) and marginals (entries, states, rows), with `target` in each state.
+
+    Where a row observes the target, its other states get a log mass of -inf.
+    """
     size = lowered.graph.sizes[target]
     states, origin = np.divmod(np.arange(size * rows.length), rows.length)
     split, seen = rows.take(origin), np.full(len(origin), -1)
@@ -126,8 +140,11 @@ def _given_each_state(
     return Result(log_mass, values.reshape(len(values), size, rows.length))
 
 
-def _divergences(log_masses: np.ndarray, given: np.ndarray) -> tuple[Any, np.ndarray]:
-    """Each row's log mass, and each state's term of the mutual information, (entries, rows)."""
+def _divergences(log_masses: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's log mass, and each candidate state's term of the information, (entries, rows).
+
+    For a state x, that is the sum over the target's states t of P(t) P(x | t) ln(P(x | t) / P(x)).
+    """
     log_mass = np.logaddexp.reduce(log_masses, axis=0, dtype=float)
     with np.errstate(divide="ignore", invalid="ignore"):
         shares = np.exp(log_masses - log_mass)

@@ -18,6 +18,13 @@ def do(net: Network, settings: Mapping[str, Label]) -> Network:
 
     Args:
         settings: `{name: label}`, or a number for a node with bands.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> wet = js.Node("Wet", yn, ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([js.Node("Rain", yn, table=[0.2, 0.8]), wet])
+        >>> js.marginals(js.do(net, {"Wet": "yes"}))["Rain"].round(3)  # Hosing brings no rain.
+        array([0.2, 0.8])
     """
     net = check_network(net, "do")
     if not isinstance(settings, Mapping):

@@ -27,12 +27,16 @@ if TYPE_CHECKING:
 
 @result
 class Joint:
-    """A table of posterior probabilities. `j[label, label, ...]` is one entry, a label a node.
+    """The posterior of several nodes together.
+
+    `j[label, label, ...]`, with a label or `one_of(labels)` for each node, is the probability of
+    that joint state: a number, or (rows,). `np.asarray(j)` is `j.values`.
 
     Attributes:
-        states: `{name: labels}` along those axes.
-        values: the table, with a leading axis of rows if the evidence was a table.
-        log_evidence: ln P(evidence given the findings).
+        states: `{name: labels}` for the axes of `values`, in order.
+        values: the table, (states of the first node, of the second, ...), after a leading axis of
+            rows if the evidence was a table.
+        log_evidence: ln P(evidence given the findings): a number, or (rows,).
         exact: whether the answer is exact.
     """
 
@@ -99,6 +103,20 @@ def joint(
     """The joint posterior of `nodes`, with an axis for each in the order given.
 
     Works under `jax.jit`, `vmap` and `grad`. The other arguments are those of `marginals`.
+
+    Returns:
+        A `Joint`, whose `.values` is (*states) for one case and (rows, *states) for a table.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> wet = js.Node("Wet", yn, ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([js.Node("Rain", yn, table=[0.2, 0.8]), wet])
+        >>> pair = js.joint(net, ["Rain", "Wet"])
+        >>> pair.values.round(3)
+        array([[0.18, 0.02],
+               [0.08, 0.72]])
+        >>> print(pair["no", "yes"].round(3))
+        0.08
     """
     model = check_model(net)
     numbers = model.variables.select(nodes)

@@ -4,15 +4,15 @@ import math
 from collections.abc import Collection
 from dataclasses import field, replace
 from itertools import chain
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Unpack
 
 import numpy as np
 
 from jaxshield.engine.graph import FactorGraph, scale_to_one
-from jaxshield.engine.loopy.messages import Beliefs, Schedule, propagate
+from jaxshield.engine.loopy.messages import Beliefs, IterationSettings, propagate
 from jaxshield.engine.types import NO_EVIDENCE, Factor, Result
-from jaxshield.errors import OptionError, ShieldError
+from jaxshield.errors import OptionError, ShieldError, check_whole
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, total_mass
 from jaxshield.inference.results.beliefs import Marginals, Selection
@@ -33,33 +33,36 @@ _OTHER_METHODS = 'method="exact" or method="sampling"'
 
 @result
 class LoopyMarginals(Marginals):
-    """Beliefs from loopy propagation, never marked exact. `log_evidence` is the Bethe estimate.
+    """Approximate `Marginals` from loopy belief propagation, by `method="loopy"`.
 
     Attributes:
-        converged: for each case, whether its beliefs became stable.
-        iterations: for each case, how many iterations it was given.
+        converged: whether the beliefs became stable: a bool, or (rows,).
+        iterations: how many iterations were run: a number, or (rows,).
+        log_evidence: the Bethe estimate of ln P(evidence given the findings): a number, or (rows,).
+        exact: always False.
+        packed, selection: as in `Marginals`.
     """
 
     exact: bool = field(default=False, init=False)
     converged: Array | bool
     iterations: Array | int
 
-    def facts(self) -> dict[str, Any]:
+    def _facts(self) -> dict[str, Any]:
         if not isinstance(self.converged, np.ndarray | bool):
-            return super().facts()
+            return super()._facts()
         converged = f"{np.sum(self.converged)} of {np.size(self.converged)}"
         most = np.max(self.iterations, initial=0)
-        return {**super().facts(), "converged": converged, "iterations": most}
+        return {**super()._facts(), "converged": converged, "iterations": most}
 
 
-def _check_schedule(damping: Any, most: Any, tolerance: Any) -> Schedule:
+def _check_settings(damping: Any, most: Any, tolerance: Any) -> IterationSettings:
     if damping is not None and not (isinstance(damping, Real) and 0 <= float(damping) < 1):
         raise OptionError(f"damping must be at least 0 and below 1, not {damping!r}.")
-    if most is not None and not (isinstance(most, Integral) and 1 <= int(most) < 2**31):
-        raise OptionError(f"max_iterations must be a whole number of at least 1, not {most!r}.")
+    if most is not None:
+        most = min(check_whole("max_iterations", most, 1), 2**31 - 1)  # They are counted in int32.
     if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
         raise OptionError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
-    return Schedule(damping, most, tolerance)
+    return IterationSettings(damping, most, tolerance)
 
 
 def loopy_marginals(
@@ -74,16 +77,17 @@ def loopy_marginals(
     **options: Unpack[QueryOptions],
 ) -> LoopyMarginals:
     """`marginals(method="loopy")`."""
-    schedule, asked = _check_schedule(damping, max_iterations, tolerance), selection.numbers
+    settings, asked = _check_settings(damping, max_iterations, tolerance), selection.numbers
     query = Query(model, evidence, None, options)
     query.lower(asked, exact=False)
     query.check_room(sum(model.variables.sizes[number] for number in asked))
     graph, normalised = _shielded_graph(query, asked)
     rows = query.rows
+    # The factors that shields add to each row are not needed on this graph.
     rows = rows._replace(soft=rows.soft[: len(rows.soft) - len(query.lowered.row_factors)])
-    found = propagate(graph, rows, schedule, query.options)
-    # The query must not work out the exact total, which may be out of reach.
-    query.log_total = 0.0 if normalised else _log_total(graph, schedule, query, found)
+    found = propagate(graph, rows, settings, query.options)
+    # Left unset, the query would compute the total exactly, which may be out of reach.
+    query.log_total = 0.0 if normalised else _log_total(graph, settings, query, found)
     starts = np.cumsum([0, *graph.sizes])
     places = [state for v in asked for state in range(starts[v], starts[v + 1])]
     whole = places == list(range(starts[-1]))
@@ -103,7 +107,7 @@ def loopy_marginals(
 
 
 def _log_total(
-    graph: FactorGraph, schedule: Schedule, query: Query, found: Beliefs
+    graph: FactorGraph, settings: IterationSettings, query: Query, found: Beliefs
 ) -> Array | float:
     """The Bethe estimate of ln of the mass without evidence."""
 
@@ -111,9 +115,9 @@ def _log_total(
         if query.single and not (query.rows.columns or query.rows.soft):
             return found.log_mass[0]
         options = replace(query.options, progress=False)
-        return propagate(graph, NO_EVIDENCE, schedule, options).log_mass[0]
+        return propagate(graph, NO_EVIDENCE, settings, options).log_mass[0]
 
-    return total_mass(query.model, graph, ("loopy total", schedule, query.options.dtype), compute)
+    return total_mass(query.model, graph, ("loopy total", settings, query.options.dtype), compute)
 
 
 def _shielded_graph(query: Query, asked: Collection[int]) -> tuple[FactorGraph, bool]:
@@ -144,7 +148,8 @@ def _shielded_graph(query: Query, asked: Collection[int]) -> tuple[FactorGraph, 
 
 
 def _merge_groups(base: Base, problems: list[Problem], excluding: bool) -> FactorGraph:
-    # Without shield nodes there is nothing to protect, and the rule's own helpers serve.
+    """The network's graph, with one table in place of the members' tables for each group."""
+    # A group without shield nodes has no causes to protect, so its constraints stay plain factors.
     graph = base.graph(
         [(problem, problem.constraint.unjoined()) for problem in problems if not problem.inputs]
     )
@@ -159,16 +164,16 @@ def _merge_groups(base: Base, problems: list[Problem], excluding: bool) -> Facto
     return FactorGraph(graph.sizes, factors.values(), fixed, log_scale=graph.log_scale)
 
 
-def _group_table(problem: Problem, nodes: int, excluding: bool) -> Factor:
-    """P(members | shield nodes), the helpers of noisy members summed out."""
-    own = tuple([v for v, number in enumerate(problem.numbers) if number < nodes])
-    if (volume := math.prod([problem.sizes[v] for v in own])) > MOST_GROUP_STATES:
+def _group_table(problem: Problem, node_count: int, excluding: bool) -> Factor:
+    """P(members | shield nodes, the constraints hold), with helper variables summed out."""
+    kept = tuple([v for v, number in enumerate(problem.numbers) if number < node_count])
+    if (volume := math.prod([problem.sizes[v] for v in kept])) > MOST_GROUP_STATES:
         raise ShieldError(
             f"To keep the shield of {problem}, loopy propagation needs one table over those nodes "
             f"and their parents. It would have about 2^{math.log2(volume):.0f} entries, and the "
             f"limit is 2^{math.log2(MOST_GROUP_STATES):.0f}. Use {_OTHER_METHODS}."
         )
-    logs = log_table(problem.graph, NO_EVIDENCE, own).reshape(problem.volume, -1)
+    logs = log_table(problem.graph, NO_EVIDENCE, kept).reshape(problem.volume, -1)
     xp = namespace(logs)
     top = logs.max(axis=1, keepdims=True)
     table = xp.exp(logs - xp.where(top == -np.inf, 0, top))
@@ -177,5 +182,5 @@ def _group_table(problem: Problem, nodes: int, excluding: bool) -> Factor:
         # then be evidence against them, so they get a mixture of the other rows.
         table = xp.where(top == -np.inf, scale_to_one(table.sum(axis=0))[0], table)
     sums = table.sum(axis=1, keepdims=True)
-    table = (table / xp.where(sums == 0, 1, sums)).reshape([problem.sizes[v] for v in own])
-    return Factor(tuple([problem.numbers[v] for v in own]), table)
+    table = (table / xp.where(sums == 0, 1, sums)).reshape([problem.sizes[v] for v in kept])
+    return Factor(tuple([problem.numbers[v] for v in kept]), table)

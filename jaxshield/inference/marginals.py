@@ -93,15 +93,16 @@ def marginals(
 ) -> Marginals:
     """The posterior distribution of every node, or of `nodes`, for one case or a table of them.
 
-    Constraints are shielded. Works under `jax.jit`, `vmap` and `grad`.
+    Constraints are shielded. Works under `jax.jit`, `vmap` and `grad`, except by sampling.
 
     Args:
         net: a `Network` or `MarkovNetwork`. A `DynamicNetwork` takes `Sequences`, or a table with a
             row for each step, and gives `SequenceMarginals`, each given all steps. With
-            `filtered=True` each is given the steps so far, and a later call goes on from the
-            result if it gets that as `after=`.
-        evidence: `{name: value}`, a data frame, the path of a CSV file, or `Cases`. A value is a
-            label, an array of labels with one for each row, a `Likelihood` or `one_of(labels)`.
+            `filtered=True` each is given the steps so far, and a later call goes on from the result
+            if it gets that as `after=`.
+        evidence: `{name: value}`, a list of `{name: label}`, a data frame, the path of a CSV file,
+            or `Cases`. A value is a label, an array of labels with one for each row, a `Likelihood`
+            or `one_of(labels)`.
         nodes: a name or a list of names. Asking for fewer can be much faster.
         method: "exact", or one of these.
 
@@ -116,8 +117,17 @@ def marginals(
         options: `ignore`, a list of columns to skip; `blanks`, `encoding`, `separator` and
             `header`, as in `encode`; and the fields of `Options`.
 
+    Returns:
+        `Marginals`, in which `m[name]` is (states,) for one case and (rows, states) for a table.
+
     Example:
-        >>> marginals(net, {"Smoker": "yes"})["Cancer", "yes"]  # doctest: +SKIP
+        >>> yn = ["yes", "no"]
+        >>> wet = js.Node("Wet", yn, ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([js.Node("Rain", yn, table=[0.2, 0.8]), wet])
+        >>> js.marginals(net, {"Wet": "yes"})["Rain"].round(3)
+        array([0.692, 0.308])
+        >>> js.marginals(net, {"Wet": ["yes", "no", None]})["Rain", "yes"].round(3)
+        array([0.692, 0.027, 0.2  ])
     """
     if isinstance(net, DynamicNetwork):
         return sequence_marginals(net, evidence, nodes, method, impossible, **options)

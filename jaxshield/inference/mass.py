@@ -16,10 +16,20 @@ from jaxshield.tracing import Array
 def log_evidence(
     net: Model | DynamicNetwork, evidence: Any, **options: Unpack[ResumingOptions]
 ) -> Array:
-    """ln P(evidence given the findings): a number, or one for each row. -inf where impossible.
+    """ln P(evidence given the network's findings), with blanks summed out.
 
-    Blanks are summed out. A `DynamicNetwork` gives one for each sequence, given any steps that it
-    comes `after`. The arguments are those of `marginals`.
+    Works under `jax.jit`, `vmap` and `grad`. The arguments are those of `marginals`.
+
+    Returns:
+        A number for one case, or (rows,) for a table, with -inf where the evidence is impossible. A
+        `DynamicNetwork` gives (sequences,), each given any steps that it comes `after`.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> wet = js.Node("Wet", yn, ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([js.Node("Rain", yn, table=[0.2, 0.8]), wet])
+        >>> np.exp(js.log_evidence(net, {"Wet": ["yes", "no", None]})).round(3)
+        array([0.26, 0.74, 1.  ])
     """
     if isinstance(net, DynamicNetwork):
         return sequence_log_evidence(net, evidence, **options)
@@ -31,7 +41,18 @@ def log_evidence(
 def log_partition(model: Model, evidence: Any = None, **options: Unpack[QueryOptions]) -> Array:
     """ln of the unnormalised mass that agrees with the evidence, and with a network's findings.
 
-    The arguments are those of `marginals`.
+    For a `MarkovNetwork` without evidence this is ln Z, the sum over all states of the product of
+    the factors. Works under `jax.jit`, `vmap` and `grad`. The arguments are those of `marginals`.
+
+    Returns:
+        A number for one case, or (rows,) for a table.
+
+    Example:
+        >>> model = js.MarkovNetwork({"A": [0, 1], "B": [0, 1]}, [(["A", "B"], [[1, 2], [3, 4]])])
+        >>> print(np.exp(js.log_partition(model)).round(6))
+        10.0
+        >>> print(np.exp(js.log_partition(model, {"A": 1})).round(6))
+        7.0
     """
     query = Query(check_model(model), evidence, (), options)
     return query.unbatch(query.run(MASS).log_mass)

@@ -7,13 +7,23 @@ from jaxshield.engine.types import Task
 
 
 def max_task(
-    graph: FactorGraph, numbers: tuple[int, ...], own: Collection[int], seen: Collection[int]
+    graph: FactorGraph,
+    maximised: tuple[int, ...],
+    model_nodes: Collection[int],
+    seen: Collection[int],
 ) -> Task:
-    """Maximise over `numbers`, given that the variables `seen` have one state in each row."""
-    helpers = set(range(len(graph.sizes))).difference(own, numbers)
+    """The task that maximises over some variables and sums the others.
+
+    Its outputs are `maximised`, and after them the helpers that can be maximised just as well.
+
+    Args:
+        model_nodes: the variables that are the model's nodes. All others are helpers.
+        seen: the variables that have one possible state in each row.
+    """
+    helpers = set(range(len(graph.sizes))).difference(model_nodes, maximised)
     implied = sorted(helpers.intersection(seen))
-    implied += _implied(graph, {*numbers, *seen, *graph.fixed}, helpers) if helpers else []
-    return Task("max", tuple([(variable,) for variable in (*numbers, *implied)]))
+    implied += _implied(graph, {*maximised, *seen, *graph.fixed}, helpers) if helpers else []
+    return Task("max", tuple([(variable,) for variable in (*maximised, *implied)]))
 
 
 def _implied(graph: FactorGraph, settled: set[int], helpers: set[int]) -> list[int]:
@@ -23,21 +33,21 @@ def _implied(graph: FactorGraph, settled: set[int], helpers: set[int]) -> list[i
     before maximising anything would tie all the counted nodes into one table.
     """
     structure = graph.structure
-    open_ = [set(scope) - settled for scope in structure.scopes]
-    holders: dict[int, list[int]] = {}
-    for number, variables in enumerate(open_):
+    unsettled = [set(scope) - settled for scope in structure.scopes]
+    factors_of: dict[int, list[int]] = {}
+    for number, variables in enumerate(unsettled):
         for variable in variables:
-            holders.setdefault(variable, []).append(number)
-    pending, found = list(range(len(open_))), []
+            factors_of.setdefault(variable, []).append(number)
+    pending, found = list(range(len(unsettled))), []
     for number in pending:
-        if not open_[number] or not open_[number] <= helpers:
+        if not unsettled[number] or not unsettled[number] <= helpers:
             continue
-        rest, nonzero = sorted(open_[number]), structure.part(structure.nonzero, number)
+        rest, nonzero = sorted(unsettled[number]), structure.part(structure.nonzero, number)
         if nonzero.sum(axis=tuple(map(structure.scopes[number].index, rest))).max() > 1:
             continue
         found += rest
         for variable in rest:
-            for other in holders[variable]:
-                open_[other].remove(variable)
+            for other in factors_of[variable]:
+                unsettled[other].remove(variable)
                 pending.append(other)
     return found

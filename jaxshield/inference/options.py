@@ -19,21 +19,29 @@ class SequenceOptions(QueryOptions, SequenceReading, total=False):
 
 
 class ResumingOptions(SequenceOptions, total=False):
+    """Those of a call that can go on from an earlier one's last step."""
+
     after: Any
     """The state of an earlier call, to go on from."""
 
 
 class FilterOptions(ResumingOptions, total=False):
+    """Those of `marginals` on a `DynamicNetwork`."""
+
     filtered: bool
 
 
 class LoopyOptions(QueryOptions, total=False):
+    """Those of `marginals(method="loopy")`."""
+
     damping: float | None
     max_iterations: int | None
     tolerance: float
 
 
 class SamplingOptions(QueryOptions, total=False):
+    """Those of `marginals(method="sampling")`."""
+
     samples: int
     seed: int
 

@@ -31,12 +31,13 @@ class Plan:
         cost: multiply-adds for one case.
         peak_bytes: working memory for one case, if `memory_limit` does not force slicing.
         cliques: the names in each clique of the junction tree. Nodes that are observed in every
-            row, have one possible state or do not bear on the answer are in none. The variables
-            that stand for constraints and noisy tables are called "<helper 1>" and so on.
+            row, have one possible state or do not affect the answer are in none. The variables that
+            stand for constraints and noisy tables are called "<helper 1>" and so on.
         edges: pairs of positions in `cliques`. Parts that share nothing are not joined.
         sizes: the number of joint states of each clique.
-        route: how the call would run now, and why. Earlier calls count: what they compiled is used,
-            and the time that they took brings compiling nearer.
+        route: a sentence on how the call would run now, and why. Earlier calls count: code that
+            they compiled is used, and the time that they took counts towards the decision to
+            compile.
     """
 
     cost: int
@@ -70,35 +71,45 @@ class Plan:
 def plan(
     net: Model, evidence: Any = None, *, nodes: Any = None, **options: Unpack[QueryOptions]
 ) -> Plan:
-    """The cost, memory and junction tree of a call to `marginals`, without running it.
+    """The cost, memory and junction tree of a call to `marginals`, as a `Plan`, without running it.
 
     The arguments are those of `marginals`.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> flu = js.Node("Flu", yn, table=[0.1, 0.9])
+        >>> fever = js.Node("Fever", yn, ["Flu"], [[0.9, 0.1], [0.05, 0.95]])
+        >>> cough = js.Node("Cough", yn, ["Flu"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.Network([flu, fever, cough])
+        >>> sorted(js.plan(net).cliques)
+        [('Flu', 'Cough'), ('Flu', 'Fever')]
     """
     model = check_model(net)
     selection = Selection.of(model, nodes)
     query = Query(model, evidence, selection.numbers, options).hardest_part()
     graph, rows, task, settings = query.graph, query.rows, selection.task, query.options
-    names, notes, on_links = _named(dict(enumerate(model.names)), graph), [], 0
+    names, notes, link_cost = _named(dict(enumerate(model.names)), graph), [], 0
+    # The steps below narrow the graph, rows and task to the dearest piece that the call would run.
     if (leaves := query.lowered.leaves) is not None and rows.length:
         rest = query.lowered.rest(leaves)
         row = rows.take(dearest_first(rest, rows)[0])
         with np.errstate(all="ignore"):
             case, task = case_for(rest, row, task)
         used = np.union1d(np.flatnonzero(case.codes >= 0), np.array(selection.numbers, int))
-        on_links = len(rest.links.lines(rest.links.of_nodes(used)))
+        link_cost = len(rest.links.lines(rest.links.of_nodes(used)))
         graph, rows, task, settings = case.call(row, task, settings)
-        own = {
+        node_names = {
             place: model.names[v] for v, place in case.part.place.items() if v < len(model.names)
         }
-        names = _named(own, graph)
+        names = _named(node_names, graph)
         notes.append(
             "each case has a graph of its own, and this is for the one with most noisy nodes on; "
             "each blank noisy node that is asked for takes up to one more pass"
         )
-    times = 1
+    passes = 1
     if (chunks := query.lowered.chunks) is not None:
         rows, settings = in_first_chunk(rows, chunks), for_a_chunk(settings)
-        times = PASSES * (count := chunks.count(graph))
+        passes = PASSES * (count := chunks.count(graph))
         notes.append(f"the shield is made in {count} chunks, and the cliques are those of one")
     found, route, refusal = None, "", None
     if not is_crowded(graph, rows, task):
@@ -120,7 +131,7 @@ def plan(
     cliques, edges = _junction_tree(found.tree)
     names += [f"<choice {number + 1}>" for number in range(len(found.sizes) - len(names))]
     return Plan(
-        times * found.work[1] + on_links,
+        passes * found.work[1] + link_cost,
         peak_bytes(found, wide=False),
         tuple(tuple(names[variable] for variable in sorted(clique)) for clique in cliques),
         tuple(edges),
@@ -136,19 +147,22 @@ def _named(nodes: Mapping[int, str], graph: FactorGraph) -> list[str]:
 
 
 def _junction_tree(tree: Tree) -> tuple[list[frozenset[int]], list[tuple[int, int]]]:
-    """The steps of a contraction as a junction tree, merged where one holds its neighbour."""
+    """The cliques and edges of the junction tree that a contraction tree amounts to.
+
+    Each step's variables are a clique, which is merged with its parent's if either holds the other.
+    """
     cliques: list[frozenset[int]] = []
     edges: list[tuple[int, int]] = []
     above: dict[int, int | None] = {}
     for step in reversed(tree.steps):
-        own = tree.scopes[step.result] | step.dropped
+        clique = tree.scopes[step.result] | step.dropped
         place = above.get(step.result) if tree.scopes[step.result] else None
-        if place is not None and (own <= cliques[place] or cliques[place] <= own):
-            cliques[place] |= own
-        elif own:
+        if place is not None and (clique <= cliques[place] or cliques[place] <= clique):
+            cliques[place] |= clique
+        elif clique:
             if place is not None:
                 edges.append((place, len(cliques)))
             place = len(cliques)
-            cliques.append(own)
+            cliques.append(clique)
         above[step.left] = above[step.right] = place
     return cliques, edges

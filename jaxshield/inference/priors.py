@@ -1,4 +1,4 @@
-"""What an edit needs to know of a network's distribution."""
+"""The queries that edits need: `without_arc` averages a table over a parent's prior."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from jaxshield.model.network import Network, reach
 
 def prior(net: Network, names: Sequence[str]) -> np.ndarray:
     """The joint distribution of some nodes without the findings, with an axis for each name."""
-    part = _bearing_on(net, names)
+    part = _relevant_part(net, names)
     if part.traced:
         raise ModelError("This edit needs concrete tables. Make it outside jit, vmap and grad.")
     if len(names) == 1:
@@ -22,11 +22,11 @@ def prior(net: Network, names: Sequence[str]) -> np.ndarray:
 
 
 def is_apart(net: Network, name: str, others: Sequence[str]) -> bool:
-    """Whether the arcs make a node independent of some others, without the findings."""
-    return not others or independent(_bearing_on(net, [name, *others]), name, others)
+    """Whether a node is d-separated from some others, if the findings are left out."""
+    return not others or independent(_relevant_part(net, [name, *others]), name, others)
 
 
-def _bearing_on(net: Network, names: Sequence[str]) -> Network:
+def _relevant_part(net: Network, names: Sequence[str]) -> Network:
     """The part that the nodes' prior depends on, so that other nodes need not have tables yet."""
     findings = {name: label for name, label in net.findings.items() if name in net.helpers}
     if findings or net.constraints:

@@ -38,7 +38,7 @@ from jaxshield.tracing import Array, SameArray, is_traced, namespace
 
 
 def check_model(model: Any) -> Model:
-    """The model, validated."""
+    """The model, validated. Anything but a `Network` or a `MarkovNetwork` is refused."""
     if not isinstance(model, Network | MarkovNetwork):
         if isinstance(model, DynamicNetwork):
             raise ModelError(
@@ -53,7 +53,7 @@ def check_model(model: Any) -> Model:
 
 
 def refuse_shielded(net: Model, what: str) -> None:
-    """Refuse a network made by `shield`, for a call `what` that changes or varies its tables."""
+    """Refuse a network made by `shield`, as the call named `what` changes or varies tables."""
     if isinstance(net, Network) and net.shielded is not None:
         raise ModelError(
             f"{what} cannot take a network made by shield(), whose helper nodes hold for its "
@@ -62,7 +62,7 @@ def refuse_shielded(net: Model, what: str) -> None:
 
 
 def check_network(model: Any, what: str) -> Network:
-    """The model, validated, for a call `what` that needs arcs and tables that it may change."""
+    """The model, validated, for the call named `what`, which needs tables that it may change."""
     net = check_model(model)
     if not isinstance(net, Network):
         raise ModelError(
@@ -81,7 +81,7 @@ def own_nodes(model: Model) -> tuple[int, ...]:
 
 
 def refuse_traced(what: str, model: Model | InfluenceDiagram, rows: Rows = NO_EVIDENCE) -> None:
-    """Refuse tracers, for a call `what` that needs values."""
+    """Refuse a traced model or evidence, as the call named `what` needs concrete values."""
     if model.traced or rows.traced:
         raise OptionError(
             f"{what} cannot run under jax.jit, vmap or grad. Call it outside, with ordinary "
@@ -100,7 +100,10 @@ def with_column(rows: Rows, variable: int, codes: np.ndarray) -> Rows:
 def total_mass(
     model: Model, graph: FactorGraph, key: Hashable, compute: Callable[[], Array]
 ) -> Array | float:
-    """ln of a graph's mass without evidence, computed once. A mass of 0 is the model's fault."""
+    """ln of a graph's mass without evidence, from `compute`, kept on the graph under `key`.
+
+    Raises `ImpossibleEvidence` if that mass is 0, since no evidence is then to blame.
+    """
     if (known := graph.memo.get(key)) is not None:
         return known
     if is_traced(total := compute()):
@@ -118,12 +121,18 @@ class Query:
     """A model and evidence, checked and ready for the engine.
 
     Args:
-        asked: the numbers of the nodes that the answer is about. None leaves the model as it is
-            until `lower` is called, for a method that may do without the engine.
+        asked: the numbers of the nodes that the answer is about. With None the model is not lowered
+            until the caller calls `lower` or `prepare`, which a method without the engine need not
+            do.
         options: the call's other keyword arguments: `ignore`, those of `Reading` and of `Options`.
-        kept: as for `lower_apart`.
+            The dictionary is consumed.
+        kept: noisy nodes that must stay in the graph, as for `lower_apart`.
 
     Attributes:
+        single: whether the evidence was one case, whose results have no axis of rows.
+        index: the index of the pandas frame that the evidence came from, or None.
+        rows: the evidence, and after lowering also the factors that shields add to each row.
+        lowered, graph: the lowered model and its factor graph.
         by_pattern: no one graph takes all the rows, so each pattern of blanks is lowered apart.
     """
 
@@ -141,21 +150,28 @@ class Query:
         if not self.single:
             refuse_columns(model, [*seen.columns, *seen.uncertain])
         self.options = Options.of(options)
-        self._given = self.rows
-        self._kept: Collection[int] | None = None
+        self._given = self.rows  # Without what lowering adds.
+        self._kept: Collection[int] | None = None  # None: the model must be one graph.
         self.by_pattern = False
         if asked is not None:
             self.prepare(asked, kept)
 
     def lower(self, asked: Sequence[int], exact: bool = True) -> None:
-        """Lower the model as one graph, for all nodes and all rows."""
+        """Lower the model as one graph, for all nodes and all rows.
+
+        With `exact`, noisy nodes that are far past exact inference are refused before they are
+        expanded.
+        """
         if exact and isinstance(self.model, Network):
             refuse_hopeless(self.model, self.rows, asked)
         self._asked, self._kept, self._given = asked, None, self.rows
         self._lower(self.rows)
 
     def prepare(self, asked: Sequence[int], kept: Collection[int] = ()) -> None:
-        """Lower the model for `answer`, which can work in parts. `graph` may then be one part."""
+        """Lower the model for `answer` and `run`, which can work in parts.
+
+        `graph` may then lack the noisy leaves, or serve only the rows with the most blanks.
+        """
         self._asked, self._kept, self._given = asked, kept, self.rows
         try:
             self._lower(self.rows)
@@ -173,13 +189,14 @@ class Query:
         self.rows = rows._replace(soft=rows.soft + added) if added else rows
 
     def _part(self, rows: Rows, options: Options, kept: Collection[int] | None) -> "Query":
+        """This query for some of its rows, lowered anew. `kept` is None for one whole graph."""
         part = copy(self)
         part.options, part._kept, part._given, part.by_pattern = options, kept, rows, False
         part._lower(rows)
         return part
 
     def hardest_part(self) -> "Query":
-        """This query, or if one graph cannot take all its rows, that of those with most blanks."""
+        """This query, or if one graph cannot take all its rows, its part with the most blanks."""
         if not self.by_pattern:
             return self
         return self._part(
@@ -187,32 +204,37 @@ class Query:
         )
 
     def answer(self, work: Callable[["Query"], Result]) -> Result:
-        """`work(self)`, or if that is too large, `work` on each pattern of blanks apart."""
+        """`work(self)`, or if that is too large, `work` on the model lowered in another way.
+
+        That is a graph for each pattern of blanks, or one whole graph if each case had its own.
+        """
 
         def run(rows: Rows, options: Options) -> Result:
             return work(self._part(rows, options, self._kept))
 
         if self.by_pattern:
-            return solve_by_rows(self._drawing(), blank_patterns, run, self.options)
+            return solve_by_rows(self._given_with_seeds(), blank_patterns, run, self.options)
         if self._kept is None:
             return work(self)
         if (leaves := self.lowered.leaves) is None:
-            return together_or_apart(lambda: work(self), self._drawing(), run, self.options)
+            return together_or_apart(
+                lambda: work(self), self._given_with_seeds(), run, self.options
+            )
         try:
             return work(self)
         except Intractable as error:
             if not (error.final or leaves.mostly_idle(self.rows, self._asked)):
-                with suppress(TooLarge):  # One graph may share work that cases repeat.
+                with suppress(TooLarge):  # One graph may share work that each case repeats.
                     refuse_hopeless(cast(Network, self.model), self.rows, self._asked)
-                    return work(self._part(self._drawing(), self.options, None))
+                    return work(self._part(self._given_with_seeds(), self.options, None))
             raise
 
-    def _drawing(self) -> Rows:
-        """The rows as they were given, with the seeds that they have had since."""
+    def _given_with_seeds(self) -> Rows:
+        """The rows without the shields' factors, but with any seeds that sampling has set."""
         return self._given._replace(seeds=self.rows.seeds, draws=self.rows.draws)
 
     def check_room(self, entries: int) -> None:
-        """Refuse a table whose result, of so many numbers a row, does not fit in free memory."""
+        """Refuse a table whose result, of `entries` numbers a row, does not fit in free memory."""
         if self.single or self.rows.traced or self.model.traced:
             return
         needed = self.rows.length * entries * np.dtype(self.options.dtype).itemsize
@@ -223,6 +245,7 @@ class Query:
             )
 
     def run(self, task: Task) -> Result:
+        """The engine's result for a task on all rows, in parts if need be."""
         if not self.single and task.kind == "marginals":
             self.check_room(task.entries(self.graph.sizes))
         result = self.answer(lambda part: part.lowered.solve(part.rows, task, part.options))
@@ -230,7 +253,7 @@ class Query:
         if blank and task.kind == "marginals" and self.options.dtype == "float64":
             total = result.log_mass[0]
             if not is_traced(total) and total > -np.inf:
-                self.log_total = float(total)  # Spares a second plan.
+                self.log_total = float(total)  # `log_total` then needs no plan of its own.
         return result
 
     @cached_property

@@ -13,8 +13,9 @@ from jaxshield.tracing import Array, is_traced, namespace
 
 
 def rows_of(seen: Observations) -> Rows:
-    """Likelihoods of one shape and kind make one block, which keeps traced operations few.
+    """Encoded evidence as the engine's rows.
 
+    Likelihoods of one shape and type are stacked into one block, which keeps traced operations few.
     Concrete ones stay apart from traced ones, and so keep their float64.
     """
     if not seen.likelihoods:
@@ -34,7 +35,7 @@ def rows_of(seen: Observations) -> Rows:
 
 
 def _block(arrays: list[Array], nodes: list[int], rows: int) -> Array:
-    """Arrays of one shape as one of floats, (rows, nodes, states)."""
+    """Likelihoods of one shape as one array of floats, (rows, nodes, states)."""
     first = table = arrays[0]
     if len(arrays) > 1:
         table = (jax.lax if is_traced(first) else np).concatenate(arrays, first.ndim - 1)
@@ -46,7 +47,7 @@ def _block(arrays: list[Array], nodes: list[int], rows: int) -> Array:
 
 
 def cases_of(rows: Rows, variables: Variables) -> Cases:
-    """Rows whose soft factors are each on one variable. A block of several gets a tuple key."""
+    """The inverse of `rows_of`, for rows whose soft factors are each on one variable."""
     likelihoods: dict[Key, Likelihood] = {}
     for scopes, table, log in rows.soft:
         names = tuple([variables.names[node] for (node,) in scopes])

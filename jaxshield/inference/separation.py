@@ -18,6 +18,17 @@ def independent(net: Model, a: Any, b: Any, given: Any = ()) -> bool:
 
     Args:
         a: a name or a list of names. So are `b` and `given`; a `{name: label}` gives its names.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> flu = js.Node("Flu", yn, table=[0.1, 0.9])
+        >>> fever = js.Node("Fever", yn, ["Flu"], [[0.9, 0.1], [0.05, 0.95]])
+        >>> cough = js.Node("Cough", yn, ["Flu"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.Network([flu, fever, cough])
+        >>> js.independent(net, "Fever", "Cough")
+        False
+        >>> js.independent(net, "Fever", "Cough", given="Flu")
+        True
     """
     model = check_model(net)
     first, second, seen = (model.variables.select(names) for names in (a, b, given))
@@ -30,7 +41,8 @@ def independent(net: Model, a: Any, b: Any, given: Any = ()) -> bool:
 def _arcs(model: Model) -> tuple[list[Sequence[int]], list[int]]:
     """The parents in a directed graph that has the model's independences, and its observed nodes.
 
-    The model's own nodes come first.
+    The model's own nodes come first. A factor of a Markov network becomes an observed child of its
+    variables. A group gets a node for its joint state, between its shield nodes and its members.
     """
     select, count = model.variables.select, len(model.names)
     if not isinstance(model, Network):
@@ -43,7 +55,7 @@ def _arcs(model: Model) -> tuple[list[Sequence[int]], list[int]]:
         for member in group.members:
             parents[member] = (len(parents),)
         parents.append(group.shield)
-        if model.unsatisfiable == "exclude":  # To rule out states of the shield nodes ties them.
+        if model.unsatisfiable == "exclude":  # That acts as an observed child of the shield nodes.
             observed.append(len(parents))
             parents.append(group.shield)
     return parents, observed
@@ -55,7 +67,10 @@ def bayes_ball(
     children: Sequence[Sequence[int]],
     observed: Container[int],
 ) -> set[tuple[int, bool]]:
-    """Each node that the ball visits, and whether it came from a child (Shachter, 1998)."""
+    """The visits of the Bayes-ball algorithm (Shachter, 1998), as (node, whether from a child).
+
+    An unobserved node is visited if and only if it is d-connected to one of `starts`.
+    """
     pending = [(node, True) for node in starts]
     visited = set(pending)
     for node, from_child in pending:

@@ -1,4 +1,8 @@
-"""One `{name: label}` after another on a small model, past the usual checks and choices."""
+"""A fast path for `marginals` on one `{name: label}` after another.
+
+Once the engine has compiled code that takes any single case of a model, a call need only look its
+labels up and run that code. Whatever is unusual, errors included, is left to the general path.
+"""
 
 from typing import Any
 
@@ -15,7 +19,11 @@ from jaxshield.shielding.exact.shields import Shields
 
 
 def _holds_for_any_evidence(model: Model, task: Task) -> bool:
-    """Evidence can bring a group into a graph, or stand in for the shield of a wide one."""
+    """Whether all evidence gives the same graph.
+
+    It may not under constraints: evidence can make a group matter, or change how a wide one is
+    shielded.
+    """
     if not isinstance(model, Network) or not model.constraints:
         return True
     shields = Shields.of(model, for_rows=True)
@@ -28,7 +36,7 @@ class Shortcut:
 
     def __init__(self, query: Query, executable: Executable) -> None:
         variables = query.model.variables
-        self._shift = float(query.graph.log_scale - query.log_total)
+        self._log_scale = float(query.graph.log_scale - query.log_total)
         self._blank, self._call = executable.blank, executable.for_cases(query.graph)
         lines, self._exact = executable.lines.tolist(), query.lowered.exact
         self._places = {
@@ -40,7 +48,7 @@ class Shortcut:
 
     @staticmethod
     def after(query: Query, task: Task) -> "Shortcut | None":
-        """The shortcut that a query has opened, if its graph holds for any evidence."""
+        """The shortcut after a query has run, if that left code which is right for any case."""
         executable = solver_for(query.graph, task, None).for_any_case
         if (
             query.model.traced
@@ -51,7 +59,7 @@ class Shortcut:
         return Shortcut(query, executable)
 
     def __call__(self, case: dict[Any, Any]) -> tuple[np.ndarray, Any, bool] | None:
-        """What `Marginals` takes, or None for all that is out of the ordinary."""
+        """The packed marginals, the log evidence and `exact`, or None to take the general path."""
         codes, places = self._blank.copy(), self._places
         cells = codes.ravel().data
         try:
@@ -61,8 +69,8 @@ class Shortcut:
                 line, states = places[name]
                 cells[line] = states[label]
             found = None if forked() else np.array(self._call(codes))
-        except Exception:  # The usual path explains a wrong label, and lifts JAX's guards.
+        except Exception:  # The general path words a wrong label, and allows for JAX's guards.
             return None
         if found is None or not (log_mass := found[0]) > -np.inf:
             return None
-        return found[1:], log_mass + self._shift, self._exact
+        return found[1:], log_mass + self._log_scale, self._exact

@@ -14,6 +14,7 @@ from jaxshield.inference.decisions.queries import DecisionEffects, decision_effe
 from jaxshield.inference.marginals import Marginals, marginals
 from jaxshield.inference.options import EffectOptions, MarginalsOptions, QueryOptions
 from jaxshield.inference.query import own_nodes
+from jaxshield.inference.results.shown import Shown
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.findings import given_findings
 from jaxshield.model.labels import Label
@@ -25,7 +26,13 @@ from jaxshield.tracing import is_traced
 
 
 class Gap(NamedTuple):
-    """The two probabilities of one state. `row` is None if the evidence was one case."""
+    """Where a node's shielded and conditioned distributions differ most.
+
+    Attributes:
+        state: the label of that state.
+        row: the position of that row in a table, or None if the evidence was one case.
+        shielded, conditioned: the state's probability in each.
+    """
 
     state: Label
     row: int | None
@@ -34,14 +41,18 @@ class Gap(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SideEffects:
-    """Both distributions of a network with constraints. Print it for the nodes by shift.
+class SideEffects(Shown):
+    """The marginals of a network with its constraints shielded, and with them merely observed.
+
+    Printing it lists the nodes, those that shift most first.
 
     Attributes:
-        shielded: the marginals that queries give.
+        shielded: the `Marginals` that queries give.
         conditioned: those of `condition(net)`.
-        protected: the nodes neither in a group nor below one, which shielding leaves alone.
-        absorbed: the nodes that a group took in because they lie between two of its nodes.
+        protected: the names of the nodes neither in a group nor below one, which shielding leaves
+            alone.
+        absorbed: the names of the nodes that a group took in because they lie between two of its
+            nodes.
         excluded: the probability of the parent states that `unsatisfiable="exclude"` ruled out.
     """
 
@@ -77,7 +88,8 @@ class SideEffects:
             float(self.conditioned[name][where]),
         )
 
-    def _sheet(self) -> Sheet:
+    def sheet(self) -> Sheet:
+        """The table that printing shows."""
         rows: list[list[str | Bar]] = []
         for name in first(self.shifts) if self.shielded.packed.size else []:
             state, row, shielded, conditioned = self.widest(name)
@@ -93,12 +105,6 @@ class SideEffects:
             notes.append(f"Excluded parent states have a probability of {self.excluded:.6g}")
         notes += given_findings(self.shielded.selection.findings)
         return Sheet("", ["node", "state", "shielded", "conditioned", "shift", ""], rows, notes)
-
-    def __repr__(self) -> str:
-        return self._sheet().text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet().html()
 
 
 @overload
@@ -120,12 +126,27 @@ def side_effects(
 ) -> SideEffects | DecisionEffects:
     """The marginals with the constraints shielded, beside those with them as observed nodes.
 
-    The arguments are those of `marginals`. For an `InfluenceDiagram` they are those of `decide`,
-    and the result has both strategies.
+    The difference is what modelling a constraint as a plain observed node does to the other nodes.
+    The arguments are those of `marginals`. For an `InfluenceDiagram` they are those of `decide`.
+
+    Returns:
+        `SideEffects`, with both `Marginals`, or for a diagram `DecisionEffects`, with both
+        strategies.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> signs = [js.Node(name, yn, ["Flu"], [[0.8, 0.2], [0.1, 0.9]]) for name in "AB"]
+        >>> flu = js.Node("Flu", yn, table=[0.1, 0.9])
+        >>> net = js.Network([flu, *signs], [js.at_least_one(["A", "B"], "yes")])
+        >>> effects = js.side_effects(net)
+        >>> effects.shielded["Flu"].round(2), effects.conditioned["Flu"].round(2)
+        (array([0.1, 0.9]), array([0.36, 0.64]))
     """
     given: dict[str, Any] = {**options}
     if isinstance(net, InfluenceDiagram):
-        return decision_effects(net, evidence, **given, **{"nodes": nodes} if nodes else {})
+        if nodes is not None:
+            given["nodes"] = nodes  # It is refused there, as any unknown option is.
+        return decision_effects(net, evidence, **given)
     net = network_of(net, "side_effects")
     nodes = [net.names[number] for number in own_nodes(net)] if nodes is None else nodes
     shielded = marginals(net, evidence, nodes=nodes, **given)

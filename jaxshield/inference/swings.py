@@ -19,10 +19,18 @@ from jaxshield.model.labels import AnyOf, Label
 from jaxshield.model.network import Network
 
 _ROUNDING = 1e-13
+"""A swing below this share of the answer is rounding error, and is left out."""
 
 
 class Swing(NamedTuple):
-    """An entry of a node's table, its value, and the answer when it is lower and when higher."""
+    """How the answer of `sensitivity` moves with one entry of a table.
+
+    Attributes:
+        node: the name of the table's node.
+        entry: the entry, as text.
+        value: the entry's present value.
+        lower, higher: the answer with the entry lowered, and with it raised.
+    """
 
     node: str
     entry: str
@@ -32,11 +40,11 @@ class Swing(NamedTuple):
 
 
 class Sensitivity(Named):
-    """What `sensitivity` returns: `{name: array}` of derivatives.
+    """What `sensitivity` returns: `{name: array}` of derivatives, shaped like the tables.
 
     Attributes:
         source: the network.
-        node, state: the target, whose posterior probability is the answer.
+        node, state: the name and the label whose posterior probability is the answer.
     """
 
     source: Network
@@ -56,8 +64,8 @@ class Sensitivity(Named):
             if seen[0] and (name := net.names[v])
         ]
         given += [f"{k}={label}" for k, label in net.findings.items() if k not in net.helpers]
-        own = f"{clip(self.node)}={clip(self.state, 40 if isinstance(self.state, AnyOf) else 20)}"
-        return f"P({own}{' | ' * bool(given)}{some(given, 3)})"
+        asked = f"{clip(self.node)}={clip(self.state, 40 if isinstance(self.state, AnyOf) else 20)}"
+        return f"P({asked}{' | ' * bool(given)}{some(given, 3)})"
 
     def swings(
         self, change: float = 0.1, top: int = 15, nodes: Any = None
@@ -69,17 +77,17 @@ class Sensitivity(Named):
         derivative among those that are above 0 and at most a half.
         """
         check_share("change", change, 0.1)
-        check_whole("top", top, 1)
+        top = check_whole("top", top, 1)
         net, rows = self.source, self._case()
-        if all(np.isnan(own).all() for own in self.values()):
+        if all(np.isnan(array).all() for array in self.values()):
             raise ModelError("The evidence is impossible, so there is no answer to vary.")
         target = net.variables.number(self.node)
         chosen = bearing_on(net, rows, [target])
         chosen &= set(range(len(net)) if nodes is None else net.variables.select(nodes))
         tables = {node: table_rows(net, node) for node in sorted(chosen)}
         gains = {
-            node: self[net.names[node]].reshape(own.shape) * own * (own <= 0.5)
-            for node, own in tables.items()
+            node: self[net.names[node]].reshape(array.shape) * array * (array <= 0.5)
+            for node, array in tables.items()
         }
         entries = largest_by_row(gains, top)
         answers = self._answers(entries, float(change)).tolist()
@@ -88,9 +96,11 @@ class Sensitivity(Named):
             for (n, *at), lower, higher in zip(entries, answers[1::2], answers[2::2], strict=True)
             if abs(higher - lower) > _ROUNDING * answers[0]
         ]
+        # In float32, swings that differ only by rounding keep their order.
         return answers[0], sorted(found, key=lambda x: -np.float32(abs(x.higher - x.lower)))
 
     def _case(self) -> Rows:
+        """The evidence, which must be one case."""
         if self._rows.length != 1:
             raise ModelError(
                 f"This result is for {self._rows.length:,} rows. Call sensitivity on one case."
@@ -98,25 +108,24 @@ class Sensitivity(Named):
         return self._rows
 
     def _answers(self, entries: list[tuple[int, int, int]], change: float) -> np.ndarray:
-        """The answer as it is, and then with each entry lower and higher."""
+        """The answer as it is, and then with each entry (node, row, state) lowered and raised."""
         net, leaves = self.source, jax.tree.leaves(self.source.tables)
         blocks, edits = blocks_of(net), []
         for node, row, state in entries:
-            size, own = (
-                net.variables.sizes[node],
-                [n for n, x in enumerate(blocks) if x.node == node],
-            )
-            starts = [(blocks[n].span.start - blocks[own[0]].span.start) // size for n in own]
+            size = net.variables.sizes[node]
+            arrays = [n for n, block in enumerate(blocks) if block.node == node]
+            # A noisy table has several arrays, through which its rows are counted.
+            starts = [(blocks[n].span.start - blocks[arrays[0]].span.start) // size for n in arrays]
             link = int(np.searchsorted(starts, row, "right")) - 1
             before = table_rows(net, node)[row]
             for value in before[state] * (1 - change), before[state] * (1 + change):
                 after = before * (1 - value) / (1 - before[state])
                 after[state] = value
-                edits.append((own[link], row - starts[link], after))
-        moving = {block for block, _, _ in edits}
+                edits.append((arrays[link], row - starts[link], after))
+        varying = {block for block, _, _ in edits}
 
         def tables(span: slice) -> Tables:
-            stacks = {n: leaves[n][None].repeat(span.stop - span.start, axis=0) for n in moving}
+            stacks = {n: leaves[n][None].repeat(span.stop - span.start, axis=0) for n in varying}
             for variant in range(max(span.start, 1), span.stop):
                 block, row, after = edits[variant - 1]
                 stacks[block][variant - span.start].reshape(-1, len(after))[row] = after
@@ -124,5 +133,5 @@ class Sensitivity(Named):
 
         target = net.variables.number(self.node)
         arguments = self._rows, [target], replace(self._options, dtype="float64"), len(edits) + 1
-        found = marginals_of_variants(net, *arguments, moving, tables)
+        found = marginals_of_variants(net, *arguments, varying, tables)
         return found[:, 0, net.variables.codes(target, self.state)].sum(axis=-1)

@@ -1,7 +1,11 @@
 """One query on many variants of a network, which differ in the numbers of some tables.
 
-The variants are the engine's rows. The graph keeps only the zeros of the tables that vary, and each
-row brings its own tables as factors, with the ratio of its 1/f to that of each shield.
+Where it can be, each pair of a variant and a case is one row for the engine, so all share one plan.
+In the graph, a table that varies has 1 for each nonzero entry, and each row brings the variant's
+table as a factor of its own. A shield divides by f, the probability that its constraint holds,
+which changes with the tables. So each row also brings the network's f over the variant's.
+
+Otherwise each variant is built as a network, and answered on its own.
 """
 
 import math
@@ -20,10 +24,10 @@ from jaxshield.lowering.gradients import groups_for, table_blocks
 from jaxshield.lowering.graphs import Lowered, lower_apart, solve_model
 from jaxshield.lowering.parts import always_seen
 from jaxshield.model.entries import blocks_of
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network, reach, trusted_copy
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.membership import groups_of, tied
+from jaxshield.shielding.groups.membership import dependencies_of, groups_of
 from jaxshield.shielding.groups.zeros import SMALL
 from jaxshield.shielding.stacked.normalisers import log_f_of
 from jaxshield.tracing import concrete
@@ -32,18 +36,20 @@ Tables = Mapping[int, np.ndarray]
 """`{position in blocks_of(net): (variants, *that block's shape)}`, with the network's zeros."""
 
 _ENTRIES_AT_ONCE = 1 << 22
-_BYTES_AN_ENTRY = 64  # An entry of a table, and the copies that are made on its way to the kernel.
+"""The most table entries that are held at a time, over all variants of a chunk."""
+_BYTES_AN_ENTRY = 64
+"""Memory for one of those, with the copies that are made on its way to the kernel."""
 _MANY_CASES = 40
-"""From here on, a call for each variant is faster than a copy of its tables for each case."""
+"""From so many cases on, a call for each variant is faster than a copy of it for each case."""
 
 
 def bearing_on(net: Network, rows: Rows, asked: Sequence[int]) -> set[int]:
     """The nodes whose tables the posteriors of `asked` depend on."""
-    groups = groups_of(net)
     starts = {*asked, *rows.columns, *net.variables.select(net.findings)}.union(*rows.soft_scopes)
     if net.unsatisfiable == "exclude":
+        groups = groups_of(net)
         starts.update(*[groups[number].shield for number in groups_for(net, rows, asked)])
-    return reach(starts, tied(net.structure.parents, [group.members for group in groups]))
+    return reach(starts, dependencies_of(net))
 
 
 def marginals_of_variants(
@@ -52,14 +58,15 @@ def marginals_of_variants(
     asked: Sequence[int],
     options: Options,
     count: int,
-    moving: Collection[int],
+    varying: Collection[int],
     tables: Callable[[slice], Tables],
 ) -> np.ndarray:
     """The marginals of `asked` end to end, (variants, rows, entries), for rows that are possible.
 
     Args:
-        moving: the blocks that vary. All belong to nodes that are `bearing_on` the query.
-        tables: gives those blocks for a stretch of the `count` variants. It is called in order.
+        varying: the positions in `blocks_of(net)` of the arrays that vary. Their nodes must be
+            among those that `bearing_on` gives.
+        tables: gives those arrays for a slice of the `count` variants. It is called in order.
     """
     task, blocks = Task("marginals", tuple([(node,) for node in asked])), blocks_of(net)
     width = task.entries(net.variables.sizes)
@@ -68,44 +75,51 @@ def marginals_of_variants(
         return found
     room = (options.memory_limit or default_limit()) / 2
     quiet = replace(options, progress=False, memory_limit=options.memory_limit and room)
-    batch = _Batch.of(net, rows, task, quiet, moving)
-    entries = sum(blocks[block].span.stop - blocks[block].span.start for block in moving)
-    if batch:
-        entries = (entries + batch.shield_entries + width) * rows.length
+    as_rows = _VariantsAsRows.of(net, rows, task, quiet, varying)
+    entries = sum(blocks[block].span.stop - blocks[block].span.start for block in varying)
+    if as_rows:
+        entries = (entries + as_rows.shield_entries + width) * rows.length
     most = int(min(_ENTRIES_AT_ONCE, room / _BYTES_AN_ENTRY))
     if entries > most:
-        batch = None
+        as_rows = None
     # Parts of one length share their compiled code.
     step = -(-count // -(-count // max(most // max(entries, 1), 1)))
     with progress_bar(count, options.progress, 1e-7 * count * entries, "variant") as advance:
         for start in range(0, count, step):
-            own = tables(span := slice(start, min(start + step, count)))
-            if batch:
+            stacks = tables(span := slice(start, min(start + step, count)))
+            if as_rows:
                 try:
-                    found[span] = batch(own, span.stop - start)
+                    found[span] = as_rows(stacks, span.stop - start)
                     advance(span.stop - start)
                     continue
                 except TooLarge:  # A network of its own can still be answered in parts.
-                    batch = None
+                    as_rows = None
             for place in range(span.stop - start):
-                variant = _variant(net, {block: stack[place] for block, stack in own.items()})
+                variant = _variant(net, {block: stack[place] for block, stack in stacks.items()})
                 found[start + place] = solve_model(variant, rows, task, quiet).values.T
                 advance(1)
     return found
 
 
 def _variant(net: Network, tables: Mapping[int, np.ndarray]) -> Network:
+    """The network with other arrays at some positions of `blocks_of(net)`."""
     leaves, treedef = jax.tree.flatten(net.tables)
-    own = treedef.unflatten([tables.get(block, leaf) for block, leaf in enumerate(leaves)])
-    fields = {"structure": net.structure, "constraints": net.constraints, "_checked": True}
-    return Network._unchecked(tables=own, **fields)
+    leaves = [tables.get(block, leaf) for block, leaf in enumerate(leaves)]
+    return trusted_copy(net, tables=treedef.unflatten(leaves), checked=True)
 
 
-class _Batch:
-    """Runs a row for each variant and case."""
+class _VariantsAsRows:
+    """Answers a chunk of variants in one call, with a row for each variant and case.
+
+    Attributes:
+        known: the state in each case of each variable that all cases observe.
+        sources: for each factor that varies, its position in `blocks_of(net)`.
+        problems: the groups whose shields change with the tables.
+        shield_entries: the entries of those shields together.
+    """
 
     def __init__(
-        self, net: Network, rows: Rows, task: Task, options: Options, moving: Collection[int]
+        self, net: Network, rows: Rows, task: Task, options: Options, varying: Collection[int]
     ) -> None:
         self.task, self.options, self.base = task, options, Base.of(net)
         self.lowered = lower_apart(net, rows, [node for (node,) in task.outputs], options)
@@ -113,14 +127,13 @@ class _Batch:
         self.known = {v: rows.codes[:, rows.columns.index(v)] for v in always_seen(rows)}
         self.known |= {v: np.full(rows.length, state) for v, state in self.base.fixed.items()}
         blocks = blocks_of(net)
-        starts = {blocks[block].span.start: block for block in moving}
+        starts = {blocks[block].span.start: block for block in varying}
         self.sources = {
             factor: starts[block.span.start]
             for factor, block in table_blocks(self.base, blocks).items()
             if block.span.start in starts
         }
-        """For each factor that varies, its block."""
-        groups = self.base.groups_among([blocks[block].node or 0 for block in moving])
+        groups = self.base.groups_among([blocks[block].node or 0 for block in varying])
         # Where all shield nodes are known, 1/f is one number a row, which no posterior depends on.
         self.problems = [
             self.base.problems[number]
@@ -132,28 +145,31 @@ class _Batch:
 
     @staticmethod
     def of(
-        net: Network, rows: Rows, task: Task, options: Options, moving: Collection[int]
-    ) -> "_Batch | None":
+        net: Network, rows: Rows, task: Task, options: Options, varying: Collection[int]
+    ) -> "_VariantsAsRows | None":
         """None where the cases are many, each has its own graph, or a shield is not one table."""
         if rows.length >= _MANY_CASES:
             return None
         try:
-            batch = _Batch(net, rows, task, options, moving)
+            as_rows = _VariantsAsRows(net, rows, task, options, varying)
         except TooLarge:
             return None
-        wide = any(problem.volume > SMALL for problem in batch.problems)
-        return None if wide or batch.lowered.leaves else batch
+        wide = any(problem.volume > SMALL for problem in as_rows.problems)
+        return None if wide or as_rows.lowered.leaves else as_rows
 
     def __call__(self, tables: Tables, count: int) -> np.ndarray:
+        """The marginals for `count` variants, (variants, cases, entries)."""
         stacks = {factor: tables[block] for factor, block in self.sources.items()}
         alike: dict[tuple[bool, Scope], list[tuple[Scope, np.ndarray]]] = {}
 
+        # Factors of one shape are stacked into one block of the rows.
         def add(scope: Scope, stack: np.ndarray, log: bool) -> np.ndarray:
             table = self._by_row(scope, stack)
             if free := tuple([variable for variable in scope if variable not in self.known]):
                 alike.setdefault((log, table.shape), []).append((free, table))
             return table
 
+        # ln of how far the scaling of each row's tables, described below, can raise a sum.
         growth = np.zeros(count * self.rows.length)
         for factor, stack in stacks.items():
             scope = self.base.factors[factor].scope
@@ -166,8 +182,10 @@ class _Batch:
             ratio = np.subtract(given, logs, out=np.zeros_like(logs), where=given > -np.inf)
             add(problem.numbers[: problem.inputs], ratio, True)
         soft = [
-            RowFactors(tuple([scope for scope, _ in own]), np.stack([x for _, x in own], 1), log)
-            for (log, _), own in alike.items()
+            RowFactors(
+                tuple([scope for scope, _ in members]), np.stack([x for _, x in members], 1), log
+            )
+            for (log, _), members in alike.items()
         ]
         rows = self.rows.take(np.tile(np.arange(self.rows.length), count))
         rows = rows._replace(soft=(*rows.soft, *soft))
@@ -178,7 +196,7 @@ class _Batch:
         return values.T.reshape(count, self.rows.length, -1)
 
     def _with_headroom(self, more: float) -> Lowered:
-        """The graph with 1 for each entry that varies."""
+        """The graph with 1 for each entry that varies, and `more` added to its headroom."""
         if more not in self._lowered:
             whole = self.lowered.graph
             factors = list(whole.factors)
@@ -197,7 +215,10 @@ class _Batch:
         return self._lowered[more]
 
     def _by_row(self, scope: Scope, stack: np.ndarray) -> np.ndarray:
-        """(variants * cases, *the axes not known). Evidence that a factor spans could not slice."""
+        """A stack of tables at each case's known states, (variants * cases, *the other axes).
+
+        The engine could not slice an observed variable out of the graph if a row's factor had it.
+        """
         axes = [axis for axis, variable in enumerate(scope, 1) if variable in self.known]
         if not axes:
             return stack.repeat(self.rows.length, axis=0)

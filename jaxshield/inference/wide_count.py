@@ -1,6 +1,8 @@
-"""The most probable state of the nodes of a wide count.
+"""The most probable state of the nodes under a count constraint over many of them.
 
-The engine would sum the shield's hidden state out first, which ties all those nodes into one table.
+The engine must sum the shield's hidden variable before it maximises, which would tie all those
+nodes into one table. Two kinds of model avoid that: those where at most one node is on, and those
+whose graph is a star (see `lowering.star`).
 """
 
 import math
@@ -17,21 +19,28 @@ from jaxshield.lowering.parts import Subgraph
 from jaxshield.lowering.star.best import best_of_star
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
+from jaxshield.segments import split
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.shielding.groups.rules import Tally
 from jaxshield.tracing import concrete
 
-_FEW_STATES = 2**14  # The engine takes a table of this many.
+_FEW_STATES = 2**14
+"""Up to so many joint states of the unobserved nodes, the engine's one table is cheap."""
 
 
-def best_under_count(query: Query, numbers: tuple[int, ...], own: Collection[int]) -> Result | None:
-    """The best states of the nodes `numbers`, if a wide count gives a way to them."""
+def best_under_count(
+    query: Query, maximised: tuple[int, ...], model_nodes: Collection[int]
+) -> Result | None:
+    """Each row's log mass and best states, or None if neither method applies.
+
+    The arguments are as in `max_task`.
+    """
     net, sizes = query.model, query.graph.sizes
     if not (isinstance(net, Network) and net.constraints and query.rows.length):
         return None
     known = always_seen(query.rows).union(query.graph.fixed)
-    hidden = set(numbers) - known
+    hidden = set(maximised) - known
     if math.prod([sizes[node] for node in hidden]) <= _FEW_STATES:
         return None
     for problem in Base.of(net).problems:
@@ -40,23 +49,27 @@ def best_under_count(query: Query, numbers: tuple[int, ...], own: Collection[int
                 scope, masks, _, high = rule.shortest()
                 on = {problem.numbers[v]: mask for v, mask in zip(scope, masks, strict=True)}
                 if high == 1 and all(node in on and (~on[node]).sum() == 1 for node in hidden):
-                    return _from_marginals(query, numbers, {node: on[node] for node in hidden})
-    return _on_stars(query, numbers, own, known)
+                    return _from_marginals(query, maximised, {node: on[node] for node in hidden})
+    return _on_stars(query, maximised, model_nodes, known)
 
 
-def _from_marginals(query: Query, numbers: Sequence[int], on: dict[int, np.ndarray]) -> Result:
-    """Where at most one node is on and each has one way to be off, a node's being on settles all.
+def _from_marginals(query: Query, maximised: Sequence[int], on: dict[int, np.ndarray]) -> Result:
+    """The best states, read off the marginals, where at most one unobserved node can be on.
 
-    So the marginals are the probabilities of the joint states, and what they leave is that of none.
-    The nodes that are not in `on` are observed.
+    If each also has just one state that is off, then one node's being on fixes all the others. So
+    its marginal is the probability of that joint state, and what all these leave of 1 is the
+    probability that none is on.
+
+    Args:
+        on: for each unobserved node, a mask of the states that count as on.
     """
-    task, rows = Task("marginals", tuple(zip(numbers))), query.rows
+    task, rows = Task("marginals", tuple(zip(maximised))), query.rows
     log_mass, values = map(concrete, query.lowered.solve(rows, task, query.options))
-    parts = np.split(values, np.cumsum([query.graph.sizes[node] for node in numbers])[:-1])
-    codes = np.empty((len(numbers), rows.length), np.int32)
+    parts = split(values, [query.graph.sizes[node] for node in maximised])
+    codes = np.empty((len(maximised), rows.length), np.int32)
     best, none = np.zeros(rows.length), np.ones(rows.length)
     places, states = np.zeros((2, rows.length), int)
-    for place, (node, part) in enumerate(zip(numbers, parts, strict=True)):
+    for place, (node, part) in enumerate(zip(maximised, parts, strict=True)):
         codes[place] = on[node].argmin() if node in on else part.argmax(axis=0)
         for state in np.flatnonzero(on.get(node, ())):
             better = part[state] > best
@@ -68,10 +81,10 @@ def _from_marginals(query: Query, numbers: Sequence[int], on: dict[int, np.ndarr
 
 
 def _on_stars(
-    query: Query, numbers: tuple[int, ...], own: Collection[int], known: Collection[int]
+    query: Query, maximised: tuple[int, ...], model_nodes: Collection[int], known: Collection[int]
 ) -> Result | None:
-    """By a search on each star, and the engine for the rest of the graph."""
-    graph, rows, asked = query.graph, query.rows, set(numbers)
+    """The best states by branch and bound on each star, and by the engine for the other nodes."""
+    graph, rows, asked = query.graph, query.rows, set(maximised)
     if rows.soft or (stars := query.lowered.stars()) is None:
         return None
     if not all(asked.union(known).issuperset(star.counted) for star in stars.each):
@@ -80,9 +93,9 @@ def _on_stars(
         return None
     codes = np.zeros((len(graph.sizes), rows.length), np.int32)
     part = Subgraph(graph, stars.others)
-    outside = [node for node in numbers if node in part.place]
-    seen, nodes = (part.scope(part.place.keys() & each) for each in (known, own))
-    task = max_task(rest := part.graph(), part.scope(outside), nodes, seen)
+    outside = [node for node in maximised if node in part.place]
+    seen, local = (part.scope(part.place.keys() & each) for each in (known, model_nodes))
+    task = max_task(rest := part.graph(), part.scope(outside), local, seen)
     log_mass, values = solve(rest, part.rows(with_columns(rows, part.place)), task, query.options)
     log_mass, codes[outside] = np.array(log_mass), values[: len(outside)]
     with progress_bar(rows.length, query.options.progress, 1e-4 * codes.size) as advance:
@@ -91,4 +104,4 @@ def _on_stars(
             for star in stars.each:
                 log_mass[row] += best_of_star(star, case, asked, codes[:, row])
             advance(1)
-    return Result(log_mass, codes[list(numbers)])
+    return Result(log_mass, codes[list(maximised)])

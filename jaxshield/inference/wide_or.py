@@ -1,12 +1,15 @@
 """The most probable state where a noisy-or has too many unobserved parents for one table.
 
-With the node and its helpers taken out, each parent must lie in a part of the graph of its own.
-Each state of a parent then has a score, and a push: -ln of the chance that it leaves the node off.
-Only the sum of the pushes bears on the node, so the best choice is a kind of knapsack problem.
+This applies if, with the node and its helpers taken out, no path joins two of its parents. Each
+state of a parent then has two numbers, which add up over the parents:
+
+- its *score*, ln of the best mass of the parent's part of the graph, and
+- its *push*, -ln of the probability that it fails to switch the node on.
+
+The node is on with probability 1 - exp(-total push), so the best choice is a knapsack problem.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -26,8 +29,11 @@ Maximise = Callable[[FactorGraph, Rows, Collection[int]], Result]
 """Takes a graph, rows, and the variables that have one state in each row."""
 
 _WIDE = 16
+"""A noisy-or with more unobserved parents than this is wide."""
 _MOST_CANDIDATES = 1 << 18
+"""The most partial choices that the search keeps before it refuses."""
 _ROUNDING = 1e-13
+"""A gain in log probability up to this counts as none."""
 
 
 def wide_ors(model: Model, known: Collection[int]) -> list[int]:
@@ -45,7 +51,14 @@ def wide_ors(model: Model, known: Collection[int]) -> list[int]:
 
 
 class WideOr:
-    """One such node of a network, and the network's lowered `graph` without that node's table."""
+    """One wide noisy-or of a network.
+
+    Attributes:
+        graph: the network's lowered graph, with uniform tables for the node and its helpers.
+        off: the node's lowest state.
+        leak, pushes: the push of the leak, and of each state of each parent.
+        grouped: whether the node is in a constrained group, which rules this method out.
+    """
 
     def __init__(self, net: Network, graph: FactorGraph, node: int) -> None:
         base, step = Base(net), NoisyStep(net, node)
@@ -74,8 +87,15 @@ class WideOr:
         free = set(self.parents) - cut
         return not self.grouped and all(len(reach([p], neighbours) & free) == 1 for p in free)
 
-    def best(self, row: Rows, settled: Collection[int], maximise: Maximise, places: Any) -> Result:
-        """The best state for one row. `places` has each variable's place in a result."""
+    def best(
+        self, row: Rows, settled: Collection[int], maximise: Maximise, places: Mapping[int, int]
+    ) -> Result:
+        """The log mass and the best states for one row.
+
+        Args:
+            settled: the variables that the row leaves one possible state.
+            places: each variable's place among the values that `maximise` returns.
+        """
         cells = dict(zip(row.columns, row.codes[0].tolist(), strict=True))
         others = {v: code for v, code in cells.items() if code >= 0}
         shown, columns = self.graph.fixed | others, (self.node, *self.parents)
@@ -102,8 +122,14 @@ class WideOr:
         return max(found, key=lambda result: result.log_mass[0])
 
     def _choose(self, codes: np.ndarray, free: np.ndarray, run: Callable[..., Result]) -> float:
-        """Move the `free` parents in `codes` to their best states. Returns ln P(node | them)."""
+        """Move the `free` parents to their best states. Returns ln P(the node's state | parents).
+
+        Args:
+            codes: the state of the node and then of each parent. It is changed in place.
+            run: maximises over all other variables, for rows of such codes.
+        """
         scores = [log_of(np.eye(len(p))[c]) for p, c in zip(self.pushes, codes[1:], strict=True)]
+        # A state's score is the change in the best log mass when its parent alone moves to it.
         moves = [(i, s) for i in np.flatnonzero(free) for s in np.flatnonzero(scores[i])]
         trials = np.tile(codes, (len(moves) + 1, 1))
         for trial, (parent, state) in zip(trials, moves, strict=False):
@@ -124,19 +150,20 @@ class WideOr:
 def switch_on(scores: Sequence[np.ndarray], pushes: Sequence[np.ndarray], leak: float) -> list[int]:
     """The state of each parent that maximises sum(scores) + ln(1 - exp(-leak - sum(pushes))).
 
-    From each parent's best score, the parents are taken in order of push gained for score lost.
-    A partial choice is kept unless another has more of both (Nemhauser and Ullmann, 1969), or it
-    could not win even if all further push came at the present rate.
+    The search starts from each parent's best score, and takes the parents in order of their *rate*,
+    the push that they can gain for each unit of score lost. A partial choice is kept unless another
+    has more of both (Nemhauser and Ullmann, 1969), or it could not win even if all further push
+    came at the present rate.
     """
     states = [int(np.lexsort(pair)[-1]) for pair in zip(pushes, scores, strict=True)]
-    losses = [own[state] - own for own, state in zip(scores, states, strict=True)]
-    gains = [own - own[state] for own, state in zip(pushes, states, strict=True)]
+    losses = [row[state] - row for row, state in zip(scores, states, strict=True)]
+    gains = [row - row[state] for row, state in zip(pushes, states, strict=True)]
     rates = [
         np.divide(gain, loss, out=np.zeros(len(gain)), where=gain > 0).max()
         for gain, loss in zip(gains, losses, strict=True)
     ]
     lost = np.zeros(1)
-    push = np.array([leak + sum(own[state] for own, state in zip(pushes, states, strict=True))])
+    push = np.array([leak + sum(row[state] for row, state in zip(pushes, states, strict=True))])
     # Each partial choice is a linked list: (parent, state, the choice before).
     paths, best, winner = np.array([None]), float(log_on(push[0])), None
     for parent in np.argsort(rates)[::-1]:
@@ -165,7 +192,7 @@ def switch_on(scores: Sequence[np.ndarray], pushes: Sequence[np.ndarray], leak: 
 
 def _promising(lost: np.ndarray, push: np.ndarray, rate: float, best: float) -> np.ndarray:
     """The partial choices that could beat `best` if all further push came at this rate."""
-    enough = np.log1p(rate)
+    enough = np.log1p(rate)  # The push at which `log_on` rises by just 1 / rate.
     bound = log_on(enough) - lost - (enough - push) / rate
     return np.flatnonzero((push < enough) & (bound > best + _ROUNDING))
 
@@ -173,7 +200,10 @@ def _promising(lost: np.ndarray, push: np.ndarray, rate: float, best: float) -> 
 def _extend(
     lost: np.ndarray, push: np.ndarray, losses: np.ndarray, gains: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The pairs of a choice and a parent's state that no other dominates, and their numbers."""
+    """Each partial choice with each state of one more parent, but for the dominated pairs.
+
+    Returns their lost score, their push, and their numbers, choice * states + state.
+    """
     lost, push = np.add.outer(lost, losses).ravel(), np.add.outer(push, gains).ravel()
     order = np.lexsort((-push, lost))
     order = order[np.diff(np.maximum.accumulate(push[order]), prepend=-1) > 0]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.engine.loopy.core import core
+from jaxshield.engine.loopy.core import loop_core
 from tests import oracle
 from tests.inference.test_loopy import binary, course, diamond, polytree
 
@@ -45,7 +45,7 @@ def test_the_cutset_breaks_every_loop_and_has_no_node_to_spare(seed):
     cut = set(cutset(net).cutset)
     assert not has_loops(net, cut)
     assert all(has_loops(net, cut - {name}) for name in cut)
-    assert bool(core([{i, *p} for i, p in enumerate(net.structure.parents)])[0]) == bool(cut)
+    assert bool(loop_core([{i, *p} for i, p in enumerate(net.structure.parents)])[0]) == bool(cut)
 
 
 def test_evidence_breaks_a_loop_unless_it_is_on_the_common_child():

@@ -266,7 +266,7 @@ def test_the_integer_program_tells_near_ties_apart(seed, gap):
     factors = [((v,), np.array([0, -2 + gap * rng.random()])) for v in range(10)]
     causes = [rng.permutation(10)[:5].tolist() for _ in range(8)]
     on = [
-        covering.Explained(0.01, {v: np.array([0, 0.5 + gap * rng.random()]) for v in own})
+        covering.LeafOn(0.01, {v: np.array([0, 0.5 + gap * rng.random()]) for v in own})
         for own in causes
     ]
 
@@ -282,7 +282,7 @@ def test_the_integer_program_tells_near_ties_apart(seed, gap):
 
 def test_the_engine_takes_over_from_a_program_that_runs_out_of_time(by_case, monkeypatch):
     monkeypatch.setattr(best, "_QUICK", -1)
-    monkeypatch.setattr(covering, "_A_SECOND", np.inf)
+    monkeypatch.setattr(covering, "_WORK_A_SECOND", np.inf)
     net = network(6, 6, (3, 5))
     seen = random_case(net, 6, 0)
     found = js.most_probable(net, seen)

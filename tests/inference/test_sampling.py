@@ -9,7 +9,7 @@ from scipy.stats import chi2
 
 import jaxshield as js
 from jaxshield.inference.sampling import device, group_step
-from jaxshield.inference.sampling.dice import Dice
+from jaxshield.inference.sampling.categorical import Categorical
 from tests import oracle
 from tests.inference.models import MODELS, binary, each, grid, model, possible_case, wide_group
 
@@ -58,13 +58,13 @@ def test_repeated_rows_get_samples_of_their_own():
 
 @pytest.mark.parametrize("size", [1, 2, 5, 300])
 @pytest.mark.parametrize("count", [1000, 400_000])
-def test_dice_are_exact_below_the_width_of_a_face(size, count):
+def test_draws_are_exact_for_probabilities_below_one_bucket(size, count):
     rng = np.random.default_rng(size)
     table = rng.random((2, size)) ** 6 * (np.arange(size) % 4 < 3)
     table[0, 1:] *= 0.002 * table[0, 0]
     table /= table.sum(axis=1, keepdims=True)
     rows = rng.integers(2, size=count).astype(np.uint8)
-    check_frequencies(np.column_stack([rows, Dice(table).throw(rows, rng)]), table / 2)
+    check_frequencies(np.column_stack([rows, Categorical(table).draw(rows, rng)]), table / 2)
 
 
 def test_a_table_with_many_rows_is_read_at_the_right_one():

@@ -6,40 +6,47 @@ their number of axes, so the compiled program is short however varied the factor
 """
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.types import Scope
+from jaxshield.segments import Lengths, starts_of
 
 
-class Groups(NamedTuple):
-    """Consecutive runs along the first axis of an array. None is empty."""
+class Segments(NamedTuple):
+    """Consecutive runs along the first axis of an array. None is empty.
+
+    Attributes:
+        owners: the run that each place belongs to, for JAX's segment sums.
+        starts: where each run starts, for NumPy's `reduceat`.
+    """
 
     owners: np.ndarray
     starts: np.ndarray
 
     @staticmethod
-    def of(lengths: Any) -> "Groups":
+    def of(lengths: Lengths) -> "Segments":
         lengths = np.asarray(lengths, int)
         owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-        return Groups(owners, (np.cumsum(lengths) - lengths).astype(np.int32))
+        return Segments(owners, starts_of(lengths).astype(np.int32))
 
 
-class Indexes(NamedTuple):
+class MessageIndexes(NamedTuple):
     """Index arrays. All variables' states are numbered end to end, and so are all slots."""
 
-    variables: Groups
+    variables: Segments
     """The states of each variable."""
-    edges: Groups
+    edges: Segments
     """The slots of each edge."""
     shares: np.ndarray
     """For each edge, 1 over the number of edges of its factor."""
     slot_states: np.ndarray
+    """The state of each slot."""
     incoming: np.ndarray
     """The slots in order of state. A state without any gets the number past the last slot."""
-    receivers: Groups
+    receivers: Segments
     """The entries of `incoming` that each state receives."""
     entry_slots: tuple[np.ndarray, ...]
     """For each number of axes, (axes, entries): the slots that an entry lies in."""
@@ -47,17 +54,19 @@ class Indexes(NamedTuple):
     """Where each entry is in `FactorGraph.values`."""
     terms: np.ndarray
     """The entries in order of slot. A slot without any gets the number past the last entry."""
-    slots: Groups
+    slots: Segments
+    """The `terms` that each slot sums."""
     single_states: np.ndarray
     single_places: np.ndarray
     """The values of factors on one variable, which send no messages: their states and places."""
     constant_places: np.ndarray
+    """The places of the factors on no variable."""
 
 
-def indexes_of(structure: GraphStructure) -> Indexes:
+def indexes_of(structure: GraphStructure) -> MessageIndexes:
     """The index arrays of a graph. Factors of one shape are handled together."""
     sizes, starts = np.array(structure.sizes, int), np.array(structure.starts)
-    variables = Groups.of(sizes)
+    variables = Segments.of(sizes)
     alike: dict[Scope, list[int]] = defaultdict(list)
     for factor, scope in enumerate(structure.scopes):
         alike[tuple([structure.sizes[variable] for variable in scope])].append(factor)
@@ -77,7 +86,9 @@ def indexes_of(structure: GraphStructure) -> Indexes:
             parts["single places"].append(places.ravel())
         else:
             which, position = structure.nonzero[places].nonzero()
-            within = np.stack(np.unravel_index(position, shape)) + Groups.of(shape).starts[:, None]
+            within = (
+                np.stack(np.unravel_index(position, shape)) + Segments.of(shape).starts[:, None]
+            )
             entry_slots[len(shape)].append(used + which * sum(shape) + within)
             parts["places"].append(places[which, position])
             parts["ends"].append(scopes.ravel())
@@ -88,7 +99,7 @@ def indexes_of(structure: GraphStructure) -> Indexes:
         return np.concatenate(parts[name])
 
     ends = whole("ends")
-    edges = Groups.of(sizes[ends])
+    edges = Segments.of(sizes[ends])
     slot_states = (variables.starts[ends] - edges.starts)[edges.owners] + np.arange(used)
     blocks = tuple(np.hstack(blocks).astype(np.int32) for blocks in entry_slots.values())
     entries, term_entries = 0, [none]
@@ -96,7 +107,7 @@ def indexes_of(structure: GraphStructure) -> Indexes:
         term_entries.append(np.tile(entries + np.arange(block.shape[1]), len(block)))
         entries += block.shape[1]
     term_slots = np.concatenate([none, *(block.ravel() for block in blocks)])
-    return Indexes(
+    return MessageIndexes(
         variables,
         edges,
         whole("shares").astype(float),
@@ -113,10 +124,10 @@ def indexes_of(structure: GraphStructure) -> Indexes:
 
 def _sorted_by(
     owners: np.ndarray, items: np.ndarray, count: int, filler: int
-) -> tuple[np.ndarray, Groups]:
+) -> tuple[np.ndarray, Segments]:
     """The items in order of their owners, with `filler` for each owner that has none."""
     lengths = np.bincount(owners, minlength=count)
     empty = np.flatnonzero(lengths == 0)
     order = np.concatenate([owners, empty]).argsort(kind="stable")
     items = np.concatenate([items, np.full(len(empty), filler)])
-    return items[order].astype(np.int32), Groups.of(np.maximum(lengths, 1))
+    return items[order].astype(np.int32), Segments.of(np.maximum(lengths, 1))

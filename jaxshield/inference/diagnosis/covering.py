@@ -16,28 +16,38 @@ from jaxshield.errors import Intractable
 from jaxshield.inference.diagnosis.dominance import LogFactor
 
 _SCALE = 1e5
-"""Of the objective: HiGHS takes scaled scores within 1e-6 of each other for equal."""
+"""Scores are multiplied by this, since HiGHS takes objectives within 1e-6 for equal."""
 _ROUNDING = 1e-12
 """The share of a score that sums of its terms in different orders can differ by."""
 _DROPPED = 1e-9
 """HiGHS takes coefficients up to this for 0."""
-_A_SECOND = 2e10
+_WORK_A_SECOND = 2e10
 """The multiply-adds that a second of HiGHS counts for. It has no count of its own work."""
 _FIRST_PLANES = 12
+"""The planes that each leaf starts with, at pushes that are spread geometrically."""
 
 
-class Explained(NamedTuple):
-    """A leaf that is on: the push of its leak and settled causes, and of each open one's states."""
+class LeafOn(NamedTuple):
+    """A leaf that is on.
+
+    Attributes:
+        push: that of its leak and of the causes whose states are settled.
+        causes: for each other cause, the push of each of its states.
+    """
 
     push: float
     causes: Mapping[int, np.ndarray]
 
 
-class _Program:
-    """Maximises `gains` over variables from 0 to 1, or at most 0, under rows of coefficients.
+class _MixedProgram:
+    """A mixed-integer linear program that grows, and is solved again after each addition.
 
     Args:
         seconds: of processor time, for all its solutions together.
+
+    Attributes:
+        gains: each variable's coefficient in the objective, which is maximised. -inf holds it at 0.
+        rows: the constraints, each (variables, their coefficients, lower bound, upper bound).
     """
 
     def __init__(self, seconds: float) -> None:
@@ -46,18 +56,23 @@ class _Program:
         self.rows: list[tuple[np.ndarray, np.ndarray, float, float]] = []
 
     def variables(self, gains: np.ndarray) -> np.ndarray:
+        """Add variables with these coefficients in the objective. Returns their numbers."""
         self.gains += gains.tolist()
         return np.arange(len(self.gains) - len(gains), len(self.gains))
 
     def _time_left(self) -> float:
-        """On the wall clock, which HiGHS goes by, at the share of a processor had so far."""
+        """The processor time left, in seconds of the wall clock, which HiGHS goes by.
+
+        It supposes that the thread keeps the share of a processor that it has had so far.
+        """
         passed, used = time.monotonic() - self._began[0], time.thread_time() - self._began[1]
         return (self._seconds - used) * max(passed / max(used, 0.01), 1)
 
-    def solve(self, whole: int, shares: int) -> np.ndarray | None:
-        """The solution, if there is one.
+    def solve(self, integers: int, bounded: int) -> np.ndarray | None:
+        """The best values of the variables, or None if the program is infeasible.
 
-        The first `whole` variables are integers. Those after the first `shares` are at most 0.
+        The first `bounded` variables lie between 0 and 1, and the first `integers` of those are
+        integers. The others are at most 0.
         """
         from scipy.optimize import Bounds, LinearConstraint, milp
         from scipy.sparse import csr_array
@@ -68,8 +83,8 @@ class _Program:
         place, allowed = np.arange(len(gains)), gains > -np.inf
         found = (seconds := self._time_left()) > 0 and milp(
             -_SCALE * np.where(allowed, gains, 0),
-            integrality=place < whole,
-            bounds=Bounds(np.where(place < shares, 0, -np.inf), allowed & (place < shares)),
+            integrality=place < integers,
+            bounds=Bounds(np.where(place < bounded, 0, -np.inf), allowed & (place < bounded)),
             constraints=LinearConstraint(matrix, low, high),
             # Presolving, and the restarts that come with it, take longer than they save.
             options={"mip_rel_gap": 0, "time_limit": seconds, "presolve": False},
@@ -85,78 +100,86 @@ class _Program:
 
 
 def best_cover(
-    sizes: Mapping[int, int], factors: Sequence[LogFactor], leaves: Sequence[Explained], work: float
+    sizes: Mapping[int, int], factors: Sequence[LogFactor], leaves: Sequence[LeafOn], work: float
 ) -> dict[int, int] | None:
     """The states that maximise the factors' sum and each leaf's h, or None if all give -inf."""
-    program = _Program(work / _A_SECOND)
+    program = _MixedProgram(work / _WORK_A_SECOND)
     scores = {variable: np.zeros(size) for variable, size in sizes.items()}
     for scope, table in factors:
         if len(scope) == 1:
             scores[scope[0]] += table
-    chosen = {variable: program.variables(own) for variable, own in scores.items()}
-    program.rows += [(own, np.ones(len(own)), 1, 1) for own in chosen.values()]
-    whole = len(program.gains)
+    # A 0/1 variable for each state of each cause, of which one is chosen.
+    chosen = {variable: program.variables(row) for variable, row in scores.items()}
+    program.rows += [(row, np.ones(len(row)), 1, 1) for row in chosen.values()]
+    integers = len(program.gains)
+    # A variable for each entry of each wider factor. Those of a state add up to its 0/1 variable.
     for scope, table in factors:
         if len(scope) > 1:
             entries = program.variables(table.ravel()).reshape(table.shape)
             for axis, variable in enumerate(scope):
-                for state, own in zip(chosen[variable], entries.swapaxes(0, axis), strict=True):
+                for state, row in zip(chosen[variable], entries.swapaxes(0, axis), strict=True):
                     program.rows.append(
-                        (np.r_[state, own.ravel()], np.r_[-1, [1] * own.size], 0, 0)
+                        (np.r_[state, row.ravel()], np.r_[-1, [1] * row.size], 0, 0)
                     )
-    shares = len(program.gains)
-    curves = [_Curve(program, leaf, chosen) for leaf in leaves]
+    bounded = len(program.gains)
+    envelopes = [_LeafEnvelope(program, leaf, chosen) for leaf in leaves]
     best, best_score = None, -np.inf
-    while (solution := program.solve(whole, shares)) is not None:
-        states = {variable: int(solution[own].argmax()) for variable, own in chosen.items()}
-        pushes = [curve.push_at(solution) for curve in curves]
+    while (solution := program.solve(integers, bounded)) is not None:
+        states = {variable: int(solution[row].argmax()) for variable, row in chosen.items()}
+        pushes = [envelope.push_at(solution) for envelope in envelopes]
         score = sum([table[*map(states.get, scope)] for scope, table in factors if scope])
         if (score := score + log_on(np.array(pushes)).sum()) > best_score:
             best, best_score = states, score
         bound = np.nan_to_num(program.gains, neginf=0) @ solution
         if bound - best_score <= _ROUNDING * max(abs(bound), 10):
             break
-        missing = [x for x in zip(curves, pushes, strict=True) if x[1] not in x[0].touched]
-        for curve, push in missing:
-            curve.touch(push)
+        missing = [x for x in zip(envelopes, pushes, strict=True) if x[1] not in x[0].tangent_at]
+        for envelope, push in missing:
+            envelope.add_plane(push)
         if not missing:  # The solver's tolerances overrated these states, so try without them.
-            taken = np.array([own[states[variable]] for variable, own in chosen.items()])
+            taken = np.array([row[states[variable]] for variable, row in chosen.items()])
             program.rows.append((taken, np.ones(len(taken)), 0, len(taken) - 1))
     return best
 
 
 def log_on(push: np.ndarray | float) -> np.ndarray:
-    """h: ln of the chance that so much push switches a node on."""
+    """h(push) = ln(1 - exp(-push)), the log probability that so much push switches a node on."""
     with np.errstate(divide="ignore"):
         return np.log(-np.expm1(-push))
 
 
-class _Curve:
-    """One leaf's h, as a variable of a program that planes hold down."""
+class _LeafEnvelope:
+    """A variable of the program that stands for one leaf's h, and the planes that bound it above.
+
+    Attributes:
+        least: the leaf's push with each cause in its weakest state.
+        states, more: the 0/1 variables of the other states, and the push that each adds.
+        tangent_at: the pushes at which a plane meets h.
+    """
 
     def __init__(
-        self, program: _Program, leaf: Explained, chosen: Mapping[int, np.ndarray]
+        self, program: _MixedProgram, leaf: LeafOn, chosen: Mapping[int, np.ndarray]
     ) -> None:
         self.program, (self.variable,) = program, program.variables(np.ones(1))
-        self.least = leaf.push + sum([own.min() for own in leaf.causes.values()])
-        more = np.hstack([own - own.min() for own in leaf.causes.values()])
+        self.least = leaf.push + sum([pushes.min() for pushes in leaf.causes.values()])
+        more = np.hstack([pushes - pushes.min() for pushes in leaf.causes.values()])
         self.states = np.hstack([chosen[cause] for cause in leaf.causes])[more > 0]
-        self.more, self.touched = more[more > 0], set[float]()
-        if self.least == 0:
+        self.more, self.tangent_at = more[more > 0], set[float]()
+        if self.least == 0:  # h(0) is -inf, so some cause must push.
             program.rows.append((self.states, np.ones(len(self.states)), 1, np.inf))
         if self.least > 0:
-            self.touch(self.least)
+            self.add_plane(self.least)
         if len(self.more):
             for more in np.geomspace(self.more.min(), 4 * self.more.max(), _FIRST_PLANES):
-                self.touch(self.least + more)
+                self.add_plane(self.least + more)
 
-    def touch(self, push: float) -> None:
+    def add_plane(self, push: float) -> None:
         """Add a plane that meets h wherever the pushes add up to `push`.
 
         Take h's tangent there up to `push`, and h beyond. That is concave too, so several causes
         together gain no more on it than the sum of what each gains alone.
         """
-        self.touched.add(push)
+        self.tangent_at.add(push)
         pushes = self.least + np.r_[0, self.more]
         heights = log_on(np.maximum(pushes, push)) - (push - pushes).clip(min=0) / np.expm1(push)
         columns, weights = np.r_[self.variable, self.states], np.r_[1, heights[0] - heights[1:]]
@@ -165,4 +188,5 @@ class _Curve:
         self.program.rows.append((columns[~tiny], weights[~tiny], -np.inf, height))
 
     def push_at(self, solution: np.ndarray) -> float:
+        """The leaf's total push in a solution of the program."""
         return self.least + self.more[solution[self.states] > 0.5].sum()

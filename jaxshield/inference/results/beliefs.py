@@ -23,15 +23,28 @@ from jaxshield.tracing import Array, namespace
 if TYPE_CHECKING:
     import pandas as pd
 
+    from jaxshield.inference.shortcut import Shortcut
+
 _CASES_SHOWN = 5
+"""The most rows of a table that a printed result shows."""
 
 
 class Selection:
-    """The nodes that were asked for, and where each lies in a packed array of their marginals."""
+    """The nodes that were asked for, and where each lies in a packed array of their marginals.
+
+    This is the static part of a `Marginals`.
+
+    Attributes:
+        numbers: those nodes, in the order asked for.
+        spans: each one's slice of the packed array, by name.
+        task: the engine's task for their marginals.
+        findings: the network's findings as text, for printing.
+        row_index: the index of the frame that is answered.
+    """
 
     row_index = NO_INDEX
-    shortcut: Any = None
-    """What `marginals` has found for answering single cases."""
+    shortcut: "Shortcut | None" = None
+    """The quick way to answer one case, once `marginals` has found one."""
 
     @collector_paused()
     def __init__(self, variables: Variables, numbers: tuple[int, ...], findings: str = "") -> None:
@@ -65,7 +78,11 @@ class Selection:
 
     @staticmethod
     def of(model: Model, nodes: Any) -> "Selection":
-        """`nodes` is a name, a list of names, or None for all."""
+        """The selection of a name, a list of names, or with None all nodes.
+
+        The model keeps that of all nodes and the latest other, so repeated calls find their
+        shortcut.
+        """
         variables = model.variables
         numbers = None if nodes is None else tuple(dict.fromkeys(variables.select(nodes)))
         last = model.memo.get(slot := "all nodes" if nodes is None else "some nodes")
@@ -77,16 +94,18 @@ class Selection:
 
 @result
 class Marginals(Mapping[str, Array]):
-    """Posterior distributions by node name.
+    """Posterior distributions by node name, as a read-only mapping.
 
     `m[name]` is an array in state order, (states,) for one case and (rows, states) for a table.
-    `m[name, label]` is the probability of one state, which a number names by its band.
-    `m[name, one_of(labels)]` is that of several.
+    `m[name, label]` is the probability of one state: a number, or (rows,). For a node with bands, a
+    number in place of the label stands for its band. `m[name, one_of(labels)]` is the probability
+    of any of several states.
 
     Attributes:
-        packed: all of them side by side in one array, in the order of iteration.
-        log_evidence: ln P(evidence given the findings).
+        packed: all of them side by side in the order of iteration, (entries,) or (rows, entries).
+        log_evidence: ln P(evidence given the findings): a number, or (rows,).
         exact: whether the answer is exact.
+        selection: the layout of `packed`. `selection.spans[name]` is a node's slice of it.
     """
 
     selection: Selection = static()
@@ -130,20 +149,21 @@ class Marginals(Mapping[str, Array]):
         return self._moments(name)[1]
 
     def _moments(self, name: str) -> tuple[Array, Array]:
+        """The mean and the standard deviation of a node's values."""
         name = self._name(name)
-        chances, states = self[name], self.states(name)
+        probabilities, states = self[name], self.states(name)
         if (given := values_of(states)) is None:
             why = "its labels are not numbers" if bands_of(states) is None else "a band is infinite"
             raise ModelError(
                 f"{name!r} has no mean, as {why}. Give the node values=, a number for each state."
             )
-        xp = namespace(chances)
+        xp = namespace(probabilities)
         # Measured from the most probable value, a small spread survives a large mean.
-        values = xp.asarray(given, float if xp is np else chances.dtype)
-        mode = values[chances.argmax(axis=-1)]
+        values = xp.asarray(given, float if xp is np else probabilities.dtype)
+        mode = values[probabilities.argmax(axis=-1)]
         gaps = values - mode[..., None]
-        shift = (chances * gaps).sum(axis=-1)
-        variance = (chances * (gaps - shift[..., None]) ** 2).sum(axis=-1)
+        shift = (probabilities * gaps).sum(axis=-1)
+        variance = (probabilities * (gaps - shift[..., None]) ** 2).sum(axis=-1)
         # The root of 0 has no derivative, which must not spoil those of other rows.
         root = xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
         return mode + shift, root[()]
@@ -157,6 +177,7 @@ class Marginals(Mapping[str, Array]):
         return name in self.selection.spans
 
     def get(self, name: str, default: Any = None) -> Any:
+        """`m[name]`, or `default` if that node was not asked for."""
         return self[name] if name in self.selection.spans else default
 
     def __iter__(self) -> Iterator[str]:
@@ -183,7 +204,7 @@ class Marginals(Mapping[str, Array]):
         return pd.DataFrame(np.atleast_2d(self.packed), self.index, columns)
 
     def _title(self) -> str:
-        facts = {"nodes": len(self), **self.facts()}
+        facts = {"nodes": len(self), **self._facts()}
         if self.selection.findings:
             facts["given the findings"] = self.selection.findings
         return f"Marginals({', '.join(f'{what}: {value}' for what, value in facts.items())})"
@@ -222,7 +243,7 @@ class Marginals(Mapping[str, Array]):
     def _repr_html_(self) -> str:
         return self._sheet().html()
 
-    def facts(self) -> dict[str, Any]:
+    def _facts(self) -> dict[str, Any]:
         """What the printed form says beside the number of nodes."""
         shape: Any = getattr(self.packed, "shape", ())
         rows = {"rows": shape[0]} if len(shape) > 1 else {}

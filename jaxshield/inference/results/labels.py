@@ -19,5 +19,5 @@ def labels_of(variables: Variables, names: Sequence[str], codes: Array) -> dict[
         labels = list(map(tuple.__getitem__, choices, codes.tolist()))
     else:
         pairs = zip(choices, np.moveaxis(np.asarray(codes), -1, 0), strict=True)
-        labels = [np.array(own, dtype=object)[column] for own, column in pairs]
+        labels = [np.array(states, dtype=object)[column] for states, column in pairs]
     return dict(zip(names, labels, strict=True))

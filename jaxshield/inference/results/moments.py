@@ -1,4 +1,4 @@
-"""Which nodes are shown with their mean and deviation, and how those are written."""
+"""Which nodes are shown with a mean and a standard deviation, and how those are written."""
 
 import math
 
@@ -14,12 +14,16 @@ def is_measured(states: tuple[Label, ...]) -> bool:
 
 
 def is_numeric(states: tuple[Label, ...]) -> bool:
-    """Whether a node has a mean worth showing. That of two numerals repeats a probability."""
+    """Whether a node has a mean worth showing.
+
+    That of a node with just two numbers as labels, such as 0 and 1, would only repeat a
+    probability.
+    """
     return is_measured(states) or (len(states) > 2 and values_of(states) is not None)
 
 
 def moments_text(beliefs: Marginals, name: str) -> str:
-    """Such as "mean 115.2, sd 12.4" for one case, with digits enough for the deviation."""
+    """Such as "mean 115.2, sd 12.4", for one case. A small deviation adds digits to the mean."""
     mean, spread = beliefs.mean(name).item(), beliefs.std(name).item()
     size = math.log10(abs(mean)) if abs(mean) > 0 else 0
     digits = max(size - math.log10(spread) + 2 if spread > 0 else 0, size + 1, 4)

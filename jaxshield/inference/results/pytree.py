@@ -18,8 +18,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def static(*, default: Any = MISSING) -> Any:
-    """A field that is part of the tree's structure. It must be hashable, and `jit` compiles anew
-    for each value."""
+    """A field that is part of the tree's structure: hashable, and compiled for by its value."""
     return field(default=default, metadata={"role": "static"})
 
 

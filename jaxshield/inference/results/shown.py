@@ -6,10 +6,11 @@ from jaxshield.display import Sheet
 
 
 class Shown:
-    """Shows its `sheet` in a terminal and in a notebook."""
+    """A base for results that print as one table, in a terminal and in a notebook."""
 
     @abstractmethod
-    def sheet(self) -> Sheet: ...
+    def sheet(self) -> Sheet:
+        """The table that printing the result shows."""
 
     def __repr__(self) -> str:
         return self.sheet().text()

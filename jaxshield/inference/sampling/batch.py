@@ -2,65 +2,83 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from jaxshield.engine.options import Options
-from jaxshield.errors import OptionError
-from jaxshield.inference.sampling.dice import Dice, Throw
+from jaxshield.inference.sampling.categorical import Categorical, TableDraw
 from jaxshield.shielding.groups.gadget import log_of
 
-Likelihoods = Mapping[int, np.ndarray]
+LogLikelihoods = Mapping[int, np.ndarray]
 """The evidence of one case: ln of a weight for each state of some nodes."""
 
-_BLOCK = 1 << 17
+_MOST_IN_A_BLOCK = 1 << 17
+"""The most samples that are drawn together."""
 _STATES_AT_ONCE = 1 << 27
+"""The most entries, nodes times samples, of a block's array of states."""
 
 
 @dataclass
-class Batch:
-    """Samples for one case."""
+class SampleBatch:
+    """A block of weighted samples for one case, which steps fill in one after another.
+
+    Attributes:
+        states: (all nodes, samples).
+        seen: the evidence.
+        log_weights: ln of each sample's importance weight so far, (samples,).
+        beliefs: for each node that is summed and not drawn, its marginal given each sample,
+            (states, samples).
+    """
 
     states: np.ndarray
-    """(all nodes, samples)."""
     random: np.random.Generator
     options: Options
-    seen: Likelihoods = field(default_factory=dict)
+    seen: LogLikelihoods = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.log_weights = np.zeros(len(self))
         self.beliefs: dict[int, np.ndarray] = {}
-        """For nodes that are summed and not drawn, their marginals, (states, samples)."""
 
     def __len__(self) -> int:
         return self.states.shape[1]
 
-    def throw(self, dice: Dice, rows: np.ndarray, log_likelihood: np.ndarray | None) -> np.ndarray:
-        """States from these rows of a table times a likelihood, whose sum goes into the weights."""
+    def draw_from(
+        self, distributions: Categorical, rows: np.ndarray, log_likelihood: np.ndarray | None
+    ) -> np.ndarray:
+        """A state for each sample, in proportion to its row of a table times a likelihood.
+
+        The sum of that product over the states is multiplied into the sample's weight.
+        """
         if log_likelihood is None:
-            return dice.throw(rows, self.random)
+            return distributions.draw(rows, self.random)
         possible = log_likelihood > -np.inf
         allowed = np.flatnonzero(possible) if possible.any() else np.zeros(1, int)
-        logs = log_of(dice.table.T[allowed]) + log_likelihood[allowed, None]
+        logs = log_of(distributions.table.T[allowed]) + log_likelihood[allowed, None]
         shares, totals = _normalise(logs)
         self.log_weights += totals.take(rows)
-        return allowed if len(allowed) == 1 else allowed[Dice(shares.T).throw(rows, self.random)]
+        return (
+            allowed if len(allowed) == 1 else allowed[Categorical(shares.T).draw(rows, self.random)]
+        )
 
-    def choose(self, node: int, logs: np.ndarray) -> None:
-        """The same for one node, from log weights of each sample's own, (samples, states)."""
+    def draw_node(self, node: int, logs: np.ndarray) -> None:
+        """Fill in a node, in proportion to weights that differ for each sample, times its evidence.
+
+        `logs` is ln of the weights, (samples, states). Their sum over the states is multiplied into
+        the sample's weight.
+        """
         by_state = np.ascontiguousarray(logs.T)
         if node in self.seen:
             by_state += self.seen[node][:, None]
         shares, totals = _normalise(by_state)
         cumulative = shares.cumsum(axis=0)
-        heights = cumulative[-1] * (1 - self.random.random(len(self)))
-        self.states[node] = (cumulative[:-1] < heights).sum(axis=0)
+        thresholds = cumulative[-1] * (1 - self.random.random(len(self)))
+        self.states[node] = (cumulative[:-1] < thresholds).sum(axis=0)
         self.log_weights += totals
 
 
-class Step(Protocol):
-    """Some nodes that are drawn together."""
+class SamplingStep(Protocol):
+    """One step of ancestral sampling: a node, or some nodes that are drawn together."""
 
     @property
     def nodes(self) -> tuple[int, ...]: ...
@@ -68,11 +86,11 @@ class Step(Protocol):
     @property
     def parents(self) -> tuple[int, ...]: ...
 
-    def draw(self, batch: Batch) -> None:
+    def draw(self, batch: SampleBatch) -> None:
         """Fill in the nodes given their parents and their own evidence, and weigh that evidence."""
 
-    def throws(self) -> list[Throw] | None:
-        """The same without evidence, as draws from tables. None if it takes more than those."""
+    def table_draws(self) -> list[TableDraw] | None:
+        """The step without evidence, as data for compiled code. None if it cannot be put so."""
 
 
 def _normalise(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -84,17 +102,9 @@ def _normalise(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return weights / totals, np.log(totals) + top
 
 
-def check_count(option: str, value: Any, least: int = 0) -> int:
-    """A number of samples or a seed, as an integer. 1e6 is taken as one."""
-    whole = isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
-    if not whole or isinstance(value, bool) or value < least:
-        raise OptionError(f"{option} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def blocks_of(count: int, nodes: int) -> list[slice]:
-    """Runs of samples that are long enough to dwarf a call to NumPy, and stay in cache."""
-    blocks = -(-count // min(_BLOCK, _STATES_AT_ONCE // (nodes + 1) + 1))
+def sample_blocks(count: int, nodes: int) -> list[slice]:
+    """`count` samples in even blocks, long enough to dwarf a call to NumPy, that stay in cache."""
+    blocks = -(-count // min(_MOST_IN_A_BLOCK, _STATES_AT_ONCE // (nodes + 1) + 1))
     return [slice(count * i // blocks, count * (i + 1) // blocks) for i in range(blocks)]
 
 

@@ -18,70 +18,88 @@ from jaxshield.engine.runtime import costs
 from jaxshield.engine.runtime.chunks import in_threads
 from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.runtime.programs import compiled, to_host
-from jaxshield.inference.sampling.dice import Throw, addresses, climb
+from jaxshield.inference.sampling.categorical import TableDraw, parent_strides, search_cdf
 from jaxshield.modes import chosen_device, default_platform, own_settings
 from jaxshield.tracing import Array
 
 _FEWEST_SAMPLES = 2**15
-"""With fewer, starting a node's kernels takes about as long as NumPy's draws."""
-_MOST_SAMPLES = 2**18  # Of a chunk: enough to fill a GPU, and a million make four.
-_FEWEST_COMPILED = 2**10  # Shorter chunks are padded, to share their code.
-_SCRATCH = 64  # Bytes a sample, beside its states.
+"""The fewest samples for a GPU. With fewer, launching a node's kernels takes as long as NumPy."""
+_MOST_SAMPLES = 2**18
+"""The most samples of a chunk: enough to fill a GPU."""
+_FEWEST_COMPILED = 2**10
+"""A chunk of fewer samples is padded to this many, so that short calls share their code."""
+_SCRATCH_BYTES = 64
+"""Working memory for each sample, beside its states."""
 _THREADS = 8
+"""The most chunks under way at once."""
 
 
-class _Throws(NamedTuple):
-    """The fields of each `Throw`, with its tables as positions in one array for all."""
+class _DrawArrays(NamedTuple):
+    """A list of `TableDraw` as arrays, each with a leading axis of draws.
+
+    Attributes:
+        lines, parents: the lines of the array of states that hold the node, and its parents.
+        streams: which stream of random numbers the draw takes.
+        strides: as `parent_strides` gives them.
+        cdf_starts, widths: where the table starts in `DrawProgram.cdfs`, and its padded width.
+        outcome_starts: where its outcomes start in `DrawProgram.outcomes`.
+    """
 
     lines: Array
-    sources: Array
+    streams: Array
     parents: Array
     strides: Array
-    ladders: Array
+    cdf_starts: Array
     widths: Array
-    outcomes: Array
+    outcome_starts: Array
     highest: Array
 
 
-class Program(NamedTuple):
-    """Throws as arrays. Their states have a line for each node `given`, then for each `drawn`."""
+class DrawProgram(NamedTuple):
+    """What the compiled loop runs. Its array of states has a line for each node.
+
+    Attributes:
+        given: the nodes of the first lines, which are filled in beforehand.
+        drawn: those of the other lines.
+        cdfs, outcomes: those of all the draws, end to end.
+    """
 
     given: list[int]
     drawn: list[int]
-    throws: _Throws
-    rungs: np.ndarray
+    table_draws: _DrawArrays
+    cdfs: np.ndarray
     outcomes: np.ndarray
 
     @staticmethod
-    def of(throws: Sequence[Throw], sizes: Sequence[int]) -> "Program":
-        drawn = list(dict.fromkeys([throw.node for throw in throws]))
-        given = sorted({parent for throw in throws for parent in throw.parents}.difference(drawn))
+    def of(draws: Sequence[TableDraw], sizes: Sequence[int]) -> "DrawProgram":
+        drawn = list(dict.fromkeys([one.node for one in draws]))
+        given = sorted({parent for one in draws for parent in one.parents}.difference(drawn))
         line = np.zeros(len(sizes), np.int32)
         line[given + drawn] = range(len(given + drawn))
-        # Throws that share their dice are one draw, of which each takes its own node's state.
-        dice = list(dict.fromkeys([throw.dice for throw in throws]))
-        numbers = {each: number for number, each in enumerate(dice)}
-        sources = np.array([numbers[throw.dice] for throw in throws], np.uint32)
-        starts = np.cumsum([0, *[each.ladders.size for each in dice]])
+        # Draws from one table object share their random numbers: see `TableDraw`.
+        tables = list(dict.fromkeys([one.distributions for one in draws]))
+        numbers = {each: number for number, each in enumerate(tables)}
+        streams = np.array([numbers[one.distributions] for one in draws], np.uint32)
+        starts = np.cumsum([0, *[each.cdf.size for each in tables]])
         kind = np.int32 if starts[-1] < 2**31 else np.int64
-        parents, strides = addresses([throw.parents for throw in throws], sizes)
-        outcomes = [np.arange(sizes[t.node]) if t.outcomes is None else t.outcomes for t in throws]
-        columns = _Throws(
-            line[[throw.node for throw in throws]],
-            sources,
+        parents, strides = parent_strides([one.parents for one in draws], sizes)
+        outcomes = [np.arange(sizes[t.node]) if t.outcomes is None else t.outcomes for t in draws]
+        columns = _DrawArrays(
+            line[[one.node for one in draws]],
+            streams,
             line[parents],
             strides,
-            starts[sources].astype(kind),
-            np.array([throw.dice.ladders.shape[1] for throw in throws], kind),
+            starts[streams].astype(kind),
+            np.array([one.distributions.cdf.shape[1] for one in draws], kind),
             np.cumsum([0, *map(len, outcomes[:-1])], dtype=kind),
-            np.array([throw.highest for throw in throws]),
+            np.array([one.highest for one in draws]),
         )
-        rungs = np.concatenate([each.ladders for each in dice], axis=None)
-        return Program(given, drawn, columns, rungs, np.concatenate(outcomes, dtype=np.int32))
+        cdfs = np.concatenate([each.cdf for each in tables], axis=None)
+        return DrawProgram(given, drawn, columns, cdfs, np.concatenate(outcomes, dtype=np.int32))
 
 
-def wanted(samples: int, seconds: float, options: Options) -> bool:
-    """Whether to draw on JAX's device what takes NumPy so long.
+def is_chosen(samples: int, seconds: float, options: Options) -> bool:
+    """Whether to draw these samples, which would take NumPy so many `seconds`, on JAX's device.
 
     Earlier calls do not count, as they do for a query: the same call must give the same samples.
     """
@@ -92,20 +110,20 @@ def wanted(samples: int, seconds: float, options: Options) -> bool:
 
 
 def draw(
-    program: Program,
+    program: DrawProgram,
     states: np.ndarray,
     words: np.ndarray,
     options: Options,
     advance: Callable[[int], object],
 ) -> None:
-    """Fill in the program's nodes in `states`, (nodes, samples). `words` are two random ones."""
+    """Fill in the program's nodes in `states`, (nodes, samples). The seed is two 32-bit `words`."""
     count, device = states.shape[1], chosen_device()
     lines = len(program.given) + len(program.drawn)
-    length, threads = _chunking(count, 2 * lines * states.itemsize + _SCRATCH, options)
+    length, threads = _chunking(count, 2 * lines * states.itemsize + _SCRATCH_BYTES, options)
     blank = np.zeros((len(program.given), length), states.dtype)
-    halvings = int(program.throws.widths.max()).bit_length() - 1
+    halvings = int(program.table_draws.widths.max()).bit_length() - 1
     with own_settings():
-        data = jax.device_put((program.throws, program.rungs, program.outcomes, words))
+        data = jax.device_put((program.table_draws, program.cdfs, program.outcomes, words))
         code = compiled(
             _draw_chunk, *data, blank, np.uint64(0), drawn=len(program.drawn), halvings=halvings
         )
@@ -122,23 +140,25 @@ def draw(
         pass
 
 
-def _chunking(count: int, each: int, options: Options) -> tuple[int, int]:
+def _chunking(count: int, sample_bytes: int, options: Options) -> tuple[int, int]:
     """The samples of a chunk, a power of 2, and how many chunks to have under way.
 
     Args:
-        each: the bytes of a sample, which it takes on the device and then in main memory.
+        sample_bytes: what a sample takes, on the device and then in main memory.
     """
     machine = this_machine().on(default_platform())
     memory = options.memory_limit or min(machine.memory, machine.device_memory or math.inf)
-    fitting = max(int(min(memory / 2 / each, _MOST_SAMPLES)), 1)
+    fitting = max(int(min(memory / 2 / sample_bytes, _MOST_SAMPLES)), 1)
     length = min(1 << (max(count, _FEWEST_COMPILED) - 1).bit_length(), 1 << int(math.log2(fitting)))
-    threads = min(_THREADS, machine.cores, math.ceil(count / length), memory / each / length)
+    threads = min(
+        _THREADS, machine.cores, math.ceil(count / length), memory / sample_bytes / length
+    )
     return length, max(int(threads), 1)
 
 
 def _draw_chunk(
-    throws: _Throws,
-    rungs: Array,
+    table_draws: _DrawArrays,
+    cdfs: Array,
     outcomes: Array,
     words: jax.Array,
     given: Array,
@@ -152,17 +172,20 @@ def _draw_chunk(
     key = jax.random.wrap_key_data(words, impl="threefry2x32")
     key = jax.random.fold_in(key, (start >> 32).astype(np.uint32))
     positions = start.astype(np.uint32) + jnp.arange(given.shape[1], dtype=np.uint32)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, throws.sources)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, table_draws.streams)
 
-    def throw(states: jax.Array, step: tuple[_Throws, jax.Array]) -> tuple[jax.Array, None]:
-        own, key = step
+    def draw_one(states: jax.Array, step: tuple[_DrawArrays, jax.Array]) -> tuple[jax.Array, None]:
+        fields, key = step
         bits = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, positions))
-        heights = (bits[:, 0].astype(float) * 2.0**21 + (bits[:, 1] >> 11)) * 2.0**-53
-        rows = sum(states[own.parents[i]] * own.strides[i] for i in range(len(own.parents)))
-        first = own.ladders + rows * own.widths + jnp.zeros(len(heights), own.widths.dtype)
-        faces = climb(rungs, first, own.widths, halvings, heights) - first
-        faces = jnp.maximum(faces, own.highest * states[own.lines])
-        return states.at[own.lines].set(outcomes[own.outcomes + faces].astype(states.dtype)), None
+        # 53 random bits make a float64 in [0, 1).
+        uniforms = (bits[:, 0].astype(float) * 2.0**21 + (bits[:, 1] >> 11)) * 2.0**-53
+        pairs = [(fields.parents[i], fields.strides[i]) for i in range(len(fields.parents))]
+        rows = sum(states[parent] * stride for parent, stride in pairs)
+        first = fields.cdf_starts + rows * fields.widths + jnp.zeros(len(bits), fields.widths.dtype)
+        columns = search_cdf(cdfs, first, fields.widths, halvings, uniforms) - first
+        columns = jnp.maximum(columns, fields.highest * states[fields.lines])
+        line = outcomes[fields.outcome_starts + columns].astype(states.dtype)
+        return states.at[fields.lines].set(line), None
 
-    states = jax.lax.scan(throw, jnp.pad(given, [(0, drawn), (0, 0)]), (throws, keys))[0]
+    states = jax.lax.scan(draw_one, jnp.pad(given, [(0, drawn), (0, 0)]), (table_draws, keys))[0]
     return states[len(given) :]

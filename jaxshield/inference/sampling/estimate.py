@@ -10,20 +10,28 @@ import numpy as np
 from jaxshield.engine.options import Options
 from jaxshield.engine.runtime.cache import Cache
 from jaxshield.evidence.columns import code_type
-from jaxshield.inference.sampling.batch import Batch, Likelihoods, Step, blocks_of
+from jaxshield.inference.sampling.batch import (
+    LogLikelihoods,
+    SampleBatch,
+    SamplingStep,
+    sample_blocks,
+)
 from jaxshield.inference.sampling.forward import steps_of
 from jaxshield.inference.sampling.group_step import GroupStep
-from jaxshield.inference.sampling.summed import SummedGroup, with_sums
+from jaxshield.inference.sampling.summed import SummedGroup, with_summed_groups
 from jaxshield.lowering.graphs import Model
 from jaxshield.shielding.groups.room import room
 
-_TRIAL = 512  # Samples that compare two ways to draw.
-_EVEN_ENOUGH = 0.7  # A share of effective samples that leaves little to gain.
+_TRIAL_SAMPLES = 512
+"""The samples of each trial that compares the plain proposal with a tilted one."""
+_EVEN_ENOUGH = 0.7
+"""The ratio of effective samples to samples above which no tilt is tried."""
 _BYTES_A_BELIEF = 24
+"""Memory for each sample and each state of a summed node."""
 
 
 class Estimate(NamedTuple):
-    """What the samples of one case say. With no sample of any weight, all of it is NaN or 0."""
+    """The result for one case. If all weights are 0, it is NaN, with a log mass of -inf."""
 
     marginals: np.ndarray
     stderr: np.ndarray
@@ -33,26 +41,27 @@ class Estimate(NamedTuple):
 
 def _steps(
     model: Model, asked: Sequence[int], seen: Collection[int], options: Options
-) -> list[Step]:
+) -> list[SamplingStep]:
+    """The model's steps, with each wide group summed."""
     with room(options.memory_limit, options.work_limit):
         steps = steps_of(model)
         if not any(isinstance(step, GroupStep) and not step.small for step in steps):
             return steps
         key = frozenset(asked), frozenset(seen)
         return model.memo.setdefault("sums", Cache[Any](4)).fetch(
-            key, with_sums, model, steps, *key
+            key, with_summed_groups, model, steps, *key
         )
 
 
-class _Drawing(NamedTuple):
-    """How the samples of one case are drawn."""
+class _Proposal(NamedTuple):
+    """The importance distribution of one case: how its samples are drawn and weighed."""
 
     model: Model
-    steps: list[Step]
-    seen: Likelihoods
+    steps: list[SamplingStep]
+    seen: LogLikelihoods
     random: np.random.Generator
     options: Options
-    tilts: Likelihoods = MappingProxyType({})
+    tilts: LogLikelihoods = MappingProxyType({})
     """Log weights that some nodes are drawn with as if they were evidence, and that are then taken
     out of the samples' weights again."""
 
@@ -60,24 +69,25 @@ class _Drawing(NamedTuple):
     def summed(self) -> list[SummedGroup]:
         return [step for step in self.steps if isinstance(step, SummedGroup)]
 
-    def batch(self, count: int) -> Batch:
+    def batch(self, count: int) -> SampleBatch:
+        """Draw `count` weighted samples."""
         sizes = self.model.variables.sizes
         seen = {**self.seen, **{n: logs + self.seen.get(n, 0) for n, logs in self.tilts.items()}}
         states = np.zeros((len(sizes), count), code_type(sizes))
-        batch = Batch(states, self.random, self.options, seen)
+        batch = SampleBatch(states, self.random, self.options, seen)
         for step in self.steps:
             step.draw(batch)
         for node, logs in self.tilts.items():
             batch.log_weights -= logs[states[node]]
         return batch
 
-    def tilted(self, count: int) -> "_Drawing":
+    def tilted(self, count: int) -> "_Proposal":
         """The same with the causes of wide groups drawn towards their evidence, if that gives more
         even weights in a trial of `count` samples."""
         if all(self.seen.keys().isdisjoint(step.nodes) for step in self.summed):
             return self
         trial, tilts = self.batch(count), dict[int, np.ndarray]()
-        if (worth := _worth(trial)) > _EVEN_ENOUGH * count:
+        if (effective := _effective_size(trial)) > _EVEN_ENOUGH * count:
             return self
         effects = {node for step in self.summed for node in step.nodes}
         for step in self.summed:
@@ -85,11 +95,11 @@ class _Drawing(NamedTuple):
                 if node not in effects:
                     tilts[node] = logs + tilts.get(node, 0)
         other = self._replace(tilts=tilts)
-        return other if tilts and _worth(other.batch(count)) > worth else self
+        return other if tilts and _effective_size(other.batch(count)) > effective else self
 
 
-def _worth(batch: Batch) -> float:
-    """How many unweighted samples a batch is worth."""
+def _effective_size(batch: SampleBatch) -> float:
+    """Kish's effective sample size: (sum of w)^2 / (sum of w^2)."""
     if (top := batch.log_weights.max()) == -np.inf:
         return 0.0
     weights = np.exp(batch.log_weights - top)
@@ -98,52 +108,59 @@ def _worth(batch: Batch) -> float:
 
 def estimate(
     model: Model,
-    seen: Likelihoods,
+    seen: LogLikelihoods,
     nodes: Sequence[int],
     samples: int,
     random: np.random.Generator,
     options: Options,
 ) -> Estimate:
-    """The marginals of `nodes`, end to end, from so many weighted samples."""
-    drawing = _Drawing(model, _steps(model, nodes, seen, options), seen, random, options)
+    """The marginals of `nodes`, end to end, by self-normalised importance sampling.
+
+    With weights w, a probability is m = sum(w p) / sum(w), and by the delta method its variance is
+    sum(w^2 (p - m)^2) / sum(w)^2.
+    """
+    proposal = _Proposal(model, _steps(model, nodes, seen, options), seen, random, options)
     sizes = model.variables.sizes
     lengths = [sizes[node] for node in nodes]
-    beliefs = sum([sizes[node] for step in drawing.summed for node in step.summed])
-    blocks = blocks_of(samples, len(sizes) + _BYTES_A_BELIEF * beliefs)
-    drawing = drawing.tilted(min(_TRIAL, blocks[0].stop))
-    # With w a sample's weight and p what it says of a state, the sums of w p, w^2 p and w^2 p^2.
-    # Last comes a p of 1. The weights are relative to `top`.
+    beliefs = sum([sizes[node] for step in proposal.summed for node in step.summed])
+    blocks = sample_blocks(samples, len(sizes) + _BYTES_A_BELIEF * beliefs)
+    proposal = proposal.tilted(min(_TRIAL_SAMPLES, blocks[0].stop))
+    # With w a sample's weight and p its probability of a state (0 or 1 if the node is drawn), the
+    # rows are the sums of w p, w^2 p and w^2 p^2. A last column has p = 1. The weights are kept
+    # relative to exp(top), the largest so far.
     sums, top = np.zeros((3, sum(lengths) + 1)), -math.inf
-    spans = _Spans(drawing, nodes)
+    ranges = _Ranges(proposal, nodes)
     for block in blocks:
-        batch = drawing.batch(block.stop - block.start)
+        batch = proposal.batch(block.stop - block.start)
         if (highest := max(top, batch.log_weights.max())) == -math.inf:
             continue
         sums *= np.exp((top - highest) * np.array([[1], [2], [2]]))
         top, weights = highest, np.exp(batch.log_weights - highest)
         powers = weights, weights**2
-        own = [_moments(batch, node, sizes[node], *powers) for node in nodes]
-        sums += np.hstack([*own, [[powers[power].sum()] for power in (0, 1, 1)]])
-        spans.add(batch)
+        by_node = [_moments(batch, node, sizes[node], *powers) for node in nodes]
+        sums += np.hstack([*by_node, [[powers[power].sum()] for power in (0, 1, 1)]])
+        ranges.add(batch)
     if top == -math.inf:
         return Estimate(sums[0, :-1] + np.nan, sums[0, :-1] + np.nan, top, 0.0)
-    (mass, squares, _), (first, own, second) = sums[:, -1], sums[:, :-1]
+    (mass, squares, _), (first, cross, second) = sums[:, -1], sums[:, :-1]
     shares = (first / mass).clip(max=1)
-    spread = (second - 2 * shares * own + shares**2 * squares).clip(min=0)
+    spread = (second - 2 * shares * cross + shares**2 * squares).clip(min=0)
     effective = mass**2 / squares
-    # What no sample took is not known to be impossible, so it gets one sample's worth.
-    stderr = np.sqrt(spread / mass**2 + (spans.widths() / effective) ** 2)
+    # A state that no sample took may still be possible, so every error has a term for what one
+    # more effective sample could change.
+    stderr = np.sqrt(spread / mass**2 + (ranges.widths() / effective) ** 2)
     certain = np.repeat([_is_certain(seen, node) for node in nodes], lengths)
     shares, stderr = np.where(certain, shares.round(), shares), np.where(certain, 0, stderr)
     return Estimate(shares, stderr, top + math.log(mass / samples), effective)
 
 
-def _is_certain(seen: Likelihoods, node: int) -> bool:
+def _is_certain(seen: LogLikelihoods, node: int) -> bool:
+    """Whether the evidence allows the node just one state."""
     return np.isfinite(seen.get(node, ())).sum() == 1
 
 
 def _moments(
-    batch: Batch, node: int, size: int, weights: np.ndarray, squares: np.ndarray
+    batch: SampleBatch, node: int, size: int, weights: np.ndarray, squares: np.ndarray
 ) -> np.ndarray:
     """One node's part of the sums in `estimate`."""
     if (beliefs := batch.beliefs.get(node)) is not None:
@@ -152,22 +169,22 @@ def _moments(
     return np.array([*counts, counts[1]])
 
 
-class _Spans:
-    """How far one more sample could lie from the others, in what it says of each state.
+class _Ranges:
+    """For each state, how far a further sample's probability of it could lie from the others'.
 
-    That is 1 for a drawn node. For a summed one it is the range so far, once each of the hidden
-    causes has been in all its states.
+    That is 1 for a drawn node. For a summed one it is the range seen so far, once each unobserved
+    cause has been drawn in all its states.
     """
 
-    def __init__(self, drawing: _Drawing, nodes: Sequence[int]) -> None:
-        self.nodes, self.sizes = nodes, drawing.model.variables.sizes
-        causes = {node for step in drawing.summed for node in step.parents}
-        hidden = [node for node in causes if not _is_certain(drawing.seen, node)]
+    def __init__(self, proposal: _Proposal, nodes: Sequence[int]) -> None:
+        self.nodes, self.sizes = nodes, proposal.model.variables.sizes
+        causes = {node for step in proposal.summed for node in step.parents}
+        hidden = [node for node in causes if not _is_certain(proposal.seen, node)]
         self.unmet = {node: np.ones(self.sizes[node], bool) for node in hidden}
         self.least: dict[int, np.ndarray] = {}
         self.most: dict[int, np.ndarray] = {}
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: SampleBatch) -> None:
         for node, unmet in self.unmet.items():
             unmet[batch.states[node]] = False
         for node, beliefs in batch.beliefs.items():

@@ -11,7 +11,7 @@ from jaxshield.engine.loopy.messages import log_values
 from jaxshield.engine.types import Task
 from jaxshield.evidence.cases import BLANK
 from jaxshield.inference.query import Query
-from jaxshield.inference.sampling.dice import addresses
+from jaxshield.inference.sampling.categorical import parent_strides
 from jaxshield.model.network import Network, reach
 from jaxshield.modes import numpy_rules
 from jaxshield.shielding.groups.membership import groups_of
@@ -38,27 +38,29 @@ def traced_samples(query: Query, n: int, words: Array, restricted: Sequence[int]
         graph.structure.scopes if order else [(variable,) for variable in range(len(graph.sizes))]
     )
     parents = [scope[:-1] for scope in tables]
-    core = sorted(reach(wanted, parents))
+    upstream = sorted(reach(wanted, parents))
     with numpy_rules():
-        for_core, for_rest = jax.random.split(
+        upstream_key, forward_key = jax.random.split(
             jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
         )
         origins = np.arange(rows.length).repeat(n)
-        seeds = jax.random.bits(for_core, (len(origins), 2), np.uint32)
+        seeds = jax.random.bits(upstream_key, (len(origins), 2), np.uint32)
         query.rows = query.rows.take(origins)._replace(seeds=seeds)
-        log_mass, drawn = query.run(Task("sample", tuple([(variable,) for variable in core])))
+        log_mass, drawn = query.run(Task("sample", tuple([(variable,) for variable in upstream])))
         states = (
-            jnp.zeros((len(graph.sizes), len(origins)), np.int32).at[np.array(core, int)].set(drawn)
+            jnp.zeros((len(graph.sizes), len(origins)), np.int32)
+            .at[np.array(upstream, int)]
+            .set(drawn)
         )
-        if rest := _parents_first(order, parents, set(core)):
-            states = _draw_forward(graph, rest, states, for_rest)
+        if rest := _parents_first(order, parents, set(upstream)):
+            states = _draw_forward(graph, rest, states, forward_key)
         return jnp.where(jnp.isfinite(log_mass), states, BLANK).T
 
 
 def _parents_first(
     nodes: Sequence[int], parents: Sequence[Sequence[int]], done: set[int]
 ) -> list[int]:
-    """The nodes that are not done, each after the helpers that it needs."""
+    """The `nodes` that are not `done`, in their order, each after its helper variables."""
     order: list[int] = []
     for node in (node for node in nodes if node not in done):
         helpers = [node]
@@ -71,9 +73,13 @@ def _parents_first(
 def _draw_forward(
     graph: FactorGraph, order: list[int], states: jax.Array, key: jax.Array
 ) -> jax.Array:
-    """Fill in the lines of `states` in order, each from its table by the Gumbel trick."""
+    """Fill in `states`, (variables, samples), in `order`, each variable from its table.
+
+    This takes the Gumbel-max trick and not an inverse CDF: traced tables may be given as
+    logarithms, and it reads those as they are.
+    """
     structure, logs = graph.structure, constant(log_values(graph))
-    parents, strides = addresses([structure.scopes[v][:-1] for v in order], graph.sizes)
+    parents, strides = parent_strides([structure.scopes[v][:-1] for v in order], graph.sizes)
     starts, sizes = (np.array(each, np.int32)[order] for each in (structure.starts, graph.sizes))
     choices = np.arange(sizes.max(), dtype=np.int32)[:, None]
 

@@ -10,12 +10,12 @@ import numpy as np
 from jaxshield.engine.options import DEFAULTS, Options
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Rows
-from jaxshield.errors import TooLarge, check_choice, listing
+from jaxshield.errors import TooLarge, check_choice, check_whole, listing
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, refuse_traced
 from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.inference.results.pytree import result
-from jaxshield.inference.sampling.batch import Likelihoods, check_count, generator
+from jaxshield.inference.sampling.batch import LogLikelihoods, generator
 from jaxshield.inference.sampling.estimate import Estimate, estimate
 from jaxshield.lowering.graphs import Model, lower_apart, solve_model
 from jaxshield.model.network import Network
@@ -24,28 +24,36 @@ from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.shielding.groups.room import room
 from jaxshield.text import tell
-from jaxshield.tracing import Array, concrete
+from jaxshield.tracing import Array, concrete, is_traced
 
 _FEW_SAMPLES = 50
+"""Below this effective sample size, a notice says that the estimates are rough."""
+_SECONDS_A_DRAW = 2e-8
+"""About what one node of one weighted sample takes, for the progress bar."""
 
 
 @result
 class SampledMarginals(Marginals):
-    """Marginals and log evidence that were estimated from weighted samples.
+    """`Marginals` that were estimated from weighted samples, by `method="sampling"`.
 
     Attributes:
         stderr: the standard error of each probability, indexed like the marginals themselves.
-        effective_samples: how many unweighted samples these are worth, for each case. Where it is
-            small, the standard errors are rough too.
+        effective_samples: how many unweighted samples these are worth: a number, or (rows,). Where
+            it is small, the standard errors are rough too.
+        log_evidence: an estimate of ln P(evidence given the findings): a number, or (rows,).
+        exact: always False.
+        packed, selection: as in `Marginals`.
     """
 
     exact: bool = field(default=False, init=False)
     stderr: Marginals
     effective_samples: Array
 
-    def facts(self) -> dict[str, Any]:
+    def _facts(self) -> dict[str, Any]:
+        if is_traced(self.effective_samples):
+            return super()._facts()
         least = np.min(self.effective_samples, initial=np.inf)
-        return {**super().facts(), "effective samples": f"{least:.0f}"}
+        return {**super()._facts(), "effective samples": f"{least:.0f}"}
 
 
 def sampled_marginals(
@@ -59,12 +67,13 @@ def sampled_marginals(
     **options: Unpack[QueryOptions],
 ) -> SampledMarginals:
     """`marginals(method="sampling")`. Each row of evidence gets `samples` of its own."""
-    samples, seed = check_count("samples", samples, least=1), check_count("seed", seed)
+    samples, seed = check_whole("samples", samples, least=1), check_whole("seed", seed)
     check_choice("impossible", impossible, ("error", "nan"))
     query = Query(model, evidence, None, options)
     rows, settings = query.rows, query.options
     refuse_traced('method="sampling"', model, rows)
-    query.check_room(2 * sum(model.variables.sizes[number] for number in selection.numbers))
+    entries = selection.task.entries(model.variables.sizes)
+    query.check_room(2 * entries)
     with suppress(TooLarge):
         lower_apart(model, NO_EVIDENCE, (), DEFAULTS)  # For its checks of tables and constraints.
     quiet, count = replace(settings, progress=False, distributed=False), rows.length
@@ -73,23 +82,25 @@ def sampled_marginals(
         logs = _log_likelihoods(model, rows, row)
         return estimate(model, logs, nodes, samples, generator(seed, row), quiet)
 
-    entries = sum(model.variables.sizes[node] for node in selection.numbers)
     packed, stderr = np.empty((2, count, entries), settings.dtype)
     log_mass, effective = np.empty((2, count))
-    with progress_bar(count, settings.progress, 2e-8 * count * samples * len(model.names)) as step:
+    seconds = _SECONDS_A_DRAW * count * samples * len(model.names)
+    with progress_bar(count, settings.progress, seconds) as advance:
         for row in range(count):
             packed[row], stderr[row], log_mass[row], effective[row] = weigh(
                 rows, row, selection.numbers
             )
-            step(1)
-    whole = isinstance(model, Network) and not model.findings and model.unsatisfiable == "error"
-    log_total = 0.0 if whole else weigh(NO_EVIDENCE, 0, ()).log_mass
+            advance(1)
+    normalised = (
+        isinstance(model, Network) and not model.findings and model.unsatisfiable == "error"
+    )
+    log_total = 0.0 if normalised else weigh(NO_EVIDENCE, 0, ()).log_mass
     with np.errstate(invalid="ignore"):
         log_evidence = log_mass - log_total
     if len(missed := np.flatnonzero(~np.isfinite(log_evidence))):
-        settled = _settle(query, missed, selection, impossible, log_total)
-        packed[missed], log_evidence[missed] = settled
-        stderr[missed] = 0 * packed[missed]
+        exact = _answer_exactly(query, missed, selection, impossible, log_total)
+        packed[missed], log_evidence[missed] = exact
+        stderr[missed] = 0 * packed[missed]  # NaN in an impossible row.
     if len(few := np.flatnonzero((effective > 0) & (effective < min(_FEW_SAMPLES, samples / 10)))):
         tell(
             f"The samples of {len(few)} of {count} cases are worth fewer than {_FEW_SAMPLES} "
@@ -102,16 +113,19 @@ def sampled_marginals(
     )
 
 
-def _settle(
+def _answer_exactly(
     query: Query,
     missed: np.ndarray,
     selection: Selection,
     impossible: str,
     log_total: Array | float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Exact answers for the rows that no sample fits: sampling cannot tell rare from impossible.
+    """The marginals and log evidence of the `missed` rows, whose samples all had a weight of 0.
 
-    `log_total` is the samples' estimate of the query's.
+    Sampling cannot tell rare evidence from impossible evidence, so this takes exact inference.
+
+    Args:
+        log_total: the samples' estimate of ln of the mass without evidence.
     """
     rows = query.rows.take(missed)
     try:
@@ -135,7 +149,7 @@ def _settle(
 
 
 def _ruled_out(model: Model, rows: Rows, options: Options) -> np.ndarray:
-    """The rows that are known to be impossible without any shield, which adds no possible state."""
+    """Which rows are impossible with the constraints as plain conditions, and so if shielded."""
     if isinstance(model, Network) and model.constraints:
         with suppress(TooLarge), room(options.memory_limit, options.work_limit):
             graph = Base.of(model).conditioned()
@@ -143,7 +157,7 @@ def _ruled_out(model: Model, rows: Rows, options: Options) -> np.ndarray:
     return np.zeros(rows.length, bool)
 
 
-def _log_likelihoods(model: Model, rows: Rows, row: int) -> Likelihoods:
+def _log_likelihoods(model: Model, rows: Rows, row: int) -> LogLikelihoods:
     """One row of evidence and the model's findings, as a log weight for each state of each node."""
     variables = model.variables
     seen = {
