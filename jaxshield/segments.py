@@ -25,3 +25,8 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def split(vector: SameArray, lengths: Lengths) -> list[SameArray]:
     """The segments, along the first axis."""
     return [vector[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
+
+
+def chunk_slices(count: int, length: int) -> list[slice]:
+    """Slices that cut `count` items into chunks of `length`. The last chunk may be shorter."""
+    return [slice(start, min(start + length, count)) for start in range(0, count, length)]

@@ -21,6 +21,7 @@ from jaxshield.engine.kernels.arithmetic import (
 from jaxshield.engine.kernels.loops import filled, held, loop, sum_of_products
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.tree import NOTHING
+from jaxshield.reductions import inverse_cdf
 from jaxshield.tracing import Array
 
 _FEW_STATES = 3  # Up to here a fused multiply and sum beats a product of matrices on a GPU.
@@ -132,8 +133,7 @@ class DenseCore:
                 if drawn is None:
                     choice = shares.argmax(axis=0)
                 else:
-                    levels = shares.cumsum(axis=0)
-                    choice = (levels[:-1] < levels[-1] * (1 - drawn[number])).sum(axis=0)
+                    choice = inverse_cdf(shares, drawn[number])
                 own = jnp.asarray(grid[..., 0], np.int32)[:, choice]
                 settled.update(zip(dropped, own, strict=True))
         return jnp.stack([*settled.values()])

@@ -20,6 +20,7 @@ from jaxshield.engine.kernels.dense import Pass
 from jaxshield.engine.kernels.pool import Pool
 from jaxshield.engine.plan.tree import Contraction
 from jaxshield.engine.types import Result, Scope
+from jaxshield.reductions import inverse_cdf
 from jaxshield.tracing import Array, concrete
 
 Draw = Callable[[int], Array] | None
@@ -114,8 +115,7 @@ def choose(tensor: Tensor, scope: Scope, shape: Scope, count: int, random: Draw)
     if random is None:
         choice = xp.broadcast_to(weights.argmax(axis=0), count)
     else:
-        cumulative = weights.cumsum(axis=0)
-        choice = (cumulative[:-1] < cumulative[-1] * (1 - random(count))).sum(axis=0)
+        choice = inverse_cdf(weights, random(count))
     return xp.unravel_index(choice, shape) if len(shape) > 1 else [choice]
 
 

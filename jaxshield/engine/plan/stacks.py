@@ -16,6 +16,7 @@ import numpy as np
 from jaxshield.engine.plan.leaves import Leaf, Leaves, Source
 from jaxshield.engine.plan.rounds import MOST_TERMS, Rounds, Steps
 from jaxshield.engine.types import Scope, Task
+from jaxshield.segments import chunk_slices
 
 _MOST_AXES = 6
 _BUSY = 2000  # With so many entries in all its rows, copying a tensor costs more than a call.
@@ -58,7 +59,7 @@ class Stack(NamedTuple):
     def in_parts(self, terms: int) -> Iterator["Stack"]:
         """Stacks of at most so many multiply-adds, or of one member, with the same members."""
         length, count = max(1, terms // math.prod(self.shape)), self.variables.shape[1]
-        for part in [slice(start, start + length) for start in range(0, count, length)]:
+        for part in chunk_slices(count, length):
             yield self._replace(
                 variables=self.variables[:, part],
                 operands=tuple([operand.take(part) for operand in self.operands]),

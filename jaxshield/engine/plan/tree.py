@@ -13,6 +13,8 @@ from opt_einsum.paths import BranchBound, get_path_fn
 
 from jaxshield.engine.plan.elimination import Elimination, Path
 from jaxshield.engine.plan.ordering import MinFill
+from jaxshield.engine.types import Scope
+from jaxshield.errors import TooLarge
 
 NOTHING = -1
 """The second operand of a step that has only one."""
@@ -139,3 +141,16 @@ def find_tree(
     if isinstance(search, Elimination):
         return Tree(inputs, sizes, search.steps(inputs, size_of), maximised, numbered=True)
     return Tree(inputs, sizes, search(inputs, frozenset(), size_of, None), maximised)
+
+
+def plan_cost(shapes: tuple[tuple[int, ...], tuple[Scope, ...]]) -> float:
+    """The multiply-adds to sum out all variables by a quick plan, or inf if that is hopeless.
+
+    Args:
+        shapes: the variables' sizes and the factors' scopes, as one key that callers can cache by.
+    """
+    sizes, scopes = shapes
+    try:
+        return find_tree(scopes, sizes).cost
+    except TooLarge:
+        return math.inf

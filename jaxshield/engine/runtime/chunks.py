@@ -10,6 +10,7 @@ import numpy as np
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.types import Result, Rows
 from jaxshield.progress import progress_bar
+from jaxshield.segments import chunk_slices
 from jaxshield.tracing import concrete
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def even_chunks(rows: int, most: int, grain: int, threads: int) -> list[slice]:
     """Runs of at most `most` rows, multiples of `grain`, that give all threads equal work."""
     rounds = math.ceil(rows / (most * threads))
     length = min(most, math.ceil(rows / (rounds * threads * grain)) * grain)
-    return [slice(start, start + length) for start in range(0, rows, length)]
+    return chunk_slices(rows, length)
 
 
 def each_part(
@@ -83,7 +84,12 @@ def run_in_parts(
 
 def rows_by_pattern(rows: Rows) -> list[np.ndarray]:
     """The rows' numbers, grouped by which of their cells are blank."""
-    _, inverse = distinct_rows(np.packbits(rows.codes < 0, axis=1))
+    return equal_rows(np.packbits(rows.codes < 0, axis=1))
+
+
+def equal_rows(matrix: np.ndarray) -> list[np.ndarray]:
+    """The numbers of a matrix's rows, in groups of equal rows."""
+    _, inverse = distinct_rows(matrix)
     order = inverse.argsort(kind="stable")
     return np.split(order, np.flatnonzero(np.diff(inverse[order])) + 1)
 

@@ -112,7 +112,7 @@ def _pieces(plan: Plan, cut: Scope, rows: Rows, at_once: int) -> Iterator[tuple[
     shape = [rows.length, *map(len, states)]
     others = [place for place, variable in enumerate(rows.columns) if variable not in cut]
     columns = (*(rows.columns[place] for place in others), *cut)
-    for start in range(0, math.prod(shape), at_once):
+    for start in range(0, math.prod(shape), at_once):  # Too many to list in advance.
         numbers = np.arange(start, min(start + at_once, math.prod(shape)))
         origin, *places = np.unravel_index(numbers, shape)
         codes = np.stack([kept[place] for kept, place in zip(states, places, strict=True)], axis=1)
