@@ -1,15 +1,13 @@
 """Moving between many traced tables and one packed vector, in as few operations as JAX allows."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from jaxshield.tracing import Array, Packed, Part, Table, is_traced, namespace
 
@@ -30,35 +28,50 @@ def join(arrays: Sequence[Array]) -> Array:
         return np.concatenate([np.zeros(0), *[array.ravel() for array in arrays]])
     real = jnp.result_type(float)
     typed = [array if array.dtype == real else jnp.asarray(array, real) for array in arrays]
-    return _JOIN.bind(*typed) if len(typed) > _FEW else _concatenate(*typed)
+    return _joiner()(*typed) if len(typed) > _FEW else _concatenate(*typed)
 
 
 def _concatenate(*arrays: Array) -> jax.Array:
     return jax.lax.concatenate([jax.lax.reshape(array, (array.size,)) for array in arrays], 0)
 
 
-def _cut(vector: Array, *arrays: Any) -> list[Array | None]:
-    """The transpose of `join`. XLA compiles one kernel for each slice, unless the slices' starts
-    are hidden from it: then those of one shape share a kernel."""
-    shapes = [(x.aval if ad.is_undefined_primal(x) else x).shape for x in arrays]
-    starts = list(np.cumsum([0, *map(math.prod, shapes)], dtype=np.uint32)[:-1])
-    cut = partial(
-        jax.lax.dynamic_slice_in_dim, ad.instantiate_zeros(vector), allow_negative_indices=False
-    )
-    return [
-        cut(start, math.prod(shape)).reshape(shape) if ad.is_undefined_primal(x) else None
-        for x, start, shape in zip(
-            arrays, jax.lax.optimization_barrier(starts), shapes, strict=True
-        )
-    ]
+@cache
+def _joiner() -> Callable[..., jax.Array]:
+    """`_concatenate` as one JAX primitive, which traces and transposes faster for many arrays.
 
+    JAX does not promise to keep the means of defining a primitive. Losing them costs only speed.
+    """
+    try:
+        from jax.extend.core import Primitive
+        from jax.interpreters import ad, batching, mlir
+    except ImportError:
+        return _concatenate
 
-_JOIN = Primitive("join")
-_JOIN.def_impl(_concatenate)
-_JOIN.def_abstract_eval(lambda *x: x[0].update(shape=(sum(y.size for y in x),), weak_type=False))
-ad.deflinear2(_JOIN, _cut)
-batching.primitive_batchers[_JOIN] = lambda x, axes: (jax.vmap(_concatenate, tuple(axes))(*x), 0)
-mlir.register_lowering(_JOIN, mlir.lower_fun(_concatenate, multiple_results=False))
+    def result_type(*arrays: Any) -> Any:
+        return arrays[0].update(shape=(sum(array.size for array in arrays),), weak_type=False)
+
+    def transpose(vector: Array, *arrays: Any) -> list[Array | None]:
+        shapes = [(x.aval if ad.is_undefined_primal(x) else x).shape for x in arrays]
+        # XLA compiles a kernel for each slice whose start it knows. With the starts hidden behind
+        # a barrier, slices of one shape share a kernel.
+        starts = list(np.cumsum([0, *map(math.prod, shapes)], dtype=np.uint32)[:-1])
+        vector, starts = ad.instantiate_zeros(vector), jax.lax.optimization_barrier(starts)
+        cut = partial(jax.lax.dynamic_slice_in_dim, vector, allow_negative_indices=False)
+        return [
+            cut(start, math.prod(shape)).reshape(shape) if ad.is_undefined_primal(x) else None
+            for x, start, shape in zip(arrays, starts, shapes, strict=True)
+        ]
+
+    def batch(arrays: Any, axes: Any) -> tuple[jax.Array, int]:
+        return jax.vmap(_concatenate, tuple(axes))(*arrays), 0
+
+    primitive = Primitive("join")
+    primitive.def_impl(_concatenate)
+    primitive.def_abstract_eval(result_type)
+    ad.deflinear2(primitive, transpose)
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(_concatenate, multiple_results=False))
+    return primitive.bind
 
 
 def unstack(tables: Array) -> Sequence[Table]:

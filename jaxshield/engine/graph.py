@@ -181,12 +181,15 @@ class FactorGraph:
         """The same graph with values of its own for each factor."""
         if len(set(self.structure.starts)) == len(self.structure.starts):
             return self
-        rest = {
-            "observable": self.observable,
-            "log_scale": self.log_scale,
-            "headroom": self.headroom,
-        }
-        return FactorGraph(self.sizes, self.factors, self.fixed, share=False, **rest)
+        return FactorGraph(
+            self.sizes,
+            self.factors,
+            self.fixed,
+            observable=self.observable,
+            log_scale=self.log_scale,
+            headroom=self.headroom,
+            share=False,
+        )
 
     @cached_property
     def factors(self) -> tuple[Factor, ...]:

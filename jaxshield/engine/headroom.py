@@ -9,7 +9,7 @@ from jaxshield.tracing import Array, is_traced
 
 # Below this range plain floats serve anyway, and above it hardly ever.
 _WORTH_TIGHTENING = 500, 20_000
-_STEP = 32  # Bounds are rounded up to this, so that similar values share their plans.
+_ROUNDING_STEP = 32  # Bounds are rounded up to this, so that similar values share their plans.
 
 
 def headroom_of(sizes: Sequence[int], factors: Sequence[tuple[Scope, Array]]) -> float:
@@ -32,4 +32,4 @@ def headroom_of(sizes: Sequence[int], factors: Sequence[tuple[Scope, Array]]) ->
         TopologicalSorter(parents).prepare()
     except CycleError:
         return loose
-    return min(loose, _STEP * math.ceil(sum(logs) / _STEP + 1e-9))
+    return min(loose, _ROUNDING_STEP * math.ceil(sum(logs) / _ROUNDING_STEP + 1e-9))

@@ -32,15 +32,17 @@ from jaxshield.tracing import Array, Packed, Part, Table, namespace
 _LONGEST_TAIL = 16  # Tables in a tail. Outputs do not share tails, so long ones repeat work.
 
 
-def over_indicators(graph: FactorGraph, rows: Rows, task: Task) -> "Rewritten | None":
+def over_indicators(graph: FactorGraph, rows: Rows, task: Task) -> "IndicatorQuery | None":
     """The query over indicators, or None if no `IndicatorForm` of the graph makes it cheaper."""
     pattern = Pattern.of(rows, frozenset())
     if graph.traced:
         return _rewrite(graph, pattern, task)
-    return graph.memo.fetch(("indicators", pattern, task), _rewrite, graph, pattern, task)
+    # In a list, because a cache takes None for a miss.
+    key = "indicators", pattern, task
+    return graph.memo.fetch(key, lambda: [_rewrite(graph, pattern, task)])[0]
 
 
-def _rewrite(graph: FactorGraph, pattern: Pattern, task: Task) -> "Rewritten | None":
+def _rewrite(graph: FactorGraph, pattern: Pattern, task: Task) -> "IndicatorQuery | None":
     structure = graph.structure
     known = pattern.sliced.union(graph.fixed)
     recast_variables = [recast.variables for recast, _ in structure.recasts]
@@ -64,7 +66,7 @@ def _rewrite(graph: FactorGraph, pattern: Pattern, task: Task) -> "Rewritten | N
         return None
     replaced = set[int]().union(*chosen.values())
     factors = [factor for factor in factors if factor not in replaced]
-    return Rewritten(graph, task, tails, [*chosen], factors, whole)
+    return IndicatorQuery(graph, task, tails, [*chosen], factors, whole)
 
 
 def _without_tails(
@@ -122,7 +124,7 @@ def _gains(
     return beside < min(form.rival, factors * joint) / form.cost
 
 
-class Rewritten:
+class IndicatorQuery:
     """A graph and a task over indicators, and the ways there for rows and back for results.
 
     Variables keep their numbers, and indicators and their helpers take the next ones.

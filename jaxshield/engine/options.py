@@ -62,11 +62,8 @@ class Options:
         object.__setattr__(self, "dtype", dtype)
         for name in ("memory_limit", "work_limit"):
             limit = getattr(self, name)
-            if not (
-                limit > 0
-                if isinstance(limit, int | float | np.number)
-                else limit is getattr(Options, name)
-            ):
+            positive = isinstance(limit, int | float | np.number) and limit > 0
+            if not (positive or (name == "memory_limit" and limit is None)):
                 raise OptionError(f"{name} must be a number above 0, such as 2e9, not {limit!r}.")
         if self.optimize is not None and not callable(self.optimize):
             try:

@@ -12,11 +12,9 @@ from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.options import DEFAULTS, Options
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.runtime.chunks import run_in_parts
-from jaxshield.engine.runtime.costs import FEW_ROWS
 from jaxshield.engine.runtime.distributed import share_rows
 from jaxshield.engine.runtime.route import Call, choose_route
 from jaxshield.engine.runtime.solver import Solver, solver_for
-from jaxshield.engine.runtime.traced import solve_traced
 from jaxshield.engine.types import Result, RowFactors, Rows, Scope, Task
 from jaxshield.errors import TooLarge
 from jaxshield.modes import numpy_rules
@@ -24,7 +22,8 @@ from jaxshield.tracing import Array, concrete, constant, namespace
 
 Cutter = Callable[[Plan], Scope]
 
-PRECISIONS = Precision("float32"), Precision("float64"), Precision("float64", wide=True)
+_PLAIN = Precision("float64")
+PRECISIONS = Precision("float32"), _PLAIN, Precision("float64", wide=True)
 
 
 def solve(
@@ -47,10 +46,13 @@ def solve(
             if new := over_indicators(graph, rows, task):
                 return new.result(solve(new.graph, new.rows(rows), new.task, options), rows.draws)
     solver = solver_for(graph, task, options.optimize)
-    if not rows.length:
+    if not rows.length:  # With no parts to run, this gives empty arrays of the right shapes.
         plan = solver.planner.plan(solver.planner.pattern(rows), 0)
         return run_in_parts(lambda *_: Result(*np.zeros((2, 0))), plan, rows, [], options.dtype)
     if graph.traced or rows.traced:
+        # Imported here, as it extends JAX by means that JAX does not promise to keep.
+        from jaxshield.engine.runtime.traced import solve_traced
+
         with numpy_rules():
             rows, log_scale = scale_soft(rows, graph.log_scale)
             log_mass, values = solve_traced(solver, graph, rows, options, solve)
@@ -59,10 +61,10 @@ def solve(
     if task.kind == "derivatives" and rows.weights is None:
         rows = rows._replace(weights=np.ones(rows.length))
     if options.distributed:
-        alone, summed = replace(options, distributed=False), task.kind == "derivatives"
-        result = share_rows(rows, summed, lambda own: _solve_once(graph, own, task, alone, cutter))
+        local, summed = replace(options, distributed=False), task.kind == "derivatives"
+        result = share_rows(rows, summed, lambda x: _solve_concrete(graph, x, task, local, cutter))
     else:
-        result = _solve_once(graph, rows, task, options, cutter)
+        result = _solve_concrete(graph, rows, task, options, cutter)
     if isinstance(log_scale, float) and not log_scale:
         return result
     return Result((result.log_mass + log_scale).astype(result.log_mass.dtype), result.values)
@@ -85,17 +87,16 @@ def scale_soft(rows: Rows, log_scale: Array | float) -> tuple[Rows, Array | floa
     return rows._replace(soft=tuple(blocks)) if blocks else rows, log_scale
 
 
-def _solve_once(
+def _solve_concrete(
     graph: FactorGraph, rows: Rows, task: Task, options: Options, cutter: Cutter | None
 ) -> Result:
-    solver, precisions = solver_for(graph, task, options.optimize), _precisions(graph, options)
+    solver = solver_for(graph, task, options.optimize)
     rows, kinds = solver.distinct(rows)
-    skip = _expects_underflow(solver, rows)
-    tried = precisions[-1:] if skip else precisions
-    log_mass, values = _solve_in_range(graph, rows, task, options, cutter, tried)
-    if skip:
-        low = log_mass.max() < Precision("float64").floor(graph.headroom)
-        solver.underflows = solver.underflows + 1 if low else 0
+    precisions = _precisions(graph, options)
+    if solver.expects_underflow(rows):
+        precisions = precisions[-1:]
+    (log_mass, values), all_wide = _solve_in_range(solver, graph, rows, options, cutter, precisions)
+    solver.note_underflow(all_wide and -np.inf < log_mass.max() < _PLAIN.floor(graph.headroom))
     if task.kind == "marginals":
         values = values.astype(options.dtype, copy=False)
     log_mass = log_mass.astype(options.dtype, copy=False)
@@ -110,54 +111,41 @@ def _precisions(graph: FactorGraph, options: Options) -> tuple[Precision, ...]:
     return tuple([x for x in tried if x.floor(graph.headroom) < 0]) if graph.headroom else tried
 
 
-def _expects_underflow(solver: Solver, rows: Rows) -> bool:
-    """Whether a few rows should start with exponents, because the last calls all needed them.
-
-    That saves a run in plain floats, and compiling one. They get another try whenever the number
-    of such calls has doubled.
-    """
-    return solver.underflows.bit_count() > 1 and rows.length < FEW_ROWS
-
-
 def _solve_in_range(
+    solver: Solver,
     graph: FactorGraph,
     rows: Rows,
-    task: Task,
     options: Options,
     cutter: Cutter | None,
     precisions: tuple[Precision, ...],
-) -> Result:
-    """Run at one precision, and again at the next for the rows that may have underflowed."""
-    solver, precision = solver_for(graph, task, options.optimize), precisions[0]
+) -> tuple[Result, bool]:
+    """Run at the first precision, and again at the next for the rows that may have underflowed.
+
+    Returns the result, and whether every row ended up running with exponents.
+    """
+    precision = precisions[0]
     plain = options is DEFAULTS and not (rows.soft or cutter or precision.wide)
     if plain and (ready := solver.without_choosing(rows)):
         log_mass, values = map(np.array, ready.run(graph, 0, rows))
     else:
         call = Call(solver.planner, rows, solver.planner.pattern(rows), precision, options)
-        plan = cutter and solver.planner.plan(call.pattern, rows.length)
-        cut = cutter(plan) if cutter and plan else ()
-        log_mass, values = (
-            solver.run_cut(graph, call, plan, cut) if plan and cut else solver.run(graph, call)
-        )
-    if precision.wide:
-        return Result(log_mass, values)
-    if not math.isnan(log_mass[0] if len(log_mass) == 1 else log_mass.max()):
-        solver.underflows = 0
-        return Result(log_mass, values)
+        if cutter and (cut := cutter(plan := solver.planner.plan(call.pattern, rows.length))):
+            log_mass, values = solver.run_cut(graph, call, plan, cut)
+        else:
+            log_mass, values = solver.run(graph, call)
+    if precision.wide or not math.isnan(log_mass[0] if len(log_mass) == 1 else log_mass.max()):
+        return Result(log_mass, values), precision.wide
     unsure = np.flatnonzero(np.isnan(concrete(log_mass)))
     if not rows.soft and graph.log_least > precision.floor(graph.headroom) + graph.headroom + 100:
         log_mass[unsure] = -np.inf  # No product is small enough to underflow, so these are 0.
-        return Result(log_mass, values)
-    again = _solve_in_range(graph, rows.take(unsure), task, options, cutter, precisions[1:])
+        return Result(log_mass, values), False
+    again, wide = _solve_in_range(solver, graph, rows.take(unsure), options, cutter, precisions[1:])
     log_mass[unsure] = again.log_mass
-    if precisions[1].wide and task.kind != "sample":  # Draws must not depend on earlier calls.
-        in_vain = len(unsure) == rows.length and np.isfinite(again.log_mass).any()
-        solver.underflows = solver.underflows + 1 if in_vain else 0
-    if task.kind == "derivatives":
+    if solver.planner.task.kind == "derivatives":
         values += again.values
     else:
         values[:, unsure] = again.values
-    return Result(log_mass, values)
+    return Result(log_mass, values), wide and len(unsure) == rows.length
 
 
 def explain(graph: FactorGraph, rows: Rows, task: Task, options: Options) -> tuple[Plan, str]:
@@ -171,7 +159,7 @@ def explain(graph: FactorGraph, rows: Rows, task: Task, options: Options) -> tup
         return plan, "there are no rows to run"
     rows = rows if traced else solver.distinct(rows)[0]
     precisions = _precisions(graph, DEFAULTS if traced else options)
-    precision = precisions[-1 if not traced and _expects_underflow(solver, rows) else 0]
+    precision = precisions[-1 if not traced and solver.expects_underflow(rows) else 0]
     call = Call(solver.planner, rows, pattern, precision, options, () if traced else None)
     try:
         return plan, str(choose_route(call, solver.machine(call), solver.usage))

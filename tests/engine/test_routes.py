@@ -8,7 +8,7 @@ import jaxshield as js
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.core import Core
-from jaxshield.engine.plan.memory import economise
+from jaxshield.engine.plan.memory import choose_recomputed
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.runtime.costs import Setup
 from jaxshield.engine.runtime.machine import this_machine
@@ -126,7 +126,7 @@ def with_core(name, precision, lanes, lightest, cut=0):
 def recomputing(precision):
     def run(problem, task):
         plan = problem.plan(task)
-        economise(plan, memory=1)
+        choose_recomputed(plan, memory=1)
         assert plan.recomputed
         return problem.follow(Setup("numpy", plan, precision, lanes=64))
 

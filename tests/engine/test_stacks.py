@@ -62,7 +62,7 @@ def test_stacks_give_what_enumeration_gives(small_stacks, task, check, precision
 
 
 def test_the_tree_that_is_written_out_gives_the_same(small_stacks, monkeypatch):
-    monkeypatch.setattr(stacks, "_BUSY", 0)
+    monkeypatch.setattr(stacks, "_BUSY_ENTRIES", 0)
     for problem, result in runs(MARGINALS, PLAIN, 8):
         problem.check_marginals(MARGINALS, result)
     for problem, result in runs(MARGINALS, PLAIN, 1, "serial", seeds=1):

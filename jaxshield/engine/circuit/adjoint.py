@@ -6,6 +6,7 @@ of any order without knowing of them.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,17 +15,29 @@ from jaxshield.engine.circuit.circuit import (
     MINUS_ONE,
     ONE,
     ZERO,
-    Batch,
     Circuit,
     Input,
     InputKind,
-    Output,
     Readout,
+    ResultEntries,
     Stage,
+    TermGroup,
     given_input,
     paired,
 )
 from jaxshield.engine.circuit.sparse import stable_order
+
+
+class Derivative(NamedTuple):
+    """The arguments of `adjoint` in hashable form, with `wanted` as pairs (operand, length)."""
+
+    wanted: tuple[tuple[int, int], ...]
+    seeded: tuple[int, ...]
+
+    @property
+    def operands(self) -> list[int]:
+        """The operands that it differentiates by."""
+        return [operand for operand, _ in self.wanted]
 
 
 def adjoint(circuit: Circuit, wanted: Mapping[int, int], seeded: Sequence[int]) -> Circuit:
@@ -45,14 +58,16 @@ def adjoint(circuit: Circuit, wanted: Mapping[int, int], seeded: Sequence[int]) 
     for operand, length in wanted.items():
         # By a logarithm, the derivative is that by the value times the value.
         outputs = [
-            Output(x.kind, paired(of[x.slots], np.where(x.logs, x.slots, ONE)), x.places, x.keys)
+            ResultEntries(
+                x.kind, paired(of[x.slots], np.where(x.logs, x.slots, ONE)), x.places, x.keys
+            )
             for x in varied[operand]
         ]
         if circuit.by_row[operand]:
             slots, places = paired(np.full(length, ZERO), ONE), np.arange(length, dtype=np.int32)
             for output in outputs:
                 slots[:, output.places] = output.slots
-            outputs = [Output("row", slots, places, places)]
+            outputs = [ResultEntries("row", slots, places, places)]
         results.append(Readout(length, circuit.by_row[operand], outputs))
     parts = tape.slots, tuple(tape.by_row), tape.inputs, circuit.strides, tape.batches
     return _without_dead_slots(Circuit(*parts, circuit.roots, results, circuit.boundary))
@@ -79,7 +94,7 @@ class _Tape:
     def _multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         products, needed = a.copy(), (b != ONE) & (a != ZERO)
         products[needed] = self._fresh(int(needed.sum()))
-        self.batches.append(Batch(Stage.DERIVATIVE, np.array([products, a, b])[:, needed]))
+        self.batches.append(TermGroup(Stage.DERIVATIVE, np.array([products, a, b])[:, needed]))
         return products
 
     def _invert(self, slots: np.ndarray) -> np.ndarray:
@@ -95,11 +110,9 @@ class _Tape:
             first = np.zeros(1, np.int32)
             weights = self._input("row", operand, first, first).repeat(len(roots))
             seeds = np.array([roots, weights, self._invert(roots)])
-            return (
-                np.hstack([seeds, self._through_core(seeds)])
-                if len(self.circuit.boundary)
-                else seeds
-            )
+            if len(self.circuit.boundary):
+                return np.hstack([seeds, self._through_core(seeds)])
+            return seeds
         seeds = [np.zeros((3, 0), np.int32)]
         for kind, (a, b), places, keys in self.circuit.results[number - 1].outputs:
             entries = self._multiply(a, self._invert(b) if kind == "ratio" else b)
@@ -168,7 +181,7 @@ class _Tape:
         terms[1] = same[terms[1]]
         bounds = np.unique([top + 1 - c[0] for (c, _, _), _ in order if len(c)])
         parts = np.split(terms, terms[0].searchsorted(bounds), axis=1)
-        self.batches += [Batch(Stage.DERIVATIVE, part) for part in parts]
+        self.batches += [TermGroup(Stage.DERIVATIVE, part) for part in parts]
         self.slots = top + 1
         return np.where(reached, same[: top // 2 : -1], ZERO)
 
@@ -183,7 +196,7 @@ def _without_dead_slots(circuit: Circuit) -> Circuit:
     for late in True, False:
         for stage, terms in reversed(circuit.batches):
             if (stage == Stage.DERIVATIVE) == late and (used := live[terms[0]]).any():
-                kept.append(Batch(stage, terms if used.all() else terms.compress(used, axis=1)))
+                kept.append(TermGroup(stage, terms if used.all() else terms.compress(used, axis=1)))
                 live[kept[-1].terms[1:]] = True
         for own in inverses if late else ():
             live[sources := own.places[live[own.slots]]] = True

@@ -17,7 +17,7 @@ _MOST_ROUNDS = 2048
 _FEWEST_A_ROUND = 32
 
 
-class Program(NamedTuple):
+class EncodedCircuit(NamedTuple):
     """A circuit, encoded for a kernel.
 
     The *constants* are the first slots and then the shared inputs, as one vector.
@@ -134,6 +134,6 @@ class Allocation:
             free[height : height + len(dead)] = lines[dead][::-1]
             height += len(dead)
 
-    def program(self, code: Any, stages: list[Any]) -> Program:
+    def program(self, code: Any, stages: list[Any]) -> EncodedCircuit:
         circuit = self.circuit._replace(batches=[]).renumbered(self.lines, self.size)
-        return Program(circuit, self.lines, self._spread, code, stages)
+        return EncodedCircuit(circuit, self.lines, self._spread, code, stages)

@@ -5,17 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxshield.engine.circuit.adjoint import adjoint
-from jaxshield.engine.circuit.choices import Choices, choices_of
+from jaxshield.engine.circuit.choices import TracebackTables, traceback_tables
 from jaxshield.engine.circuit.circuit import (
     FIRST_INPUT,
     ONE,
+    OPERANDS_BY_ROW,
     VALUES,
     ZERO,
-    Batch,
     Circuit,
-    Output,
     Readout,
+    ResultEntries,
     Stage,
+    TermGroup,
     given_input,
     paired,
 )
@@ -29,24 +30,26 @@ from jaxshield.engine.circuit.sparse import (
     stable_order,
 )
 from jaxshield.engine.plan.core import Core
-from jaxshield.engine.plan.plan import Output as PlannedOutput
-from jaxshield.engine.plan.plan import Plan, Source
+from jaxshield.engine.plan.leaves import Source
+from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.tree import NOTHING
+from jaxshield.segments import split
+
+BuiltCircuit = tuple[Circuit, TracebackTables | None]
+"""A circuit and, if its task gives states, the tables for its traceback."""
 
 
-class Cells(NamedTuple):
+class TensorSlots(NamedTuple):
     """The slot of each entry of a tensor. Entries that are equal for certain share one."""
 
     slots: np.ndarray
     stage: Stage = Stage.SHARED
 
 
-_UNIT = Cells(np.full(1, ONE, np.int32))
+_UNIT = TensorSlots(np.full(1, ONE, np.int32))
 
 
-def build_circuit(
-    plan: Plan, budget: float, core: Core | None = None
-) -> tuple[Circuit, Choices | None]:
+def build_circuit(plan: Plan, budget: float, core: Core | None = None) -> BuiltCircuit:
     """The circuit of a plan and, if its task gives states, the choices of their traceback.
 
     Args:
@@ -56,23 +59,24 @@ def build_circuit(
     builder, kind, results, choices = _Builder(plan, budget, core), plan.task.kind, [], None
     if kind == "marginals":
         places = np.arange(plan.entries, dtype=np.int32)
-        outputs = [Output("ratio", builder.marginals(), places, places)]
+        outputs = [ResultEntries("ratio", builder.marginals(), places, places)]
         results.append(Readout(plan.entries, True, outputs))
     elif kind != "derivatives":
         slots = [cells.slots for cells in builder.values]
-        choices = choices_of(plan, builder.supports, builder.terms, slots, core)
-    parts = (
-        builder.inputs,
-        builder.strides,
-        builder.batches,
-        builder.roots,
-        results,
-        builder.boundary,
+        choices = traceback_tables(plan, builder.supports, builder.terms, slots, core)
+    circuit = Circuit(
+        slots=builder.slots,
+        by_row=OPERANDS_BY_ROW,
+        inputs=builder.inputs,
+        strides=builder.strides,
+        batches=builder.batches,
+        roots=builder.roots,
+        results=results,
+        boundary=builder.boundary,
     )
-    circuit = Circuit(builder.slots, (False, True, True, False, True), *parts)
-    return adjoint(
-        circuit, {VALUES: plan.entries}, [0]
-    ) if kind == "derivatives" else circuit, choices
+    if kind == "derivatives":
+        circuit = adjoint(circuit, {VALUES: plan.entries}, [0])
+    return circuit, choices
 
 
 class _Builder:
@@ -81,7 +85,7 @@ class _Builder:
     def __init__(self, plan: Plan, budget: float, core: Core | None) -> None:
         self.plan, count = plan, len(plan.leaves)
         self.inner = core.inner if core else set()
-        self.batches: list[Batch] = []
+        self.batches: list[TermGroup] = []
         self.supports, self.terms, self._useful = find_terms(plan, budget, core)
 
         # The useful entries of the leaves get slots, and so does evidence that is an output.
@@ -96,7 +100,7 @@ class _Builder:
             slots = np.zeros(len(self._useful[tensor]), np.int32)
             slots[self._useful[tensor]] = loaded[tensor]
             varies = bool(leaf.sliced) or leaf.source in (Source.MASK, Source.SOFT)
-            values[tensor] = Cells(slots, Stage.SUM if varies else Stage.SHARED)
+            values[tensor] = TensorSlots(slots, Stage.SUM if varies else Stage.SHARED)
 
         for step, (result, left, right) in zip(plan.tree.steps, self.terms, strict=True):
             if step.result in self.inner:
@@ -114,8 +118,8 @@ class _Builder:
         self._places: dict[int, np.ndarray] = {}
         """For each tensor of the boundary, the place there of each entry of its support."""
         if core:
-            self._places, size = boundary_places(core, self.supports)
-            self.boundary = np.zeros(size, np.int32)
+            self._places = boundary_places(core, self.supports)
+            self.boundary = np.zeros(core.whole_starts[-1], np.int32)
             for tensor, places in self._places.items():
                 self.boundary[places] = values[tensor].slots
             roots += self._from_core(np.array([-1])).tolist()
@@ -127,32 +131,27 @@ class _Builder:
         self.slots += len(places)
         return own.slots
 
-    def _outputs(self) -> list[PlannedOutput]:
-        """The plan's, with each that lies in the core moved to the smallest tensor outside it."""
-        tree, outputs = self.plan.tree, self.plan.outputs
-        if self.inner.isdisjoint(self.plan.readers):
-            return outputs
-        outside = [tensor for tensor in range(len(tree.scopes)) if tensor not in self.inner]
-        outside.sort(key=tree.volumes.__getitem__, reverse=True)
-        smallest = {variable: tensor for tensor in outside for variable in tree.scopes[tensor]}
-        return [
-            x._replace(tensor=smallest[x.scope[0]]) if x.tensor in self.inner else x
-            for x in outputs
-        ]
-
     def marginals(self) -> np.ndarray:
         """Add the backward pass. Returns the slots of each entry's numerator and denominator.
 
         A marginal is read where a tensor meets its adjoint. The pass goes tensor by tensor, so that
         it stops at the smallest tensor that holds each variable.
         """
-        plan, outputs = self.plan, self._outputs()
+        plan, outputs = self.plan, self.plan.outputs
+        if not self.inner.isdisjoint(plan.readers):  # A core's own tensors have no slots to read.
+            outside = plan.tree.smallest_holders(self.inner)
+            outputs = [
+                x._replace(tensor=outside[x.scope[0]]) if x.tensor in self.inner else x
+                for x in outputs
+            ]
         needed = plan.tree.above({output.tensor for output in outputs} - {NOTHING})
         adjoints = dict.fromkeys(plan.tree.roots, _UNIT)
         if given := {tensor: x for tensor, x in self._places.items() if tensor in needed}:
             slots = self._from_core(np.concatenate([*given.values()]))
-            parts = np.split(slots, np.cumsum([*map(len, given.values())]))
-            adjoints |= {t: Cells(x, Stage.DERIVATIVE) for t, x in zip(given, parts, strict=False)}
+            parts = split(slots, [*map(len, given.values())])
+            adjoints |= {
+                t: TensorSlots(x, Stage.DERIVATIVE) for t, x in zip(given, parts, strict=True)
+            }
         for step in reversed(plan.tree.steps):
             result, left, right = self.terms.pop()
             for own, own_entries, other, other_entries in (
@@ -173,7 +172,7 @@ class _Builder:
         pairs = np.hstack([*parts, paired(np.array([ZERO]), ONE)])
         return pairs[:, :-1] if plan.index_map is None else pairs[:, plan.index_map]
 
-    def _read(self, tensor: int, adjoint: Cells, scope: tuple[int, ...]) -> np.ndarray:
+    def _read(self, tensor: int, adjoint: TensorSlots, scope: tuple[int, ...]) -> np.ndarray:
         entries = np.flatnonzero(self._useful[tensor])
         targets = project(self.supports[tensor], scope, self.plan.sizes)[entries]
         order = stable_order(targets)
@@ -187,15 +186,15 @@ class _Builder:
         self,
         size: int,
         entries: np.ndarray,
-        x: Cells,
+        x: TensorSlots,
         xs: np.ndarray,
-        y: Cells,
+        y: TensorSlots,
         ys: np.ndarray,
-    ) -> Cells:
+    ) -> TensorSlots:
         """A tensor of `size` entries, of which `entries[i]` (sorted) gains x[xs[i]] * y[ys[i]]."""
         slots, stage = np.zeros(size, np.int32), max(x.stage, y.stage)
         if not len(entries):
-            return Cells(slots)
+            return TensorSlots(slots)
         a, b = x.slots[xs], y.slots[ys]
         a, b = np.minimum(a, b), np.maximum(a, b)
         new = firsts(entries)
@@ -204,7 +203,7 @@ class _Builder:
         # A lone product with 1 is its other operand, and sums with the same terms are one sum.
         found = b[starts]
         computed = (counts > 1) | (a[starts] != ONE)
-        original = _originals(a, b, starts, counts, sums)
+        original = _first_equal_sums(a, b, starts, counts, sums)
         if original is not None:
             computed &= original == np.arange(len(starts))
         fresh = int(np.count_nonzero(computed))
@@ -214,15 +213,15 @@ class _Builder:
         if fresh:
             terms = np.array([found[sums], a, b])
             terms = terms if fresh == len(starts) else terms.compress(computed[sums], axis=1)
-            self.batches.append(Batch(stage, terms))
-        return Cells(slots, stage)
+            self.batches.append(TermGroup(stage, terms))
+        return TensorSlots(slots, stage)
 
 
-def _scalar(cells: Cells) -> int:
+def _scalar(cells: TensorSlots) -> int:
     return int(cells.slots[0]) if len(cells.slots) else ZERO
 
 
-def _originals(
+def _first_equal_sums(
     a: np.ndarray, b: np.ndarray, starts: np.ndarray, counts: np.ndarray, sums: np.ndarray
 ) -> np.ndarray | None:
     """For each sum, the first with the same terms, or None if all differ. Hashed, then compared."""

@@ -4,18 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.circuit.sparse import SCALAR, Support, Terms, boundary_places, project
+from jaxshield.engine.circuit.sparse import SCALAR, StepTerms, Support, boundary_places, project
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.tree import NOTHING
+from jaxshield.segments import starts_of
 
 
-class Handover(NamedTuple):
+class CoreHandover(NamedTuple):
     """From the states of a core's variables to an entry of each tensor of its boundary.
 
     Attributes:
         strides: (tensors, variables), for a place among the tensors lying end to end from `starts`.
-        entries: for each such place, its number among the entries of `Choices`.
+        entries: for each such place, its number among the entries of `TracebackTables`.
         labels: (variables, states): the graph's state for each that the plan has kept.
     """
 
@@ -26,7 +27,7 @@ class Handover(NamedTuple):
     labels: np.ndarray
 
 
-class Choices(NamedTuple):
+class TracebackTables(NamedTuple):
     """The entries of all tensors are numbered in one series.
 
     Attributes:
@@ -47,9 +48,9 @@ class Choices(NamedTuple):
     terms: np.ndarray
     outputs: np.ndarray
     states: np.ndarray
-    handover: Handover | None
+    handover: CoreHandover | None
 
-    def renumbered(self, new: np.ndarray) -> "Choices":
+    def renumbered(self, new: np.ndarray) -> "TracebackTables":
         """These with `new[slot]` in place of each slot."""
         entries = np.vstack([new[self.entries[:1]], self.entries[1:]])
         return self._replace(
@@ -57,16 +58,16 @@ class Choices(NamedTuple):
         )
 
 
-def choices_of(
+def traceback_tables(
     plan: Plan,
     supports: list[Support],
-    terms: list[Terms],
+    terms: list[StepTerms],
     slots: list[np.ndarray],
     core: Core | None,
-) -> Choices:
+) -> TracebackTables:
     """`slots` has those of each tensor's entries, and last the one of the scalar 1."""
     tree, supports = plan.tree, [*supports, SCALAR]
-    firsts = np.cumsum([0, *map(len, slots)])[:-1]
+    firsts = starts_of([*map(len, slots)])
     in_core = core.variables if core else {}
     asked = {variable for (variable,) in plan.task.outputs}.difference(in_core)
     source = {
@@ -101,24 +102,24 @@ def choices_of(
     arrays = (
         np.reshape(steps[::-1], (-1, 4)),
         firsts,
-        np.array([slot_of, counts.cumsum() - counts, counts]),
+        np.array([slot_of, starts_of(counts), counts]),
         np.vstack([operands, slot_of[operands]]),
         np.reshape(outputs, (-1, 3)).T,
         np.concatenate(states),
     )
     handover = core and _handover(core, supports, firsts)
-    return Choices._make([*(array.astype(np.int32) for array in arrays), handover])
+    return TracebackTables._make([*(array.astype(np.int32) for array in arrays), handover])
 
 
-def _handover(core: Core, supports: list[Support], firsts: np.ndarray) -> Handover:
-    plan, (places, _) = core.plan, boundary_places(core, supports)
-    volumes = np.array([plan.tree.volumes[tensor] for tensor in core.boundary])
-    entries = firsts[core.boundary].repeat(volumes)  # Only an impossible row meets a zero.
-    for own in places.values():
-        entries[own] += np.arange(len(own))
+def _handover(core: Core, supports: list[Support], firsts: np.ndarray) -> CoreHandover:
+    plan, starts = core.plan, core.whole_starts
+    # A place outside a tensor's support gets its first entry. Only an impossible row comes there.
+    entries = firsts[core.boundary].repeat(np.diff(starts))
+    for places in boundary_places(core, supports).values():
+        entries[places] += np.arange(len(places))
     labels = np.zeros((len(core.variables), max(core.shape(tuple(core.variables)))), int)
     for own, variable in zip(labels, core.variables, strict=True):
         own[: plan.sizes[variable]] = plan.states.get(variable, range(plan.sizes[variable]))
     strides = [core.strides(core.axes(tensor), core.variables) for tensor in core.boundary]
-    arrays = core.boundary, volumes.cumsum() - volumes, strides, entries, labels
-    return Handover(*(np.array(array, np.int32) for array in arrays))
+    arrays = core.boundary, starts[:-1], strides, entries, labels
+    return CoreHandover(*(np.array(array, np.int32) for array in arrays))

@@ -18,6 +18,9 @@ VALUES, CODES, SOFT, KNOWN_VALUES, KNOWN_SOFT = range(5)
 """A kernel's first operands. A circuit reads the first three; a traced call brings the concrete
 part of the values and of the soft entries in the other two. Cotangents or seeds follow them."""
 
+OPERANDS_BY_ROW = False, True, True, False, True
+"""Which of those operands have an axis of rows."""
+
 
 class Stage(IntEnum):
     """When a multiply-add runs."""
@@ -31,7 +34,7 @@ class Stage(IntEnum):
     """After the core has run, and the inverses of the masses are in place."""
 
 
-class Batch(NamedTuple):
+class TermGroup(NamedTuple):
     """Multiply-adds that read only lower slots than any they write, sorted by the slot written."""
 
     stage: Stage
@@ -65,7 +68,7 @@ class Input(NamedTuple):
         return Input(self.kind, self.operand, *(array[chosen] for array in self[2:]))
 
 
-class Output(NamedTuple):
+class ResultEntries(NamedTuple):
     """Entries of a result, each made of two slots.
 
     - "ratio", "row": the next entries of the row's own result: a quotient, or a product.
@@ -84,7 +87,7 @@ class Readout(NamedTuple):
 
     length: int
     by_row: bool
-    outputs: list[Output]
+    outputs: list[ResultEntries]
 
 
 class Circuit(NamedTuple):
@@ -103,7 +106,7 @@ class Circuit(NamedTuple):
     by_row: tuple[bool, ...]
     inputs: list[Input]
     strides: np.ndarray
-    batches: list[Batch]
+    batches: list[TermGroup]
     roots: np.ndarray
     results: list[Readout]
     boundary: np.ndarray
@@ -126,7 +129,7 @@ class Circuit(NamedTuple):
                 )
                 for x in self.inputs
             ],
-            batches=[Batch(stage, new[terms]) for stage, terms in self.batches],
+            batches=[TermGroup(stage, new[terms]) for stage, terms in self.batches],
             roots=new[self.roots],
             results=[
                 result._replace(outputs=[x._replace(slots=new[x.slots]) for x in result.outputs])

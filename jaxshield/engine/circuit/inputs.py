@@ -1,14 +1,23 @@
 """Giving the entries of a plan's leaves their slots in a circuit."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.circuit.circuit import CODES, FIRST_INPUT, ONE, SOFT, VALUES, Input, paired
-from jaxshield.engine.plan.plan import Leaf, Plan, Source
+from jaxshield.engine.circuit.circuit import (
+    CODES,
+    FIRST_INPUT,
+    ONE,
+    SOFT,
+    VALUES,
+    Input,
+    InputKind,
+    paired,
+)
+from jaxshield.engine.plan.leaves import Leaf, Source
+from jaxshield.engine.plan.plan import Plan
 
-_OPERANDS: dict[Any, int] = {"shared": VALUES, "mask": CODES, "sliced": VALUES, "row": SOFT}
+_OPERANDS: dict[InputKind, int] = {"shared": VALUES, "mask": CODES, "sliced": VALUES, "row": SOFT}
 
 
 def load(
@@ -16,7 +25,7 @@ def load(
 ) -> tuple[list[Input], np.ndarray, list[np.ndarray]]:
     """A circuit's inputs and strides, and the slots of the chosen `entries` of each leaf."""
     sizes, column = plan.structure.sizes, {v: place for place, v in enumerate(plan.columns)}
-    found: dict[Any, dict[int, np.ndarray]] = {kind: {} for kind in _OPERANDS}
+    found: dict[InputKind, dict[int, np.ndarray]] = {kind: {} for kind in _OPERANDS}
     strides: list[list[tuple[int, int]]] = []
     for tensor, (leaf, chosen) in enumerate(zip(leaves, entries, strict=True)):
         shape = [sizes[variable] for variable in leaf.axes]
@@ -42,7 +51,7 @@ def load(
         if kind == "shared":  # One slot for each value, however many factors share it.
             loaded = np.zeros(plan.structure.length, bool)
             loaded[places] = True
-            loaded &= ~_certain(plan, [leaves[tensor].number for tensor in parts])
+            loaded &= ~_certain_entries(plan, [leaves[tensor].number for tensor in parts])
             numbers = np.where(loaded, start - 1 + loaded.cumsum(dtype=np.int32), ONE)[places]
             places = np.flatnonzero(loaded).astype(np.int32)
             own, keys = own[: len(places)], keys[: len(places)]
@@ -58,7 +67,7 @@ def load(
     return [each for each in inputs if len(each.slots)], padded, slots
 
 
-def _certain(plan: Plan, factors: list[int]) -> np.ndarray:
+def _certain_entries(plan: Plan, factors: list[int]) -> np.ndarray:
     """The entries of conditional tables that are alone in their row, and so are exactly 1."""
     structure = plan.structure
     certain = np.zeros_like(structure.nonzero)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxshield.engine.plan.core import Core
-from jaxshield.engine.plan.plan import Leaf, Plan, Source
+from jaxshield.engine.plan.leaves import Leaf, Source
+from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.tree import NOTHING
 from jaxshield.engine.types import Scope
 
@@ -19,7 +20,7 @@ class Support(NamedTuple):
     positions: np.ndarray
 
 
-class Terms(NamedTuple):
+class StepTerms(NamedTuple):
     """The products of a step: entry `result[i]` gains entry `left[i]` times entry `right[i]`."""
 
     result: np.ndarray
@@ -36,7 +37,7 @@ SCALAR = Support((), np.zeros(1, np.int64))
 
 def find_terms(
     plan: Plan, budget: float, core: Core | None
-) -> tuple[list[Support], list[Terms], list[np.ndarray]]:
+) -> tuple[list[Support], list[StepTerms], list[np.ndarray]]:
     """For each tensor its support, for each step its terms, and which entries reach a root.
 
     The core's own steps get no terms.
@@ -49,7 +50,7 @@ def find_terms(
     for step in tree.steps:
         if step.result in inner:
             supports.append(Support((), none := np.zeros(0, np.int32)))
-            terms.append(Terms(none, none, none))
+            terms.append(StepTerms(none, none, none))
             continue
         left, right = supports[step.left], SCALAR if step.right == NOTHING else supports[step.right]
         scope = tuple(v for v in dict.fromkeys(left.scope + right.scope) if v not in step.dropped)
@@ -63,19 +64,18 @@ def find_terms(
     for number, step in reversed(list(enumerate(tree.steps))):
         if not useful[step.result].all():
             kept = useful[step.result][terms[number].result]
-            terms[number] = Terms(*(entries[kept] for entries in terms[number]))
+            terms[number] = StepTerms(*(entries[kept] for entries in terms[number]))
         useful[step.left][terms[number].left] = True
         useful[step.right][terms[number].right] = True
     return supports, terms, useful
 
 
-def boundary_places(core: Core, supports: list[Support]) -> tuple[dict[int, np.ndarray], int]:
-    """Where the boundary's supports lie when its tensors are whole and end to end; its length."""
-    places, start = {}, 0
-    for tensor in core.boundary:
-        places[tensor] = start + project(supports[tensor], core.axes(tensor), core.plan.sizes)
-        start += core.plan.tree.volumes[tensor]
-    return places, start
+def boundary_places(core: Core, supports: list[Support]) -> dict[int, np.ndarray]:
+    """For each tensor of a core's boundary, where its support lies in the boundary's vector."""
+    return {
+        tensor: start + project(supports[tensor], core.axes(tensor), core.plan.sizes)
+        for tensor, start in zip(core.boundary, core.whole_starts, strict=False)
+    }
 
 
 def project(support: Support, onto: Scope, sizes: list[int], but: Scope = ()) -> np.ndarray:
@@ -139,7 +139,7 @@ def _leaf_support(plan: Plan, leaf: Leaf) -> Support:
 
 def _join(
     a: Support, b: Support, scope: Scope, sizes: list[int], budget: float
-) -> tuple[Support, Terms]:
+) -> tuple[Support, StepTerms]:
     """Pair the entries that agree on the shared variables, sorted by the entry they add to."""
     shared = tuple([variable for variable in a.scope if variable in b.scope])
     a_keys, b_keys = project(a, shared, sizes), project(b, shared, sizes)
@@ -162,4 +162,4 @@ def _join(
     targets = targets[order]
     new = firsts(targets)
     result = new.cumsum(dtype=np.int32) - 1
-    return Support(scope, targets[new]), Terms(result, left[order], right[order])
+    return Support(scope, targets[new]), StepTerms(result, left[order], right[order])

@@ -20,7 +20,9 @@ ZERO_PENALTY = 1 << 29
 LEAST_LOG = -1e6
 """A logarithm below this, in a factor whose largest entry is 1, stands for 0."""
 
-_SMALL = 2048  # Operands this small are contracted as they lie; larger ones repay rearranging.
+_SMALL_OPERANDS = (
+    2048  # Operands this small are contracted as they lie; larger ones repay rearranging.
+)
 
 
 class Precision(NamedTuple):
@@ -82,7 +84,7 @@ class Plain:
             return (align(a, a_scope) * align(b, b_scope)).max(axis=axes), kept
         if (a_scope == b_scope or not b_scope) and keep.issuperset(a_scope):
             return a * b, a_scope
-        if self.xp is not np or a.size + b.size > _SMALL:
+        if self.xp is not np or a.size + b.size > _SMALL_OPERANDS:
             return self._by_blocks(x, y, keep)
         label = (both := a_scope + b_scope).index
         kept = (*keep.intersection(both), ROW) if ROW in both else (*keep.intersection(both),)
@@ -176,7 +178,7 @@ class Wide:
         """As `Plain.contract`."""
         (a, a_scope), (b, b_scope) = x, y
         kept, axes, align = alignment(a_scope, b_scope, keep)
-        large = self.xp is np and axes and a.mantissa.size + b.mantissa.size > _SMALL // 4
+        large = self.xp is np and axes and a.mantissa.size + b.mantissa.size > _SMALL_OPERANDS // 4
         if large and not maximise and (u := _on_one_scale(x)) and (v := _on_one_scale(y)):
             product, kept = Plain(np, self.dtype).contract(u[0], v[0], frozenset(keep))
             mantissa, more = split(product)

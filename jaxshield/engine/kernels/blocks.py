@@ -15,13 +15,21 @@ import numpy as np
 from jax import lax
 
 from jaxshield.engine.circuit.allocation import Allocation
-from jaxshield.engine.circuit.choices import Choices
-from jaxshield.engine.circuit.circuit import CODES, SOFT, Batch, Circuit, Input, Output, Stage
+from jaxshield.engine.circuit.building import BuiltCircuit
+from jaxshield.engine.circuit.circuit import (
+    CODES,
+    SOFT,
+    Circuit,
+    Input,
+    ResultEntries,
+    Stage,
+    TermGroup,
+)
 from jaxshield.engine.kernels import serial, tiled
 from jaxshield.engine.kernels.arithmetic import UNCHECKED, Precision, pick
-from jaxshield.engine.kernels.core import Block, DenseCore, in_slices, uniforms
-from jaxshield.engine.kernels.dense import Pass
-from jaxshield.engine.kernels.loops import as_one_function, filled, held
+from jaxshield.engine.kernels.core import CoreContext, DenseCore, in_slices, uniforms
+from jaxshield.engine.kernels.dense import DensePass
+from jaxshield.engine.kernels.loops import as_one_function, as_stored, filled
 from jaxshield.engine.kernels.rowwise import RowWise
 from jaxshield.engine.kernels.walk import first_entries, states_of, walk
 from jaxshield.engine.plan.core import Core
@@ -93,14 +101,8 @@ class DenseKernel:
         @jax.checkpoint
         def block(state: None, operands: list[Any], live: Array) -> tuple[None, list[Array]]:
             (values, codes, soft), arithmetic = operands[:3], self.precision.arithmetic(jnp)
-            done = Pass(
-                plan,
-                arithmetic,
-                values,
-                Rows(plan.columns, codes[: len(plan.columns)].T),
-                soft,
-                floor,
-            )
+            evidence = Rows(plan.columns, codes[: len(plan.columns)].T)
+            done = DensePass(plan, arithmetic, values, evidence, soft, floor)
             return None, [done.log_mass[None], done.marginals().values]
 
         return rows.run(block, None, [(1, True), (plan.entries, True)])[1]
@@ -120,7 +122,7 @@ class CircuitKernel:
     def __init__(
         self,
         plan: Plan,
-        built: tuple[Circuit, Choices | None],
+        built: BuiltCircuit,
         core: Core | None,
         precision: Precision,
         in_tiles: bool,
@@ -174,7 +176,7 @@ def _with_few_stages(circuit: Circuit, always: bool) -> Circuit:
     if not always and 16 * shared >= circuit.terms:
         return circuit
     return circuit._replace(
-        batches=[Batch(max(x.stage, Stage.SUM), x.terms) for x in circuit.batches]
+        batches=[TermGroup(max(x.stage, Stage.SUM), x.terms) for x in circuit.batches]
     )
 
 
@@ -192,7 +194,7 @@ class _Evaluation:
         parts = [arithmetic.lift(first)]
         for own in (own for own in self.circuit.inputs if own.kind == "shared"):
             parts.append(arithmetic.lift(pick(shared[own.operand], own.places), own.logs))
-        self.constants = held(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
+        self.constants = as_stored(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
 
     def _run(self, slots: Any, stage: Stage) -> Any:
         if not (own := self.kernel.stages[stage]):
@@ -216,7 +218,7 @@ class _Evaluation:
         slots = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, lanes)), column)
         return self._run(slots, Stage.SHARED)
 
-    def _places(self, own: Input | Output, codes: Array) -> Array:
+    def _places(self, own: Input | ResultEntries, codes: Array) -> Array:
         """Where each row finds some sliced entries among the values."""
         columns, strides = self.circuit.strides
         offsets = (pick(codes, columns) * strides[..., None]).sum(axis=0, dtype=np.int32)
@@ -233,9 +235,9 @@ class _Evaluation:
             # Weights that could not be scaled would break the bound on underflow. With zeros in
             # their place, the row is done again.
             given = jnp.where((given > 1).any(axis=0), 0, given)
-        return held(self.arithmetic.lift(given, own.logs[:, None]))
+        return as_stored(self.arithmetic.lift(given, own.logs[:, None]))
 
-    def _read(self, slots: Any, own: Output) -> Array:
+    def _read(self, slots: Any, own: ResultEntries) -> Array:
         arithmetic, (a, b) = self.arithmetic, (pick(slots, places) for places in own.slots)
         if own.kind == "ratio":
             return arithmetic.ratio(a, b)
@@ -251,7 +253,7 @@ class _Evaluation:
         if plan.task.kind == "sample":
             keys = jax.random.wrap_key_data(operands[-1].T, impl="threefry2x32")
         slots, settled = self._run_core(
-            slots, Block(self.arithmetic, self.kernel.gradient, live, keys)
+            slots, CoreContext(self.arithmetic, self.kernel.gradient, live, keys)
         )
         logs = self.arithmetic.log(pick(slots, circuit.roots))
         slots, logs = lax.optimization_barrier((slots, logs))  # Or XLA copies all lines for these.
@@ -263,7 +265,7 @@ class _Evaluation:
         # Every derivative has an inverse as a factor, so a 0 there takes a row out of all sums.
         for own in circuit.inputs:
             if own.kind == "inverse":
-                inverse = held(self.arithmetic.inverse(pick(slots, own.places)))
+                inverse = as_stored(self.arithmetic.inverse(pick(slots, own.places)))
                 slots = self._store(
                     slots, own, self._zero_unless(live & (log_mass > -np.inf), inverse)
                 )
@@ -279,7 +281,7 @@ class _Evaluation:
             parts.append(self._states(slots, operands[CODES], keys, settled))
         return (slots, sums), [log_mass[None], *parts]
 
-    def _run_core(self, slots: Any, block: Block) -> tuple[Any, Array | None]:
+    def _run_core(self, slots: Any, block: CoreContext) -> tuple[Any, Array | None]:
         """The lines with the core's results in place, and any states that it has settled."""
         if (own := self.kernel.core) is None:
             return slots, None

@@ -18,7 +18,7 @@ from jaxshield.engine.kernels.arithmetic import (
     broadcastable,
     pick,
 )
-from jaxshield.engine.kernels.loops import filled, held, loop, sum_of_products
+from jaxshield.engine.kernels.loops import as_stored, filled, loop, sum_of_products
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.tree import NOTHING
 from jaxshield.reductions import inverse_cdf
@@ -27,7 +27,7 @@ from jaxshield.tracing import Array
 _FEW_STATES = 3  # Up to here a fused multiply and sum beats a product of matrices on a GPU.
 
 
-class Found(NamedTuple):
+class CoreResult(NamedTuple):
     """What a core gives for a block of rows.
 
     Attributes:
@@ -41,7 +41,7 @@ class Found(NamedTuple):
     states: Array | None = None
 
 
-class Block(NamedTuple):
+class CoreContext(NamedTuple):
     """What a core takes beside its boundary: which rows count, and for sampling a key for each."""
 
     arithmetic: Plain | Wide
@@ -67,7 +67,7 @@ class DenseCore:
     def __init__(self, core: Core) -> None:
         self.core = core
 
-    def __call__(self, code: Any, block: Block, boundary: Any) -> Found:
+    def __call__(self, code: Any, block: CoreContext, boundary: Any) -> CoreResult:
         core, arithmetic, lanes = self.core, block.arithmetic, len(block.live)
         values: list[Tensor] = []
         for start, stop, scope in zip(core.starts, core.starts[1:], core.scopes, strict=False):
@@ -87,9 +87,9 @@ class DenseCore:
                 for own, other in [(left, right), (right, left)][: 1 + (right != NOTHING)]:
                     adjoints[own] = contract(adjoints[result], values[other], own, False)
             parts = [self._flat(adjoints[t], t, lanes) for t in range(len(core.boundary))]
-            gradient = held(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
+            gradient = as_stored(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
         states = self._states(block, values) if core.traced_back else None
-        return Found(held(values[-2][0]), gradient, states)
+        return CoreResult(as_stored(values[-2][0]), gradient, states)
 
     def _contract(
         self, arithmetic: Plain | Wide, x: Tensor, y: Tensor, result: int, maximise: bool
@@ -114,7 +114,7 @@ class DenseCore:
 
         return jax.tree.map(flatten, tensor[0])
 
-    def _states(self, block: Block, values: list[Tensor]) -> Array:
+    def _states(self, block: CoreContext, values: list[Tensor]) -> Array:
         """Each step, last first, settles the variables that it dropped, given the others."""
         core, arithmetic, lanes = self.core, block.arithmetic, len(block.live)
         settled: dict[int, Any] = dict.fromkeys(core.variables, jnp.zeros(lanes, np.int32))
@@ -139,20 +139,22 @@ class DenseCore:
         return jnp.stack([*settled.values()])
 
 
-def in_slices(core: Core, run: Callable[[Block, Any], Found], block: Block, whole: Any) -> Found:
+def in_slices(
+    core: Core, run: Callable[[CoreContext, Any], CoreResult], block: CoreContext, whole: Any
+) -> CoreResult:
     """The result of a core on its whole boundary, from `run` on each joint state of its cut."""
     if not core.cut:
         return run(block, whole)
-    bases, steps, start = [], [], 0
-    for tensor, scope in zip(core.boundary, core.scopes, strict=False):
+    # A slice's entry lies in the whole boundary at its base, plus `steps` times the cut's states.
+    bases, steps = [], []
+    for tensor, scope, start in zip(core.boundary, core.scopes, core.whole_starts, strict=False):
         grid = np.indices(core.shape(scope)).reshape(len(scope), math.prod(core.shape(scope)))
         bases.append(start + np.array(core.strides(core.axes(tensor), scope), int) @ grid)
         steps.append(core.strides(core.axes(tensor), core.cut))
-        start += core.plan.tree.volumes[tensor]
     arithmetic, lanes = block.arithmetic, len(block.live)
     tensors = np.arange(len(bases)).repeat([*map(len, bases)])
 
-    def add_slice(number: Array, total: Found) -> Found:
+    def add_slice(number: Array, total: CoreResult) -> CoreResult:
         states = jnp.stack(jnp.unravel_index(number.astype(np.int32), core.shape(core.cut)))
         places = np.concatenate(bases) + pick(np.array(steps) @ states, tensors)
         part = run(block, pick(whole, places))
@@ -162,7 +164,7 @@ def in_slices(core: Core, run: Callable[[Block, Any], Found], block: Block, whol
             sums = sum_of_products([[pick(gradient, places)], [part.gradient]])
             gradient = jax.tree.map(lambda x, y: x.at[places].set(y, **UNCHECKED), gradient, sums)
         if part.states is None or total.states is None:
-            return Found(mass, gradient)
+            return CoreResult(mass, gradient)
         # A slice takes a row over if it is the best so far, or by chance with its share so far.
         if block.keys is None:
             taken = arithmetic.ratio(total.mass, mass) < 1
@@ -170,10 +172,9 @@ def in_slices(core: Core, run: Callable[[Block, Any], Found], block: Block, whol
             taken = uniforms(block.keys, 2 + number, 1)[0] < arithmetic.ratio(part.mass, mass)
         cut = np.array([core.variables[variable] for variable in core.cut])
         own = jnp.asarray(part.states).at[cut].set(states[:, None])
-        return Found(mass, gradient, jnp.where(taken, own, total.states))
+        return CoreResult(mass, gradient, jnp.where(taken, own, total.states))
 
     states = jnp.zeros((len(core.variables), lanes), np.int32) if core.traced_back else None
-    nothing = Found(
-        filled(arithmetic, [lanes]), filled(arithmetic, [start * block.gradient, lanes]), states
-    )
+    gradient = filled(arithmetic, [core.whole_starts[-1] * block.gradient, lanes])
+    nothing = CoreResult(filled(arithmetic, [lanes]), gradient, states)
     return loop(0, core.slices, add_slice, nothing)

@@ -14,10 +14,11 @@ from jaxshield.engine.plan.leaves import Leaf, Source
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.tree import NOTHING
 from jaxshield.engine.types import Result, Rows, Scope
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, concrete
 
 
-class Pass:
+class DensePass:
     """One run of a plan over some rows, in an arithmetic and on its array library.
 
     Args:
@@ -40,7 +41,7 @@ class Pass:
         floor: float,
     ) -> None:
         self.pool, self.entries = None, plan.entries
-        if plan.stacks and arithmetic.xp is np and plan.stacks.pay(rows.length):
+        if plan.stacks and arithmetic.xp is np and plan.stacks.are_faster(rows.length):
             self.pool = Pool(plan, plan.stacks, arithmetic, concrete(values), rows, concrete(soft))
             plan = plan.rest
         self.plan, self.arithmetic, self.rows = plan, arithmetic, rows
@@ -60,7 +61,7 @@ class Pass:
         self.log_mass = xp.where(least < floor, np.nan, total) + xp.zeros(rows.length)
 
     @property
-    def in_vain(self) -> bool:
+    def all_unsure(self) -> bool:
         """Whether every row is known to need another run, so that nothing more is worth doing."""
         return self.xp is np and math.isnan(self.log_mass[0]) and np.isnan(self.log_mass).all()
 
@@ -96,13 +97,13 @@ class Pass:
     def _forward(self) -> None:
         plan, values = self.plan, self.values
         values += [None] * len(plan.tree.steps) + [self.one]  # NOTHING picks the last.
-        forgetful = plan.task.kind == "marginals" and not (plan.task.outputs or plan.handed_back)
+        mass_only = plan.task.kind == "marginals" and not (plan.task.outputs or plan.handed_back)
         contract, value, scopes = self.arithmetic.contract, self.value, plan.tree.scopes
         for left, right, result, _, maximise in plan.tree.steps:
             if result not in plan.recomputed:
                 operands = values[left] or value(left), values[right] or value(right)
                 values[result] = contract(*operands, scopes[result], maximise)
-                if forgetful:
+                if mass_only:
                     values[left], values[right], values[NOTHING] = None, None, self.one
 
     def value(self, tensor: int) -> Tensor:
@@ -138,7 +139,7 @@ class Pass:
     @collector_paused()
     def marginals(self) -> Result:
         plan, arithmetic, xp, rows = self.plan, self.arithmetic, self.xp, self.rows.length
-        if self.in_vain:
+        if self.all_unsure:
             return Result(self.log_mass, np.zeros((self.entries, rows), arithmetic.dtype))
         parts: list[Any] = [None] * len(plan.outputs)
 
@@ -162,7 +163,7 @@ class Pass:
         if xp is np and parts:
             # The sums are 1 up to rounding. Dividing by them makes a certain state exactly 1.
             lengths = np.array([len(part) for part in parts])
-            packed[:-1] /= np.add.reduceat(packed, lengths.cumsum() - lengths).repeat(lengths, 0)
+            packed[:-1] /= np.add.reduceat(packed, starts_of(lengths)).repeat(lengths, 0)
         packed = packed[slice(-1) if plan.index_map is None else plan.index_map]
         if self.pool and self.entries:
             packed = self.pool.marginals(packed)
@@ -173,7 +174,7 @@ class Pass:
         plan, usable = self.plan, np.isfinite(self.log_mass)
         weights = np.where(usable, self.rows.weighting, 0)
         total = np.zeros(plan.entries)
-        if self.in_vain:
+        if self.all_unsure:
             return Result(self.log_mass, total)
         for tensor, (value, own) in self._backward():
             if tensor < len(plan.factors):

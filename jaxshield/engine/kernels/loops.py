@@ -51,14 +51,14 @@ def as_one_call(function: Callable[..., Any], *arguments: Any, **hints: str) -> 
     return set_xla_metadata(jax.jit(partial(function))(*arguments), inlineable="false", **hints)
 
 
-def held(value: Any) -> Any:
+def as_stored(value: Any) -> Any:
     """A number as a kernel stores it: with exponents, a zero has the lowest."""
     return widen(*value) if isinstance(value, WideValue) else value
 
 
 def filled(arithmetic: Plain | Wide, shape: Sequence[int], number: float = 0.0) -> Any:
     """An array of stored numbers that are all the same."""
-    value = held(arithmetic.lift(np.array(number)))
+    value = as_stored(arithmetic.lift(np.array(number)))
     return jax.tree.map(lambda part: jnp.broadcast_to(part, shape), value)
 
 

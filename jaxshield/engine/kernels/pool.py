@@ -12,8 +12,9 @@ import numpy as np
 from jaxshield.engine.kernels.arithmetic import ROW, Plain, Tensor, Wide, broadcastable, each
 from jaxshield.engine.plan.leaves import Leaf, Source
 from jaxshield.engine.plan.plan import Plan
-from jaxshield.engine.plan.stacks import Load, Operand, Stack, Stacks
+from jaxshield.engine.plan.stacks import LeafLoad, Operand, Stacks, StepStack
 from jaxshield.engine.types import Rows, Scope
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, concrete
 
 _TERMS_AT_ONCE = 1 << 16  # Few enough to stay in cache.
@@ -26,7 +27,7 @@ class Pool:
     stands for all padding.
 
     Args:
-        values, soft: as for `Pass`.
+        values, soft: as for `DensePass`.
 
     Attributes:
         logs: of the stacks' roots, (roots, rows).
@@ -54,7 +55,9 @@ class Pool:
         )
         for load in stacks.loads:
             for part in self._parts(load.stack):
-                self._write(self._places(part, part.result), self._leaves(Load(load.source, part)))
+                self._write(
+                    self._places(part, part.result), self._leaves(LeafLoad(load.source, part))
+                )
         for stack in stacks.stacks:
             for part in self._parts(stack):
                 operands = [self._get(self._places(part, x), x.axes) for x in part.operands]
@@ -64,10 +67,12 @@ class Pool:
         self._roots = stacks.starts[stacks.roots]
         self.logs = arithmetic.log(self._get(self._roots, ())[0]).reshape(-1, rows.length)
 
-    def _parts(self, stack: Stack) -> Iterator[Stack]:
+    def _parts(self, stack: StepStack) -> Iterator[StepStack]:
         return stack.in_parts(_TERMS_AT_ONCE // self.count)
 
-    def _offsets(self, stack: Stack, operand: Operand, starts: np.ndarray, end: int) -> np.ndarray:
+    def _offsets(
+        self, stack: StepStack, operand: Operand, starts: np.ndarray, end: int
+    ) -> np.ndarray:
         """The place of each entry of an operand, (*shape, members), or `end` for padding."""
         places = starts
         for axis, strides in zip(operand.axes[::-1], operand.strides[::-1], strict=True):
@@ -78,7 +83,7 @@ class Pool:
             places = places + steps
         return np.minimum(places, end) if stack.padded else places
 
-    def _places(self, stack: Stack, operand: Operand) -> np.ndarray:
+    def _places(self, stack: StepStack, operand: Operand) -> np.ndarray:
         starts = self.stacks.starts.take(operand.tensors)
         return self._offsets(stack, operand, starts, self.stacks.entries)
 
@@ -103,7 +108,7 @@ class Pool:
 
         each(write, self._pool, value)
 
-    def _origins(self, load: Load, end: int) -> np.ndarray:
+    def _origins(self, load: LeafLoad, end: int) -> np.ndarray:
         """The place of each leaf's entries in their source, (*shape, members, rows or 1)."""
         stacks, (operand,) = self.stacks, load.stack.operands
         starts = np.zeros(len(operand.tensors), int)
@@ -121,7 +126,7 @@ class Pool:
         tables, soft = self.plan.structure.start_array, np.array(self.plan.soft_starts)
         return {Source.TABLE: tables, Source.SOFT: soft}
 
-    def _leaves(self, load: Load) -> Any:
+    def _leaves(self, load: LeafLoad) -> Any:
         numbers, lift = self.stacks.numbers[load.stack.result.tensors], self.arithmetic.lift
         if load.source is Source.MASK:
             codes = self._codes.take(numbers, 0)
@@ -148,7 +153,7 @@ class Pool:
         aligned = each(lambda array: broadcastable(array, adjoint[1], scope), adjoint[0])
         each(np.copyto, self._view(leaf), aligned)
 
-    def _backward(self) -> Iterator[tuple[Stack, int, Tensor, Tensor]]:
+    def _backward(self) -> Iterator[tuple[StepStack, int, Tensor, Tensor]]:
         """Each needed operand, by its stack and its place there, with its value and its adjoint."""
         needed, arithmetic = self.stacks.adjoints, self.arithmetic
         self._put(self._roots, (), (arithmetic.inverse(self._get(self._roots, ())[0]), (ROW,)))
@@ -167,7 +172,7 @@ class Pool:
     def marginals(self, rest: np.ndarray) -> np.ndarray:
         """All the task's marginals, (entries, rows), given those of the rest of the plan."""
         stacks, arithmetic = self.stacks, self.arithmetic
-        firsts, end = stacks.sizes.cumsum() - stacks.sizes, int(stacks.sizes.sum())
+        firsts, end = starts_of(stacks.sizes), int(stacks.sizes.sum())
         beliefs = np.zeros((end + 1 + len(rest), self.count), arithmetic.dtype)
         beliefs[end + 1 :] = rest
         gone = np.flatnonzero(stacks.gone)
@@ -194,11 +199,11 @@ class Pool:
                 value, own = self._get(self._places(part, part.result), part.result.axes)
                 slopes = self._unfolded(self.arithmetic.lower(value), own, part.result.axes)
                 terms = np.where(weights != 0, slopes * weights, 0)
-                places = self._origins(Load(source, part), len(total) - 1)
+                places = self._origins(LeafLoad(source, part), len(total) - 1)
                 terms = terms if places.shape == terms.shape else terms.sum(axis=-1)
                 np.add.at(total, places.ravel(), terms.ravel())
 
-    def given(self, stack: Stack, states: np.ndarray, origin: np.ndarray) -> list[Tensor]:
+    def given(self, stack: StepStack, states: np.ndarray, origin: np.ndarray) -> list[Tensor]:
         """A stack's two operands over the axes that it drops, at the `states` of the others.
 
         Args:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxshield.engine.kernels.loops import as_one_function, get, loop, put
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array
 
 MOST_LANES = 64
@@ -34,14 +35,11 @@ class Supports(NamedTuple):
 
 def supports_of(scopes: list[list[int]], sizes: np.ndarray) -> Supports:
     """For tensors that lie end to end."""
-    firsts, rank = sizes.cumsum() - sizes, max(1, *map(len, scopes))
+    firsts, rank = starts_of(sizes), max(1, *map(len, scopes))
     entries, states = [], []
     for scope in scopes:
-        grid = (
-            np.indices(sizes[scope].tolist()).reshape(len(scope), sizes[scope].prod()).T
-            + firsts[scope]
-        )
-        entries.append(np.pad(grid, [(0, 0), (0, rank - len(scope))]))
+        grid = np.indices(sizes[scope].tolist()).reshape(len(scope), sizes[scope].prod())
+        entries.append(np.pad(grid.T + firsts[scope], [(0, 0), (0, rank - len(scope))]))
         states.append([firsts[v] + state for v in scope for state in range(sizes[v])])
     starts = [[0, *accumulate(map(len, parts))] for parts in (entries, states)]
     tensors = np.transpose([*starts, [*map(len, scopes), 0]])

@@ -20,13 +20,14 @@ from jax import lax
 from jaxshield.engine.kernels.arithmetic import Plain, Wide, pick
 from jaxshield.engine.kernels.loops import as_one_function, filled, get, loop, put, sum_of_products
 from jaxshield.engine.plan.core import Core
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array
 
 INNER = 48
 """The innermost loop takes on further variables until it has this many terms."""
 
 
-class Products(NamedTuple):
+class ContractionTables(NamedTuple):
     """The contractions of both passes, each of the form `out += a * b`.
 
     After the core's own tensors comes the scalar 1, and then the adjoints in the same order.
@@ -45,7 +46,7 @@ class Products(NamedTuple):
     strides: np.ndarray
 
 
-def products_of(core: Core, sizes: np.ndarray, gradient: bool) -> Products:
+def contraction_tables(core: Core, sizes: np.ndarray, gradient: bool) -> ContractionTables:
     """The workspace begins with the boundary, its adjoints if there is a `gradient`, and a 1."""
     scopes = [[core.variables[v] for v in reversed(scope)] for scope in [*core.scopes, ()]]
     count, inputs, entries = len(scopes), len(core.boundary), core.starts[-1]
@@ -59,7 +60,7 @@ def products_of(core: Core, sizes: np.ndarray, gradient: bool) -> Products:
         adjoints |= {small: small + count, large: large + count * (large < inputs)}
         steps += [(small + count, adjoints[result], large, small >= inputs)] * (small != one)
         steps += [(adjoints[large], adjoints[result], small, False)]
-    places, firsts = [0, *accumulate(map(len, scopes))], sizes.cumsum() - sizes
+    places, firsts = [0, *accumulate(map(len, scopes))], starts_of(sizes)
     strides = [int(sizes[scope[:k]].prod()) for scope in scopes for k in range(len(scope))]
     tensors, axes, absent = [], [], len(strides)
     for *operands, new in steps:
@@ -77,7 +78,7 @@ def products_of(core: Core, sizes: np.ndarray, gradient: bool) -> Products:
     starts[:, :inputs] = np.add.outer([0, entries], core.starts[:-1])
     starts[0, one] = entries * (1 + gradient)
     arrays = tensors, [*axes, (0,) * 7], starts.ravel(), [*strides, 0, 0]
-    return Products(*(np.array(array, np.uint32) for array in arrays))
+    return ContractionTables(*(np.array(array, np.uint32) for array in arrays))
 
 
 def run_rows(

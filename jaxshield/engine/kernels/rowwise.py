@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 
 from jaxshield.engine.kernels.arithmetic import Plain, pick
-from jaxshield.engine.kernels.core import Block, Found
+from jaxshield.engine.kernels.core import CoreContext, CoreResult
 from jaxshield.engine.kernels.loops import as_one_function, filled
 from jaxshield.engine.kernels.possible import possible_by_row, supports_of
-from jaxshield.engine.kernels.products import INNER, products_of, run_rows
+from jaxshield.engine.kernels.products import INNER, contraction_tables, run_rows
 from jaxshield.engine.plan.core import Core
 
 TERMS_AN_ENTRY = 6  # A workspace takes contractions of this many terms for each of its entries.
@@ -33,7 +33,7 @@ class RowWise:
         self.sizes = np.array([*core.shape(tuple(core.variables)), 1])
         own, ends = core.variables.__getitem__, self.sizes.cumsum()
         scopes = [[*map(own, scope)] for scope in core.scopes]
-        products = products_of(core, self.sizes, gradient)
+        products = contraction_tables(core, self.sizes, gradient)
         self.code = supports_of(scopes[: len(core.boundary)], self.sizes), products
         placed = products.tensors[products.tensors[:, 7] == 1, 0] % (len(scopes) + 1)
         # Padded lists: each variable's states, and the variables of packed tensors and of steps.
@@ -41,7 +41,7 @@ class RowWise:
         self.packed = _padded([scopes[tensor] for tensor in placed], len(core.variables))
         self.steps = _padded([[*map(own, x)] for x in core.step_scopes], len(core.variables))
 
-    def __call__(self, code: Any, block: Block, boundary: Any) -> Found:
+    def __call__(self, code: Any, block: CoreContext, boundary: Any) -> CoreResult:
         (supports, products), (arithmetic, _, live, _) = code, block
         core, lanes = self.core, len(live)
         words = possible_by_row(supports, jax.tree.leaves(boundary)[0], live, int(self.sizes.sum()))
@@ -52,7 +52,7 @@ class RowWise:
         needs = jnp.maximum(packed.sum(axis=0), terms.max(axis=0) // TERMS_AN_ENTRY)
         entries, inner = core.starts[-1], INNER * int(self.sizes.max())
 
-        def run(size: int) -> Found:
+        def run(size: int) -> CoreResult:
             free = (entries + self.adjoints + 1) * lanes
             given = jax.tree.map(jnp.ravel, boundary), filled(arithmetic, [lanes], 1.0)
             workspace = filled(arithmetic, [free + size])
@@ -65,7 +65,7 @@ class RowWise:
             rows = partial(run_rows, arithmetic, inner, free, len(core.scopes) - 1)
             workspace, *_, mass = as_one_function(rows, memory, live, words, counts, *products[:2])
             own = slice(entries * lanes, free - lanes)
-            return Found(mass, jax.tree.map(lambda x: x[own].reshape(-1, lanes), workspace))
+            return CoreResult(mass, jax.tree.map(lambda x: x[own].reshape(-1, lanes), workspace))
 
         # XLA clears whatever it allocates, so a block pays for a large workspace only if one of its
         # rows needs that much.

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.circuit.allocation import Allocation, Program
+from jaxshield.engine.circuit.allocation import Allocation, EncodedCircuit
 from jaxshield.engine.circuit.circuit import SPARE, ZERO
 from jaxshield.engine.kernels.loops import as_one_function, get, loop, put, sum_of_products
+from jaxshield.segments import starts_of
 
 # At level 3 LLVM unrolls a loop over a few lanes before it can vectorise it, and leaves it scalar.
 COMPILER_OPTIONS: dict[str, Any] = {
@@ -20,7 +21,7 @@ _LEAST_GAIN = 4500, 0.04
 """What a further form must save to repay its compiling: reads a row, and a share of all reads."""
 
 
-class Form(NamedTuple):
+class InstructionForm(NamedTuple):
     """A kind of instruction: `c = d + a * b + ...`, written as the lines (c, d, a, b, ...).
 
     Attributes:
@@ -39,11 +40,14 @@ class Form(NamedTuple):
 
 
 _FORMS = [
-    Form(n, scalar, adds) for adds in (True, False) for scalar in (False, True) for n in range(1, 5)
+    InstructionForm(n, scalar, adds)
+    for adds in (True, False)
+    for scalar in (False, True)
+    for n in range(1, 5)
 ]
 
 
-def encode(allocation: Allocation, most_forms: int) -> Program:
+def encode(allocation: Allocation, most_forms: int) -> EncodedCircuit:
     """A stage's code is an array of instructions for each form, and then a schedule.
 
     Each line of the schedule ends a round, in which the forms take turns to run up to the
@@ -94,12 +98,14 @@ def _choose_forms(allocation: Allocation, first_sums: np.ndarray, most: int) -> 
     return np.array(forms)[reads[forms].argmin(axis=0)]
 
 
-def _pack(allocation: Allocation, form: Form, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _pack(
+    allocation: Allocation, form: InstructionForm, sums: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The instructions of some sums, and the first term of each."""
     lines, n = allocation.lines, form.products
     starts, stops = allocation.sums[sums], allocation.sums[sums + 1]
     counts = (stops - starts + (n - 1)) // n
-    first = counts.cumsum() - counts
+    first = starts_of(counts)
     heads = np.arange(0, n * counts.sum(), n) + (starts - n * first).repeat(counts)
     written = allocation.target[starts]
     packed = np.empty((len(heads), 2 + 2 * n), np.uint32)
@@ -114,11 +120,11 @@ def _pack(allocation: Allocation, form: Form, sums: np.ndarray) -> tuple[np.ndar
     return packed, heads
 
 
-def run(lines: Any, constants: Any, code: Any, forms: list[Form], maximise: bool) -> Any:
+def run(lines: Any, constants: Any, code: Any, forms: list[InstructionForm], maximise: bool) -> Any:
     """The lines, (lines, lanes), after one stage."""
 
     def stage(lines: Any, constants: Any, instructions: list[Any], schedule: Any) -> Any:
-        def step(form: Form, code: Any, number: Any, state: Any) -> Any:
+        def step(form: InstructionForm, code: Any, number: Any, state: Any) -> Any:
             # A result is stored one step late. Reads and the write are then separate loops over
             # separate memory, which is what lets the compiler vectorise them.
             lines, operands = put(*state), get(code, number)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxshield.engine.circuit.allocation import Allocation, Program
+from jaxshield.engine.circuit.allocation import Allocation, EncodedCircuit
 from jaxshield.engine.circuit.circuit import ONE, Stage
 from jaxshield.engine.circuit.sparse import firsts
 from jaxshield.engine.kernels.arithmetic import pick
@@ -20,7 +20,7 @@ from jaxshield.engine.kernels.loops import get, loop, sum_of_products
 _FAN_IN = 4
 
 
-def encode(allocation: Allocation) -> Program:
+def encode(allocation: Allocation) -> EncodedCircuit:
     """A stage's code is (tiles, fan-in, 3, width): each term's constant and its two lines.
 
     A stage is described by its first line.

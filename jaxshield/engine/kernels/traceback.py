@@ -13,10 +13,11 @@ from jaxshield.engine.kernels.arithmetic import (
     Wide,
     WideValue,
     broadcastable,
+    each,
     rank,
     shift,
 )
-from jaxshield.engine.kernels.dense import Pass
+from jaxshield.engine.kernels.dense import DensePass
 from jaxshield.engine.kernels.pool import Pool
 from jaxshield.engine.plan.tree import Contraction
 from jaxshield.engine.types import Result, Scope
@@ -29,11 +30,11 @@ Draw = Callable[[int], Array] | None
 _ENTRIES_AT_ONCE = 1 << 21
 
 
-def trace_back(done: Pass) -> Result:
+def trace_back(done: DensePass) -> Result:
     """The states of the task's outputs, on NumPy."""
     plan, rows = done.plan, done.rows
     draws = rows.draws
-    if done.in_vain:
+    if done.all_unsure:
         return Result(done.log_mass, np.zeros((done.entries * draws, rows.length), np.int32))
     sampled = plan.task.kind == "sample"
     random = np.random.default_rng(concrete(rows.seeds).ravel()).random if sampled else None
@@ -71,7 +72,7 @@ def settle(
         settled.update(zip(scope, states, strict=True))
 
 
-def _settle(done: Pass, origin: np.ndarray, random: Draw) -> np.ndarray:
+def _settle(done: DensePass, origin: np.ndarray, random: Draw) -> np.ndarray:
     plan = done.plan
     settled: dict[int, np.ndarray] = {ROW: origin}
     settle(plan.tree.steps, plan.sizes, done.arithmetic, done.value, settled, random)
@@ -128,9 +129,7 @@ def _given(tensor: Tensor, settled: dict[int, np.ndarray], open_: Scope) -> Tens
         return tensor
     order = [scope.index(variable) for variable in (*free, *known)]
     index = (..., *[settled[variable] for variable in known])
-    if isinstance(value, WideValue):
-        return WideValue(*(array.transpose(order)[index] for array in value)), (*free, ROW)
-    return value.transpose(order)[index], (*free, ROW)
+    return each(lambda array: array.transpose(order)[index], value), (*free, ROW)
 
 
 def _relative(tensor: Tensor, scope: Scope) -> Any:

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshield.engine.circuit.choices import Choices
+from jaxshield.engine.circuit.choices import TracebackTables
 from jaxshield.engine.kernels.arithmetic import Plain, Wide, pick
 from jaxshield.tracing import Array
 
 
-def first_entries(choices: Choices, lanes: int, settled: Array | None) -> tuple[Array, Array]:
+def first_entries(
+    choices: TracebackTables, lanes: int, settled: Array | None
+) -> tuple[Array, Array]:
     """Where a walk starts, given any states that a core has `settled`, and those as the graph's."""
     chosen = jnp.broadcast_to(choices.firsts[:, None], (len(choices.firsts), lanes))
     if settled is None or choices.handover is None:
@@ -23,7 +25,11 @@ def first_entries(choices: Choices, lanes: int, settled: Array | None) -> tuple[
 
 
 def walk(
-    arithmetic: Plain | Wide, choices: Choices, slots: Any, chosen: Array, uniforms: Array | None
+    arithmetic: Plain | Wide,
+    choices: TracebackTables,
+    slots: Any,
+    chosen: Array,
+    uniforms: Array | None,
 ) -> Array:
     """The entry of each tensor that each row passes through, (tensors, lanes).
 
@@ -61,7 +67,7 @@ def walk(
     return lax.fori_loop(0, len(choices.steps), step, chosen) if len(choices.steps) else chosen
 
 
-def states_of(choices: Choices, chosen: Array, codes: Array) -> Array:
+def states_of(choices: TracebackTables, chosen: Array, codes: Array) -> Array:
     """The states of a task's outputs, (outputs, lanes), from the entries that `walk` chose."""
     tensors, shifts, columns = choices.outputs
     states = jnp.take(choices.states, pick(chosen, tensors) + shifts[:, None], mode="clip")

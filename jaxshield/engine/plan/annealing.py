@@ -110,14 +110,14 @@ class Annealing(PathOptimizer):
             spent, after = spent + sweeps * sweep, best.score
             repaid = before - after > max(0.05 * before, sweeps * sweep / self.worth)
             idle = 0 if repaid else idle + 1
-            if idle >= (_IDLE_RUNS if spent < _patience(after * self.worth) else 1):
+            if idle >= (_IDLE_RUNS if spent < _seconds_without_gain(after * self.worth) else 1):
                 break
             if run and after * (after / before) > _WITHIN_REACH:  # Even if it gains as much again.
                 break
         return best
 
 
-def _patience(worth: float) -> float:
+def _seconds_without_gain(worth: float) -> float:
     """The seconds for which a search goes on without a gain, for a tree that is worth so many."""
     return min(_SHARE * worth, 1.5 + 0.01 * worth)
 

@@ -105,6 +105,11 @@ class Core:
         return [0, *accumulate(self.volumes[: len(self.boundary)])]
 
     @cached_property
+    def whole_starts(self) -> list[int]:
+        """As `starts`, for the boundary's whole tensors, which have the axes of the cut too."""
+        return [0, *accumulate([self.plan.tree.volumes[tensor] for tensor in self.boundary])]
+
+    @cached_property
     def step_scopes(self) -> list[Scope]:
         return [(*step.dropped, *self.scopes[step.result]) for step in self.steps]
 
@@ -120,8 +125,7 @@ class Core:
     @cached_property
     def entries(self) -> int:
         """The numbers that one row needs at a time: each tensor of a slice, and its adjoint."""
-        whole = sum(self.plan.tree.volumes[tensor] for tensor in self.boundary)
-        return 2 * (sum(self.volumes) + whole * bool(self.cut))
+        return 2 * (sum(self.volumes) + self.whole_starts[-1] * bool(self.cut))
 
     @cached_property
     def maximised(self) -> set[int]:
@@ -132,11 +136,11 @@ class Core:
         """This with a cut that leaves at most `entries`, if there is one within that `cost`."""
         core = self
         while core.entries > entries and core.cost <= cost:
-            relief = Counter[int]()
+            gains = Counter[int]()
             for scope, volume in zip(core.scopes, core.volumes, strict=True):
-                relief.update(dict.fromkeys(scope, volume))
+                gains.update(dict.fromkeys(scope, volume))
             # Slices that are summed cannot have a maximum within them.
-            allowed = [v for v, _ in relief.most_common() if v in (self.maximised or relief)]
+            allowed = [v for v, _ in gains.most_common() if v in (self.maximised or gains)]
             if not allowed:
                 return None
             core = replace(core, cut=(*core.cut, allowed[0]))

@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
     sliced: Scope = ()
 
 
-class Leaves(Sequence[Leaf]):
+class LeafTable(Sequence[Leaf]):
     """Leaves as columns. Each is made when it is asked for, as most of a large plan's never are.
 
     Args:

@@ -4,7 +4,7 @@ from itertools import accumulate, takewhile
 
 from jaxshield.engine.plan.plan import Plan
 
-CALL = 6000
+TERMS_A_CALL = 6000
 """The multiply-adds that take as long as one contraction takes to start."""
 
 _STORED_SHARE = 0.3  # Of the memory, for the small tensors that are kept.
@@ -38,7 +38,7 @@ def peak_bytes(plan: Plan, wide: bool) -> int:
     return (12 if wide else 8) * (held + outputs)
 
 
-def economise(plan: Plan, memory: float) -> None:
+def choose_recomputed(plan: Plan, memory: float) -> None:
     """Keep only the plan's smallest tensors, as many as fit in a share of `memory`."""
     volumes, room = plan.tree.volumes, _STORED_SHARE * memory / 8
     ordered = sorted(volumes)
@@ -56,7 +56,9 @@ def repeated_work(plan: Plan) -> int:
     plan, making = plan.rest, dict[int, int]()
     for step, cost in zip(plan.tree.steps, plan.tree.step_costs, strict=True):
         if step.result in plan.recomputed:
-            making[step.result] = cost + CALL + making.get(step.left, 0) + making.get(step.right, 0)
+            making[step.result] = (
+                cost + TERMS_A_CALL + making.get(step.left, 0) + making.get(step.right, 0)
+            )
     return sum(making.values())
 
 

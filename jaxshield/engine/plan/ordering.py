@@ -12,7 +12,7 @@ from jaxshield.errors import Intractable
 Neighbours = dict[int, set[int]]
 
 _HUB = 48  # With more neighbours than this, a variable is never a good next choice.
-_HOPELESS = 1e30
+_INFINITE_COST = 1e30
 _SECONDS_PER_VISIT = 6e-7
 _LONGEST_SEARCH = 4.0
 _OUT_OF_REACH, _SEARCH_OUT_OF_REACH = 1e13, 0.4  # Restarts seldom gain enough on such a cost.
@@ -33,7 +33,7 @@ class MinFill(Elimination):
     def __init__(self, worth: float = 0.0, last: Set[int] = frozenset()) -> None:
         self.worth, self.last = worth, last
         self._visits = self._linking = 0
-        self._given_up_at = _HOPELESS
+        self._given_up_at = _INFINITE_COST
 
     def order(self, scopes: Iterable[Collection[int]], sizes: Mapping[int, int]) -> list[int]:
         """The cheapest elimination order found."""
@@ -43,10 +43,10 @@ class MinFill(Elimination):
                 graph[variable].update(scope)
         for variable, others in graph.items():
             others.discard(variable)
-        start = self._peel(graph)
+        start = self._remove_simplicial(graph)
         if not graph:
             return start
-        best, cost = self._greedy(graph, sizes, 0, _HOPELESS)
+        best, cost = self._greedy(graph, sizes, 0, _INFINITE_COST)
         for trial in range(1, 3 * len(graph) + 2):
             most = _SEARCH_OUT_OF_REACH if trial > 2 and cost > _OUT_OF_REACH else _LONGEST_SEARCH
             if self._visits * _SECONDS_PER_VISIT >= min(cost * self.worth, most):
@@ -61,12 +61,12 @@ class MinFill(Elimination):
                 continue
             if found < cost:
                 best, cost = order, found
-        if cost >= _HOPELESS:
+        if cost >= _INFINITE_COST:
             least = 10.0 ** int(math.log10(self._given_up_at))
             raise Intractable(f"Exact inference needs over {least:.0e} multiply-adds a case.")
         return start + best
 
-    def _peel(self, graph: Neighbours) -> list[int]:
+    def _remove_simplicial(self, graph: Neighbours) -> list[int]:
         """Remove the variables whose neighbours are all linked: no order does better."""
         order, last = [], self.last
         pending = sorted(graph, key=lambda variable: len(graph[variable]))
@@ -114,13 +114,13 @@ class MinFill(Elimination):
             del scores[variable]
             order.append(variable)
             if (cost := cost + graph.cost(variable)) >= bound:
-                return order, max(cost, _HOPELESS)
+                return order, max(cost, _INFINITE_COST)
             if len(others := graph.neighbours[variable]) > _HUB // 2:  # Visits miss most of this.
                 near = map(graph.neighbours.__getitem__, others)
                 self._linking += sum([len(others - own) * len(own) for own in near])
                 if len(others) > _HUB and self._linking > _MOST_LINKING and cost > _OUT_OF_REACH:
                     self._given_up_at = min(self._given_up_at, cost)
-                    return order, _HOPELESS
+                    return order, _INFINITE_COST
             for other in graph.eliminate(variable):
                 scores[other] = entry = score(other)
                 heappush(heap, entry)
@@ -142,7 +142,7 @@ class MinFill(Elimination):
         graph, cost = _FillIn(core, sizes, False), 0.0
         for variable in order:
             if (cost := cost + graph.cost(variable)) >= bound:
-                return order, _HOPELESS
+                return order, _INFINITE_COST
             self._visits += len(graph.eliminate(variable))
         return order, cost
 
@@ -158,7 +158,7 @@ class _FillIn:
 
     def cost(self, variable: int) -> float:
         clique = variable, *self.neighbours[variable]
-        return min(math.prod(map(self._sizes.__getitem__, clique)), _HOPELESS)
+        return min(math.prod(map(self._sizes.__getitem__, clique)), _INFINITE_COST)
 
     def fill(self, variable: int) -> int:
         if variable not in self._fills:

@@ -12,12 +12,12 @@ import numpy as np
 from jaxshield.collector import collector_paused
 from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.plan.elimination import Elimination
-from jaxshield.engine.plan.leaves import Leaf, Leaves, Source
+from jaxshield.engine.plan.leaves import Leaf, LeafTable, Source
 from jaxshield.engine.plan.ordering import MinFill
 from jaxshield.engine.plan.pruning import needed_factors, possible_states
 from jaxshield.engine.plan.stacked_tree import StackedTree
 from jaxshield.engine.plan.stacks import Stacks
-from jaxshield.engine.plan.tree import NOTHING, Tree, find_tree
+from jaxshield.engine.plan.tree import NOTHING, Tree, Work, find_tree
 from jaxshield.engine.types import Rows, Scope, Task
 from jaxshield.reductions import by_column
 from jaxshield.tracing import SameArray, is_traced
@@ -65,7 +65,7 @@ class Pattern(NamedTuple):
         )
 
 
-class Output(NamedTuple):
+class PlannedOutput(NamedTuple):
     """An output is the product of `tensor` and its adjoint, summed down to `scope`."""
 
     tensor: int
@@ -156,7 +156,7 @@ class Plan:
         for variable, states in self.states.items():
             self.sizes[variable] = len(states)
         gone = pattern.sliced.union([v for v, size in enumerate(self.sizes) if size == 1])
-        leaves, masked = Leaves(pattern.sliced, gone), sorted(pattern.masked)
+        leaves, masked = LeafTable(pattern.sliced, gone), sorted(pattern.masked)
         leaves.add(Source.TABLE, self.factors, [structure.scopes[f] for f in self.factors])
         leaves.add(Source.MASK, masked, [*zip(masked)])
         leaves.add(Source.SOFT, range(len(pattern.soft)), [*pattern.soft])
@@ -172,7 +172,7 @@ class Plan:
         self.tree = tree
         if (stacks := self.stacks) is None:
             return
-        assert isinstance(self.leaves, Leaves)
+        assert isinstance(self.leaves, LeafTable)
         rest = copy.copy(self)
         rest.stacks, rest._rest, rest.leaves, rest.task = None, None, stacks.rest, stacks.rest_task
         rest.factors = [leaf.number for leaf in rest.leaves if leaf.source is Source.TABLE]
@@ -229,18 +229,15 @@ class Plan:
         return [0, *accumulate([math.prod(map(size_of, scope)) for scope in self.pattern.soft])]
 
     @cached_property
-    def outputs(self) -> list[Output]:
+    def outputs(self) -> list[PlannedOutput]:
         """One for each output of marginals, or for each table leaf if derivatives are wanted."""
         if self.task.kind == "derivatives":
-            return [Output(t, self.leaves[t].scope) for t in range(len(self.factors))]
+            return [PlannedOutput(t, self.leaves[t].scope) for t in range(len(self.factors))]
         if self.task.kind != "marginals" or not self.task.outputs:
             return []
-        volumes, scopes = self.tree.volumes, self.tree.scopes
-        # Among equals the later tensor wins: it is nearer the root, so its adjoint comes sooner.
-        largest_first = sorted(range(len(scopes)), key=volumes.__getitem__, reverse=True)
-        smallest = {variable: tensor for tensor in largest_first for variable in scopes[tensor]}
+        smallest = self.tree.smallest_holders()
         joints = {
-            leaf.axes: Output(tensor, leaf.scope)
+            leaf.axes: PlannedOutput(tensor, leaf.scope)
             for tensor, leaf in enumerate(self.leaves[len(self.factors) :], len(self.factors))
             if leaf.source is Source.ONES
         }
@@ -249,11 +246,11 @@ class Plan:
             if len(axes) > 1:
                 outputs.append(joints[axes])
             elif axes and axes[0] in self.pattern.sliced:
-                outputs.append(Output(NOTHING, axes, Leaf(Source.MASK, axes[0], axes, axes)))
+                outputs.append(PlannedOutput(NOTHING, axes, Leaf(Source.MASK, axes[0], axes, axes)))
             elif axes and axes[0] in smallest:
-                outputs.append(Output(smallest[axes[0]], axes))
+                outputs.append(PlannedOutput(smallest[axes[0]], axes))
             else:
-                outputs.append(Output(NOTHING, ()))
+                outputs.append(PlannedOutput(NOTHING, ()))
         return outputs
 
     @cached_property
@@ -298,15 +295,15 @@ class Plan:
         return self.task.entries(self.structure.sizes)
 
     @cached_property
-    def work(self) -> tuple[int, int]:
+    def work(self) -> Work:
         """Contractions and multiply-adds for one case, forward and back."""
         if self.stacks:
-            (steps, cost), stacked = self.rest.work, self.stacks.work
-            return steps + stacked[0], cost + stacked[1]
+            rest, stacked = self.rest.work, self.stacks.work
+            return Work(rest.contractions + stacked.contractions, rest.cost + stacked.cost)
         tree, adjoints = self.tree, self.adjoints
         uses = [1 + (step.left in adjoints) + (step.right in adjoints) for step in tree.steps]
         read = sum(
             tree.volumes[output.tensor] for output in self.outputs if output.tensor != NOTHING
         )
         cost = sum(map(int.__mul__, uses, tree.step_costs))
-        return sum(uses) + len(self.outputs), cost + read
+        return Work(sum(uses) + len(self.outputs), cost + read)

@@ -21,15 +21,15 @@ def annealed(plan: Plan, effort: Effort = THOROUGH) -> Plan:
     if not _repays(plan, plan.worth, effort):
         return plan
     rest = plan.rest  # Steps that run in stacks stay as they are.
-    worth = plan.worth * rest.work[1] / max(rest.tree.cost, 1)  # The backward pass gains as well.
+    worth = plan.worth * rest.work.cost / max(rest.tree.cost, 1)  # The backward pass gains as well.
     last = set[int]().union(*plan.task.outputs if plan.task.kind == "max" else ())
     search = Annealing(Elimination(rest.tree.order), worth, last, effort)
     other = plan.again(search, plan.shallow)
-    return other if _work(other) < _CLEAR_GAIN * _work(plan) else plan
+    return other if other.work.cost < _CLEAR_GAIN * plan.work.cost else plan
 
 
 def _repays(plan: Plan, worth: float, effort: Effort = THOROUGH) -> bool:
-    return repays(len(plan.rest.leaves), plan.rest.work[1] * worth, effort)
+    return repays(len(plan.rest.leaves), plan.rest.work.cost * worth, effort)
 
 
 def _outgrown(plan: Plan, worth: float) -> bool:
@@ -37,10 +37,6 @@ def _outgrown(plan: Plan, worth: float) -> bool:
     if worth > 16 * plan.worth and plan.tree.cost * worth > 0.01:
         return True
     return worth > 2 * plan.worth and _repays(plan, worth) and not _repays(plan, plan.worth)
-
-
-def _work(plan: Plan) -> int:
-    return plan.work[1]
 
 
 class Planner:
@@ -77,7 +73,7 @@ class Planner:
         plan = self.plans.get(pattern)
         if plan is None or _outgrown(plan, worth):
             fresh = self._search(pattern, worth)
-            if plan is not None and _work(plan) <= _work(fresh):
+            if plan is not None and plan.work.cost <= fresh.work.cost:
                 plan.worth, fresh = worth, plan
             plan = self.plans.put(pattern, fresh)
         return plan
@@ -93,7 +89,7 @@ class Planner:
         rest = pattern._replace(sliced=frozenset())
         key = pattern, *case.items()
         own = self._of_case.fetch(key, self._search, rest, _SEARCH_SECONDS_A_TERM, case)
-        return min(plan, own, key=_work)
+        return min(plan, own, key=lambda each: each.work.cost)
 
     def for_compiling(self, plan: Plan) -> Plan:
         """The plan without the multiply-adds that only save calls to NumPy."""

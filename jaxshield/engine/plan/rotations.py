@@ -15,7 +15,9 @@ import numpy as np
 from jaxshield.engine.plan.elimination import Path
 from jaxshield.engine.plan.tree import NOTHING, Tree
 
-_ROOMY = 2.0**25  # Entries. A larger step or tensor is likely to need slicing, which repeats work.
+_LARGE_TENSOR = (
+    2.0**25
+)  # Entries. A larger step or tensor is likely to need slicing, which repeats work.
 _LARGEST = 1e60  # Volumes stop here, so that scores stay finite.
 _ROUNDING = 0.03  # The mean relative error of the variables' sizes, as their bits give them.
 _SECONDS_A_SWEEP, _SECONDS_A_MOVE, _SECONDS_A_BIT = 5e-6, 4e-7, 1.5e-10
@@ -53,7 +55,9 @@ class RotatingTree:
             bits[variable] = ((1 << widths[tree.sizes[variable]]) - 1) << used
             used += widths[tree.sizes[variable]]
         volumes = np.exp(np.minimum(np.arange(used + 1) * unit, math.log(_LARGEST)))
-        self._prices: list[float] = (volumes * np.maximum(1, volumes / _ROOMY) ** 0.5).tolist()
+        self._prices: list[float] = (
+            volumes * np.maximum(1, volumes / _LARGE_TENSOR) ** 0.5
+        ).tolist()
         """What a step or a tensor adds to the score, by the number of its bits."""
         self._maximised = sum(bits[variable] for variable in variables if variable in maximised)
         self._summed = (1 << used) - 1 - self._maximised

@@ -18,14 +18,16 @@ from jaxshield.engine.plan.tree import NOTHING
 MOST_TERMS = 2048
 """A step with more multiply-adds runs no faster in a stack than alone."""
 
-_LOW = 2**32 - 1  # A sort key has what is compared in its high half, and a place in its low half.
+_LOW_HALF = (
+    2**32 - 1
+)  # A sort key has what is compared in its high half, and a place in its low half.
 _FEWEST_STEPS = 16  # A round takes as long as so many single steps,
 _LEAST_SHARE = 1 / 200  # and as one for this share of the tensors that are left.
 _GOOD_SHARE = 1 / 8  # With steps for this share of the tensors, few rounds are needed.
 _MANY_LEFT = 1000  # Fewer tensors do not repay a try at their loops.
 
 
-class Steps(NamedTuple):
+class Round(NamedTuple):
     """Contractions side by side, along the last axis of each array.
 
     Attributes:
@@ -40,8 +42,8 @@ class Steps(NamedTuple):
     in_right: np.ndarray
     dropped: np.ndarray
 
-    def take(self, chosen: np.ndarray) -> "Steps":
-        return Steps(*[array.take(chosen, -1) for array in self])
+    def take(self, chosen: np.ndarray) -> "Round":
+        return Round(*[array.take(chosen, -1) for array in self])
 
 
 class Rounds:
@@ -71,7 +73,7 @@ class Rounds:
         most_extra: float,
     ) -> None:
         self.numbers, self.scopes, self.shallow = numbers, scopes, False
-        self.steps: list[Steps] = []
+        self.steps: list[Round] = []
         self._sizes, self._held, self._maximised = sizes, held, maximised
         self._filler, self._most_extra = len(sizes) - 1, min(most_extra, MOST_TERMS)
         self._random = np.random.default_rng(0)
@@ -93,7 +95,7 @@ class Rounds:
             self._apply(steps)
             self.shallow |= extra
 
-    def _choose(self, loops: bool) -> tuple[Steps, bool]:
+    def _choose(self, loops: bool) -> tuple[Round, bool]:
         """The next round, with operands given by their places among the scopes, and whether
         any of its steps serves only to save rounds."""
         scopes, size_of, count = self.scopes, self._sizes.take, len(self.numbers)
@@ -144,10 +146,10 @@ class Rounds:
             np.maximum.at(most, variables, keys)
             np.minimum.at(least, variables, keys)
         shared = np.flatnonzero(least[:-1] < most[:-1])
-        extremes = np.array([most[shared], least[shared]]) & _LOW
+        extremes = np.array([most[shared], least[shared]]) & _LOW_HALF
         return np.hstack([[alone, np.full(len(alone), NOTHING)], alike, extremes])
 
-    def _join(self, holders: np.ndarray, left: np.ndarray, right: np.ndarray) -> Steps:
+    def _join(self, holders: np.ndarray, left: np.ndarray, right: np.ndarray) -> Round:
         """What each pair would drop, by the rule of `Tree`."""
         filler, scopes = self._filler, self.scopes
         a, b = scopes.take(left, 1), np.where(right == NOTHING, filler, scopes.take(right, 1))
@@ -160,9 +162,9 @@ class Rounds:
         maximise = np.logical_and.reduce(last | ~real)
         unshared = holders.take(variables) == 1 + (in_left & in_right).view(np.int8)
         dropped = unshared & (maximise | ~last)
-        return Steps(left, right, maximise, variables, in_left, in_right, dropped)
+        return Round(left, right, maximise, variables, in_left, in_right, dropped)
 
-    def _match(self, steps: Steps, allowed: np.ndarray, taken: np.ndarray) -> np.ndarray:
+    def _match(self, steps: Round, allowed: np.ndarray, taken: np.ndarray) -> np.ndarray:
         """As many allowed steps as share no operand, in random order. Theirs become `taken`."""
         pending, chosen = self._random.permutation(np.flatnonzero(allowed)), [np.zeros(0, int)]
         while len(pending := pending[~(taken[steps.left[pending]] | taken[steps.right[pending]])]):
@@ -176,7 +178,7 @@ class Rounds:
             chosen.append(pending[wins])
         return np.concatenate(chosen)
 
-    def _apply(self, steps: Steps) -> None:
+    def _apply(self, steps: Round) -> None:
         """Record a round, and put its results in the place of its operands. Scalars drop out."""
         filler, numbers = self._filler, np.append(self.numbers, NOTHING)
         results = np.sort(np.where(steps.dropped, filler, steps.variables), axis=0)
@@ -199,4 +201,4 @@ def _trimmed(scopes: np.ndarray, filler: int) -> np.ndarray:
 def _runs(keys: np.ndarray) -> np.ndarray:
     """The low halves of sorted keys that are neighbours and have equal high halves, (2, pairs)."""
     equal = np.flatnonzero(keys[1:] >> 32 == keys[:-1] >> 32)
-    return np.array([keys[equal], keys[equal + 1]]) & _LOW
+    return np.array([keys[equal], keys[equal + 1]]) & _LOW_HALF

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-_FEW = 50  # A part with fewer variables has no direction worth following.
+_FEW_VARIABLES = 50  # A part with fewer variables has no direction worth following.
 
 
 def spectral_order(scopes: Sequence[Collection[int]], order: Sequence[int]) -> list[int]:
@@ -25,7 +25,7 @@ def spectral_order(scopes: Sequence[Collection[int]], order: Sequence[int]) -> l
     walk = csr_array(half.T @ half)  # Symmetric, and similar to the walk's matrix.
     _, parts = connected_components(walk, directed=False)
     found = np.array(order, int)
-    for part in np.flatnonzero(np.bincount(parts) >= _FEW):
+    for part in np.flatnonzero(np.bincount(parts) >= _FEW_VARIABLES):
         own = np.flatnonzero(parts == part)
         first = np.random.default_rng(0).random(len(own))
         with suppress(ArpackError):  # The part then keeps its order.

@@ -7,7 +7,7 @@ from itertools import repeat
 from operator import attrgetter
 
 from jaxshield.collector import collector_paused
-from jaxshield.engine.plan.leaves import Leaves
+from jaxshield.engine.plan.leaves import LeafTable
 from jaxshield.engine.plan.stacks import Stacks
 from jaxshield.engine.plan.tree import NOTHING, Contraction, Tree
 
@@ -15,7 +15,7 @@ from jaxshield.engine.plan.tree import NOTHING, Contraction, Tree
 class StackedTree(Tree):
     """The steps of some stacks and then those of the `rest`, written out only when asked for."""
 
-    def __init__(self, leaves: Leaves, stacks: Stacks, rest: Tree) -> None:
+    def __init__(self, leaves: LeafTable, stacks: Stacks, rest: Tree) -> None:
         self.sizes, self.cost = rest.sizes, stacks.cost + rest.cost
         self._leaves, self._stacks, self._rest = leaves, stacks, rest
 

@@ -13,13 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.plan.leaves import Leaf, Leaves, Source
-from jaxshield.engine.plan.rounds import MOST_TERMS, Rounds, Steps
+from jaxshield.engine.plan.leaves import Leaf, LeafTable, Source
+from jaxshield.engine.plan.rounds import MOST_TERMS, Round, Rounds
+from jaxshield.engine.plan.tree import Work
 from jaxshield.engine.types import Scope, Task
-from jaxshield.segments import chunk_slices
+from jaxshield.segments import chunk_slices, ranges, starts_of
 
 _MOST_AXES = 6
-_BUSY = 2000  # With so many entries in all its rows, copying a tensor costs more than a call.
+_BUSY_ENTRIES = (
+    2000  # With so many entries in all its rows, copying a tensor costs more than a call.
+)
 _PADDING = 4096  # So many multiply-adds on zeros take as long as another stack takes to start.
 
 
@@ -39,7 +42,7 @@ class Operand(NamedTuple):
         return Operand(self.tensors[members], self.axes, self.strides[:, members])
 
 
-class Stack(NamedTuple):
+class StepStack(NamedTuple):
     """Steps whose axes play the same parts. The first `dropped` axes are summed or maximised.
 
     Attributes:
@@ -56,7 +59,7 @@ class Stack(NamedTuple):
     dropped: int = 0
     maximise: bool = False
 
-    def in_parts(self, terms: int) -> Iterator["Stack"]:
+    def in_parts(self, terms: int) -> Iterator["StepStack"]:
         """Stacks of at most so many multiply-adds, or of one member, with the same members."""
         length, count = max(1, terms // math.prod(self.shape)), self.variables.shape[1]
         for part in chunk_slices(count, length):
@@ -71,11 +74,11 @@ class Stack(NamedTuple):
         return len(self.operands) - 1 if axis in self.operands[-1].axes else 0
 
 
-class Load(NamedTuple):
+class LeafLoad(NamedTuple):
     """Leaves of one source, as a stack that copies them from there into the pool."""
 
     source: Source
-    stack: Stack
+    stack: StepStack
 
 
 class Stacks:
@@ -101,7 +104,7 @@ class Stacks:
 
     def __init__(
         self,
-        leaves: Leaves,
+        leaves: LeafTable,
         sizes: tuple[int, ...],
         states: Mapping[int, np.ndarray],
         task: Task,
@@ -109,26 +112,26 @@ class Stacks:
     ) -> None:
         filler = self._filler = len(sizes)
         self.sizes = np.array([*sizes, 1], np.int32)
-        self.gone, self.sliced = self._marks(leaves.gone), self._marks(leaves.sliced)
+        self.gone, self.sliced = self._mask_of(leaves.gone), self._mask_of(leaves.sliced)
         self.state = np.zeros_like(self.sizes)
         self.state[list(states)] = [kept[0] for kept in states.values()]
         self.state *= self.gone
         self.outputs = np.array([s[0] if len(s) == 1 else filler for s in task.outputs], np.int32)
-        asked = self._marks(self.outputs)
+        asked = self._mask_of(self.outputs)
 
-        used, held = self._read(leaves, self._marks(states.keys()) & ~self.gone)
+        used, held = self._read(leaves, self._mask_of(states.keys()) & ~self.gone)
         scopes = np.sort(np.where(self.gone[self.axes], filler, self.axes), axis=0)
         numbers = np.flatnonzero(used & (scopes[0] != filler))
         last = asked & (task.kind == "max")
         found = Rounds(numbers, scopes[:, numbers], len(leaves), self.sizes, held, last, most_extra)
         used[found.numbers[found.numbers < len(leaves)]] = False
 
-        self.shallow, self.stacks, self.cost = found.shallow, list[Stack](), 0
+        self.shallow, self.stacks, self.cost = found.shallow, list[StepStack](), 0
         volumes = [np.where(used, self.sizes[scopes].prod(axis=0), 0)]
         for steps in found.steps:
             volumes.append(self._add(steps, sum(map(len, volumes))))
         self.volumes = np.concatenate(volumes)
-        self.starts, self.entries = self.volumes.cumsum() - self.volumes, int(self.volumes.sum())
+        self.starts, self.entries = starts_of(self.volumes), int(self.volumes.sum())
         self.roots = np.flatnonzero(self.volumes == 1)
         self.loads = [load for source in leaves.spans for load in self._loads(leaves, source, used)]
 
@@ -147,19 +150,19 @@ class Stacks:
         tables = leaves.spans[Source.TABLE].stop * (task.kind == "derivatives")
         self.adjoints = self._above(asked & (task.kind == "marginals"), tables)
 
-    def _marks(self, variables: Collection[int] | np.ndarray) -> np.ndarray:
+    def _mask_of(self, variables: Collection[int] | np.ndarray) -> np.ndarray:
         marks = np.zeros(len(self.sizes), bool)
         marks[variables if isinstance(variables, np.ndarray) else list(variables)] = True
         return marks
 
-    def _read(self, leaves: Leaves, pruned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, leaves: LeafTable, pruned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Set `numbers`, `axes` and `strides`. Returns which leaves are fit for stacks, and how
         many of the others hold each variable."""
         self.numbers = np.array(leaves.numbers, np.int32)
         ranks = np.fromiter(map(len, leaves.axes), int, len(leaves))
         variables = np.fromiter(chain.from_iterable(leaves.axes), np.int32)
         owners = np.arange(len(leaves)).repeat(ranks)
-        places = np.arange(len(owners)) - (ranks.cumsum() - ranks)[owners]
+        places = np.arange(len(owners)) - starts_of(ranks)[owners]
         fit = ranks <= _MOST_AXES
         self.axes = np.full((ranks[fit].max(initial=1), len(leaves)), self._filler, np.int32)
         self.axes[places[fit[owners]], owners[fit[owners]]] = variables[fit[owners]]
@@ -170,7 +173,7 @@ class Stacks:
         fit[leaves.spans[Source.ONES]] = False
         return fit, np.bincount(variables[~fit[owners]], minlength=len(self.sizes))
 
-    def _add(self, steps: Steps, first: int) -> np.ndarray:
+    def _add(self, steps: Round, first: int) -> np.ndarray:
         """Group a round's steps. Returns the volumes of the results, numbered from `first`."""
         left, right, dropped = (x.view(np.uint8) for x in steps[-3:])
         parts = 4 * dropped + 2 * left + right
@@ -195,10 +198,10 @@ class Stacks:
             result = operands.pop()
             used = tuple([operand for operand in operands if operand.axes])
             how = len(shape) - len(result.axes), bool(steps.maximise[members[0]])
-            self.stacks.append(Stack(variables.take(cells), shape, padded, used, result, *how))
+            self.stacks.append(StepStack(variables.take(cells), shape, padded, used, result, *how))
         return np.where(has[2], sizes, 1).prod(axis=0)
 
-    def _loads(self, leaves: Leaves, source: Source, used: np.ndarray) -> Iterator[Load]:
+    def _loads(self, leaves: LeafTable, source: Source, used: np.ndarray) -> Iterator[LeafLoad]:
         tensors = np.flatnonzero(used[leaves.spans[source]]) + leaves.spans[source].start
         axes = self.axes.take(tensors, 1)
         axes[self.gone[axes]] = self._filler
@@ -209,11 +212,13 @@ class Stacks:
         for members, shape, padded in _alike((sizes > 1).sum(axis=0), sizes):
             rank, own = len(shape), tensors[members].astype(np.int32)
             given, pooled = (Operand(own, (*range(rank),), x[:rank, members]) for x in strides)
-            yield Load(source, Stack(variables[:rank, members], shape, padded, (given,), pooled))
+            yield LeafLoad(
+                source, StepStack(variables[:rank, members], shape, padded, (given,), pooled)
+            )
 
-    def pay(self, rows: int) -> bool:
+    def are_faster(self, rows: int) -> bool:
         """Whether stacks are faster than single steps, which so many rows may keep busy enough."""
-        return rows * self.entries < _BUSY * len(self.volumes)
+        return rows * self.entries < _BUSY_ENTRIES * len(self.volumes)
 
     @cached_property
     def places(self) -> np.ndarray:
@@ -223,9 +228,9 @@ class Stacks:
         size_of = self.sizes.tolist().__getitem__
         others = [math.prod(map(size_of, scope)) for scope in self.rest_task.outputs]
         lengths[self._in_rest] = others
-        starts = (self.sizes.cumsum() - self.sizes)[self.outputs]
-        starts[self._in_rest] = self.sizes.sum() + 1 + np.cumsum(others) - others
-        return (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
+        starts = starts_of(self.sizes)[self.outputs]
+        starts[self._in_rest] = self.sizes.sum() + 1 + starts_of(others)
+        return ranges(starts, lengths)
 
     def _above(self, asked: np.ndarray, leaves: int) -> np.ndarray:
         """Marks on the first so many leaves, on the tensors at which the `asked` variables'
@@ -240,7 +245,7 @@ class Stacks:
         return needed
 
     @property
-    def work(self) -> tuple[int, int]:
+    def work(self) -> Work:
         """As `Plan.work`."""
         adjoints, contractions, cost = self.adjoints, 0, 0
         for stack in self.stacks:
@@ -251,7 +256,7 @@ class Stacks:
                 read = stack.operands[stack.smallest_with(axis)].tensors
                 read = read[adjoints[read]]
                 contractions, cost = contractions + len(read), cost + int(self.volumes[read].sum())
-        return contractions, cost
+        return Work(contractions, cost)
 
 
 def _strides(sizes: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Container, Iterator, Sequence, Set
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -28,6 +28,13 @@ class Contraction(NamedTuple):
     result: int
     dropped: frozenset[int]
     maximise: bool
+
+
+class Work(NamedTuple):
+    """What one case takes: so many calls of a contraction, with `cost` multiply-adds in all."""
+
+    contractions: int
+    cost: int
 
 
 class Tree:
@@ -106,6 +113,17 @@ class Tree:
     def order(self) -> list[int]:
         """The variables, as they are eliminated."""
         return [variable for step in self.steps for variable in step.dropped]
+
+    def smallest_holders(self, excluded: Container[int] = ()) -> dict[int, int]:
+        """For each variable, the smallest tensor that has it, leaving out the `excluded` tensors.
+
+        Among equals the later tensor wins: it is nearer the root, so its adjoint comes sooner.
+        """
+        scopes = self.scopes
+        largest_first = sorted(range(len(scopes)), key=self.volumes.__getitem__, reverse=True)
+        return {
+            v: tensor for tensor in largest_first if tensor not in excluded for v in scopes[tensor]
+        }
 
     def above(self, tensors: Collection[int]) -> set[int]:
         """The given tensors and all that are made from them."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,18 +14,21 @@ from jaxshield.segments import chunk_slices
 from jaxshield.tracing import concrete
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+RowNumbers = slice | np.ndarray
 
 
-def in_threads(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> Iterator[T]:
+def in_threads(work: Callable[[Item], T], items: Sequence[Item], threads: int) -> Iterator[T]:
     """`map`, in order. An error or Ctrl-C drops the work that has not begun."""
     if threads == 1 or len(items) == 1:
         yield from map(work, items)
         return
     with ThreadPoolExecutor(threads) as pool:
-        # With one item for each thread, this one takes the first: starting another is not free.
-        own = int(len(items) <= threads)
-        others = pool.map(work, items[own:])
-        yield from map(work, items[:own])
+        # Starting a thread takes as long as a short chunk does. So if no item has to wait for a
+        # free thread, the calling thread runs the first one instead of standing idle.
+        here = 1 if len(items) <= threads else 0
+        others = pool.map(work, items[here:])
+        yield from map(work, items[:here])
         yield from others
 
 
@@ -39,7 +42,7 @@ def even_chunks(rows: int, most: int, grain: int, threads: int) -> list[slice]:
 def each_part(
     run: Callable[[int, Rows], Result],
     rows: Rows,
-    parts: Sequence[Any],
+    parts: Sequence[RowNumbers],
     threads: int,
     progress: tuple[bool | None, float],
 ) -> Iterator[Result]:
@@ -58,7 +61,7 @@ def run_in_parts(
     run: Callable[[int, Rows], Result],
     plan: Plan,
     rows: Rows,
-    parts: Sequence[Any],
+    parts: Sequence[RowNumbers],
     dtype: str,
     threads: int = 1,
     progress: tuple[bool | None, float] = (False, 0.0),

@@ -7,11 +7,13 @@ a clock, so that a given series of calls always takes the same routes.
 import math
 from typing import Literal, NamedTuple
 
+from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.kernels.possible import MOST_LANES
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.memory import peak_bytes
 from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.plan.tree import Work
 
 Kernel = Literal["numpy", "serial", "tiled", "dense"]
 
@@ -96,9 +98,15 @@ _NUMPY_CHUNK_BYTES = 2**29
 _SOFT_CHUNK_BYTES = 2**23
 
 
+def planning_by_factors(structure: GraphStructure) -> float:
+    """The seconds to make a plan that has no stacks."""
+    return PLAN_A_FACTOR * len(structure.scopes)
+
+
 def planning_seconds(plan: Plan) -> float:
+    """The seconds that it takes to make a plan like this one."""
     if not plan.stacks:
-        return PLAN_A_FACTOR * len(plan.structure.scopes)
+        return planning_by_factors(plan.structure)
     return PLAN_A_FACTOR * len(plan.rest.leaves) + PLAN_A_STACKED_LEAF * len(plan.leaves)
 
 
@@ -120,7 +128,7 @@ class Setup(NamedTuple):
         each = self._replace(lanes=1).bytes
         if self.kernel == "numpy":
             # Enough rows to dwarf the cost of the calls to NumPy, and few enough to stay in cache.
-            enough = 40_000 * (self.numpy_work[0] + 1) // (self.plan.rest.work[1] + 1)
+            enough = 40_000 * (self.numpy_work.contractions + 1) // (self.plan.rest.work.cost + 1)
             fitting = min(memory / cores, _NUMPY_CHUNK_BYTES) // each
             most = min(fitting, 16384, rows if self.plan.stacks else math.inf)
             return self._replace(lanes=int(max(1, min(enough * (enough >= 16), most))))
@@ -150,14 +158,14 @@ class Setup(NamedTuple):
         return next((x for x in choices if self._replace(lanes=x).bytes <= memory), 1)
 
     @property
-    def numpy_work(self) -> tuple[int, int]:
+    def numpy_work(self) -> Work:
         """The plan's work, with its stacks counted as the single steps that take as long."""
-        if not (stacks := self.plan.stacks) or not stacks.pay(self.lanes):
+        if not (stacks := self.plan.stacks) or not stacks.are_faster(self.lanes):
             return self.plan.work
         contractions, cost = self.plan.rest.work
-        stacked = (self.plan.work[1] - cost) * TERMS_A_STACKED_TERM[self.precision.wide]
+        stacked = (self.plan.work.cost - cost) * TERMS_A_STACKED_TERM[self.precision.wide]
         calls = CALLS_A_STACK * (len(stacks.stacks) + len(stacks.loads))
-        return contractions + calls, cost + stacked
+        return Work(contractions + calls, cost + stacked)
 
     @property
     def bytes(self) -> int:
@@ -168,26 +176,25 @@ class Setup(NamedTuple):
         if self.core is None:
             return self.lanes * self.slots * width
         if self.kernel == "tiled":  # A contraction may hold rearranged copies of its operands.
-            return (
-                self.lanes * (self.slots + self.core.entries + 2 * max(self.core.volumes)) * width
-            )
-        return (
-            self.lanes * (self.slots + 6 * self.core.starts[-1]) + self.core.entries * 5 // 4
-        ) * width
+            a_lane = self.slots + self.core.entries + 2 * max(self.core.volumes)
+            return self.lanes * a_lane * width
+        # Row by row, each lane has copies of the boundary, and all lanes share one workspace.
+        a_lane = self.slots + 6 * self.core.starts[-1]
+        return (self.lanes * a_lane + self.core.entries * 5 // 4) * width
 
     @property
-    def core_work(self) -> tuple[int, int]:
+    def core_work(self) -> Work:
         """Contractions and multiply-adds of one slice of the core, and of all slices."""
         if self.core is None:
-            return 0, 0
+            return Work(0, 0)
         passes = 3 if self.plan.outputs else 1
-        return passes * len(self.core.steps), passes * self.core.cost
+        return Work(passes * len(self.core.steps), passes * self.core.cost)
 
     @property
     def core_compiling(self) -> float:
         if self.core and self.kernel == "serial":
             return COMPILE_ROW_BY_ROW
-        return COMPILE_A_CONTRACTION * self.core_work[0]
+        return COMPILE_A_CONTRACTION * self.core_work.contractions
 
     @property
     def chunk(self) -> int:
@@ -219,30 +226,32 @@ class Setup(NamedTuple):
             calls = contractions * (1 if rows == 1 else 2 * blocks) * min(slower, 3)
             return calls * call + rows * (cost + 4 * len(self.plan.leaves)) * term * slower
         if self.kernel == "dense":
-            return blocks * (
-                self.plan.work[0] * call + self.lanes * self.plan.work[1] * term * slower
-            )
+            contractions, cost = self.plan.work
+            return blocks * (contractions * call + self.lanes * cost * term * slower)
         if self.lanes == 2:  # Two lanes share each instruction.
             term *= 0.6
         work = blocks * self.lanes * self.terms * term * slower
-        contractions, cost = self.core_work
-        if self.core and self.kernel == "tiled":
-            start, term, wide = RATES["dense, on a GPU"]
-            work += blocks * self.core.slices * contractions * start
-            work += blocks * self.lanes * cost * term * (wide if self.precision.wide else 1)
-        elif self.core:
-            start, term, wide = RATES["core, row by row"]
-            a_row, a_block = (self.core.starts[-1] * terms for terms in TERMS_A_BOUNDARY_ENTRY)
-            a_block += share * self.core.entries * TERMS_A_WORKSPACE_ENTRY
-            terms = rows * (share * cost + a_row) + blocks * a_block
-            work += rows * contractions * start + terms * term * (
-                wide if self.precision.wide else 1
-            )
+        if self.core:
+            work += self._core_seconds(self.core, rows, blocks, share)
         if self.kernel == "tiled":
             return blocks * call + work
         if self.plan.task.kind == "marginals":  # Even one row clears the results of a whole chunk.
             call += max(8 * self.chunk * self.plan.entries - _CACHE_BYTES, 0) * _FRESH_BYTE
         return call * (blocks if self.lanes < FEW_ROWS else 1) + work / min(cores, blocks or 1)
+
+    def _core_seconds(self, core: Core, rows: int, blocks: int, share: float) -> float:
+        """The part of `seconds` that the core takes, on one processor."""
+        start, term, wide = RATES[
+            "dense, on a GPU" if self.kernel == "tiled" else "core, row by row"
+        ]
+        contractions, cost = self.core_work
+        if self.kernel == "tiled":
+            calls, terms = blocks * core.slices * contractions, blocks * self.lanes * cost
+        else:
+            a_row, a_block = (core.starts[-1] * terms for terms in TERMS_A_BOUNDARY_ENTRY)
+            a_block += share * core.entries * TERMS_A_WORKSPACE_ENTRY
+            calls, terms = rows * contractions, rows * (share * cost + a_row) + blocks * a_block
+        return calls * start + terms * term * (wide if self.precision.wide else 1)
 
     def threads(self, rows: int, memory: float, cores: int) -> int:
         """How many chunks to run at a time: as many as the work repays and the memory holds."""

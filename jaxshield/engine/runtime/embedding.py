@@ -13,10 +13,11 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
+from jaxshield.engine.circuit.adjoint import Derivative
 from jaxshield.engine.circuit.circuit import CODES, KNOWN_SOFT, KNOWN_VALUES, SOFT, VALUES
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.kernels.arithmetic import LEAST_LOG, Precision, pick
-from jaxshield.engine.kernels.blocks import RowBlocks
+from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel, RowBlocks
 from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.runtime.route import Call
 from jaxshield.engine.types import RowFactors, Rows, Task
@@ -25,10 +26,10 @@ from jaxshield.modes import numpy_rules
 from jaxshield.tracing import Array, is_subnormal
 
 if TYPE_CHECKING:
-    from jaxshield.engine.runtime.traced import Function
+    from jaxshield.engine.runtime.traced import TracedKernel
 
 
-def embed(context: Any, *arguments: Any, function: "Function") -> Any:
+def embed(context: Any, *arguments: Any, function: "TracedKernel") -> Any:
     """The primitive's rule for lowering. Only now are the derivative and the platform known."""
     solver, (platform, *others) = function.solver, context.module_context.platforms
     count, planner = context.avals_in[CODES].shape[0], solver.planner
@@ -48,7 +49,7 @@ def embed(context: Any, *arguments: Any, function: "Function") -> Any:
         kernel = solver.kernel(setup, function.derivatives)
         run = partial(_run, kernel, lanes, function)
     for derivative in function.derivatives if setup.kernel == "dense" else ():
-        run = partial(_by_autodiff, run, *derivative)
+        run = partial(_by_autodiff, run, derivative)
     # The kernel knows nothing of the caller's mesh, so its types have none.
     ins = [ShapedArray(x.shape, x.dtype) for x in context.avals_in]
     outs = [ShapedArray(x.shape, x.dtype) for x in context.avals_out]
@@ -66,7 +67,9 @@ def _joined(traced: jax.Array, bits: jax.Array) -> jax.Array:
     return jnp.concatenate([wide, lax.bitcast_convert_type(bits, np.float64)], axis=-1)
 
 
-def _run(kernel: Any, lanes: int, function: "Function", *arguments: jax.Array) -> list[Array]:
+def _run(
+    kernel: CircuitKernel | DenseKernel, lanes: int, function: "TracedKernel", *arguments: jax.Array
+) -> list[Array]:
     operands, real, total = list(arguments), arguments[VALUES].dtype, len(arguments[CODES])
     operands[VALUES] = operands[KNOWN_VALUES] = _joined(operands[VALUES], operands[KNOWN_VALUES])
     order = np.array([function.columns.index(variable) for variable in kernel.plan.columns], int)
@@ -81,21 +84,22 @@ def _run(kernel: Any, lanes: int, function: "Function", *arguments: jax.Array) -
     return kernel(kernel.code, operands, RowBlocks(total, total, lanes, take, 0, real))
 
 
-def _by_autodiff(run: Callable[..., Any], wanted: Any, seeded: Any, *arguments: Any) -> list[Array]:
+def _by_autodiff(run: Callable[..., Any], derivative: Derivative, *arguments: Any) -> list[Array]:
     """The derivative of a kernel that is not a circuit."""
+    wanted, seeded = derivative.operands, derivative.seeded
     given, seeds = arguments[: -len(seeded)], arguments[-len(seeded) :]
 
     def seeded_results(*varied: Array) -> tuple[Any, Array]:
-        chosen = dict(zip(dict(wanted), varied, strict=True))
+        chosen = dict(zip(wanted, varied, strict=True))
         results = run(*map(chosen.get, range(len(given)), given))
         return tuple([results[number] for number in seeded]), results[0]
 
-    _, pull, log_mass = jax.vjp(seeded_results, *[given[i] for i, _ in wanted], has_aux=True)
+    _, pull, log_mass = jax.vjp(seeded_results, *[given[i] for i in wanted], has_aux=True)
     return [log_mass, *pull(seeds)]
 
 
 def _through_host(
-    function: "Function", shape: tuple[int, ...], *arguments: jax.Array
+    function: "TracedKernel", shape: tuple[int, ...], *arguments: jax.Array
 ) -> list[Array]:
     """A plain call on NumPy, made while the caller's program runs.
 
@@ -117,7 +121,7 @@ def _through_host(
 
 
 def _on_host(
-    function: "Function", codes: Array, seeds: Array | None, *bits: Array
+    function: "TracedKernel", codes: Array, seeds: Array | None, *bits: Array
 ) -> list[np.ndarray]:
     given, soft, *weights = (np.array(array).view(np.float64)[..., 0] for array in bits)
     structure, task = function.solver.planner.structure, function.solver.planner.task

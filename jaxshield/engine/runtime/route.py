@@ -8,8 +8,9 @@ code takes any evidence.
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jaxshield.engine.circuit.adjoint import Derivative
 from jaxshield.engine.circuit.circuit import SOFT, VALUES
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.options import Options
@@ -18,6 +19,7 @@ from jaxshield.engine.plan.planner import Planner
 from jaxshield.engine.runtime import costs
 from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.runtime.chunks import rows_by_pattern
+from jaxshield.engine.runtime.compiled import Executable
 from jaxshield.engine.runtime.cores import Cores
 from jaxshield.engine.runtime.costs import Setup
 from jaxshield.engine.runtime.machine import Machine
@@ -26,10 +28,11 @@ from jaxshield.errors import Intractable, TooLarge
 
 _TRACED_CALLS = 32  # How often a traced query is expected to run.
 _TRACED_ROWS = 8192  # Its plan is searched for as if for at most these, to keep compiling short.
-_FORESIGHT = 4  # Time spent so far predicts this many times as much to come.
+_FUTURE_PER_PAST = 4  # Time spent so far predicts this many times as much to come.
 _CLEAR_GAIN = 0.7  # New code must take less than this share of the time of the best so far.
 _CASE_AS_ROWS = 20  # One case takes as long as this many rows of a table.
 _SMALL_CIRCUIT = 1e6
+_FORCED_ROWS = 100
 _FORCED, _REPAID = 'backend="jax" asks for it', "the work done and expected repays compiling"
 
 
@@ -41,7 +44,7 @@ class Call(NamedTuple):
     pattern: Pattern
     precision: Precision
     options: Options
-    derivatives: tuple[Any, ...] | None = None
+    derivatives: tuple[Derivative, ...] | None = None
 
     def memory(self, machine: Machine) -> float:
         """The bytes of main memory that the call may work in."""
@@ -88,7 +91,7 @@ class Route(NamedTuple):
         return f"{kernel}, {setup.platform}, {setup.precision.dtype}: {self.reason}"
 
 
-class Wish(NamedTuple):
+class Candidate(NamedTuple):
     """Code for a pattern, which is expected to run so many rows and may take so long to make."""
 
     pattern: Pattern
@@ -107,19 +110,30 @@ class Usage:
         last: the pattern of the last call.
     """
 
-    compiled: Cache[Any] = field(default_factory=lambda: Cache(12, room=2**30))
+    compiled: Cache[Executable] = field(default_factory=lambda: Cache(12, room=2**30))
     circuits: Cache[tuple[float, int]] = field(default_factory=lambda: Cache(32))
     spent: Cache[tuple[float, int]] = field(default_factory=lambda: Cache(64))
     last: Pattern | None = None
     cores: Cores = field(default_factory=Cores)
 
-    def accounts(self, call: Call, platform: str) -> dict[Pattern, Hashable]:
+    def spent_keys(self, call: Call, platform: str) -> dict[Pattern, Hashable]:
         """The patterns that a call counts towards, each with its key in `spent`."""
         kind = call.precision, platform, call.rows.length < costs.FEW_ROWS
         patterns = [call.pattern]
         if call.pattern != self.last:
             patterns.append(call.planner.general(call.pattern))
         return {pattern: (pattern, kind) for pattern in patterns}
+
+    def record(self, call: Call, route: Route, platform: str) -> None:
+        """Add a call's time and rows to `spent`. A pattern that it compiles starts again from 0."""
+        compiles = route.setup.kernel != "numpy" and self.compiled.get(route.setup) is None
+        for pattern, key in self.spent_keys(call, platform).items():
+            seconds, rows = self.spent.get(key) or (0.0, 0)
+            if compiles and pattern == route.setup.plan.pattern:
+                self.spent.put(key, (0.0, 0))
+            elif route.seconds < math.inf:
+                self.spent.put(key, (seconds + route.seconds, rows + call.rows.length))
+        self.last = call.pattern
 
 
 def check_work(cost: float, options: Options) -> None:
@@ -137,31 +151,17 @@ def plan_traced(planner: Planner, pattern: Pattern, rows: int) -> Plan:
 
 def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
     """The fastest route that keeps the call's limits. It plans, but runs and compiles nothing."""
-    planner, options, count = call.planner, call.options, call.rows.length
+    planner, options = call.planner, call.options
     if call.derivatives is not None:
-        wish = Wish(call.pattern, _TRACED_CALLS * count, math.inf)
-        route = _to_compile(
-            call,
-            wish,
-            plan_traced(planner, call.pattern, count),
-            machine,
-            usage,
-            "the call is traced",
-        )
-        if route is None and not _numpy_gives(call.derivatives):
-            raise TooLarge(
-                "One case of this derivative does not fit in memory, and cannot be sliced. Raise "
-                "memory_limit, or differentiate log_evidence once, by the tables."
-            )
-        return route or _on_numpy(call, machine, math.inf)
+        return _for_tracing(call, call.derivatives, machine, usage)
     may_compile = options.backend != "numpy" and machine.compiles
     if planner.task.kind == "sample":
         return _for_sampling(call, machine, usage, may_compile)
     best = _compiled(call, machine, usage) if may_compile else None
-    planning = costs.PLAN_A_FACTOR * len(planner.structure.scopes)
-    if best is not None and best.setup.plan.work[1] > options.work_limit:
+    planning = costs.planning_by_factors(planner.structure)
+    if best is not None and best.setup.plan.work.cost > options.work_limit:
         # The code may be for any evidence. The limit is on what these rows need.
-        check_work(planner.plan_for(call.rows, call.pattern).work[1], options)
+        check_work(planner.plan_for(call.rows, call.pattern).work.cost, options)
     forced = best is None and options.backend == "jax"
     if best is None or (options.backend == "auto" and best.seconds > 8 * planning):
         known = call.pattern == usage.last
@@ -170,38 +170,69 @@ def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
     if not may_compile or (best.sliced and machine.platform == "cpu"):
         return best
 
-    price = costs.COMPILE + costs.BUILD_A_FACTOR * len(planner.structure.scopes)
-    wishes = []
-    if forced and len(usage.compiled) > 1:  # The observed nodes keep changing.
-        wishes.append(Wish(planner.general(call.pattern), 100, _SMALL_CIRCUIT * costs.BUILD_A_TERM))
-    wishes += [Wish(call.pattern, max(count, 100), math.inf)] * forced
-    for pattern, key in usage.accounts(call, machine.platform).items():
-        seconds, rows = usage.spent.get(key) or (0.0, 0)
-        if (expected := _FORESIGHT * seconds + best.seconds * (pattern is call.pattern)) > price:
-            wishes.append(Wish(pattern, _FORESIGHT * rows + count, expected - price))
     reason = _FORCED if forced else _REPAID
-    for wish in wishes:
+    for candidate in _candidates(call, machine, usage, best.seconds, forced):
+        rows = candidate.rows * (_CASE_AS_ROWS if call.rows.length < costs.FEW_ROWS else 1)
         try:
-            plan = planner.plan(
-                wish.pattern, wish.rows * (_CASE_AS_ROWS if count < costs.FEW_ROWS else 1)
-            )
-        except TooLarge:  # The general pattern may be, though the caller's own is not.
+            plan = planner.plan(candidate.pattern, rows)
+        except TooLarge:  # The general pattern may be too large, though the caller's own is not.
             continue
-        route = _to_compile(call, wish, plan, machine, usage, reason)
+        route = _NewCode(call, candidate, machine, usage, reason).route(plan)
         if route is not None and (forced or route.seconds < _CLEAR_GAIN * best.seconds):
             return route
     return best
+
+
+def _candidates(
+    call: Call, machine: Machine, usage: Usage, seconds_now: float, forced: bool
+) -> list[Candidate]:
+    """The patterns that may be worth compiling for, in the order in which to try them.
+
+    Args:
+        seconds_now: the time of this call without new code.
+        forced: the caller asks for compiled code, and none takes these rows yet.
+    """
+    planner, count, found = call.planner, call.rows.length, []
+    if forced:
+        if len(usage.compiled) > 1:  # The observed nodes keep changing.
+            building = _SMALL_CIRCUIT * costs.BUILD_A_TERM
+            found.append(Candidate(planner.general(call.pattern), _FORCED_ROWS, building))
+        found.append(Candidate(call.pattern, max(count, _FORCED_ROWS), math.inf))
+    compiling = costs.COMPILE + costs.BUILD_A_FACTOR * len(planner.structure.scopes)
+    for pattern, key in usage.spent_keys(call, machine.platform).items():
+        seconds, rows = usage.spent.get(key) or (0.0, 0)
+        expected = _FUTURE_PER_PAST * seconds + seconds_now * (pattern is call.pattern)
+        if expected > compiling:
+            found.append(Candidate(pattern, _FUTURE_PER_PAST * rows + count, expected - compiling))
+    return found
+
+
+def _for_tracing(
+    call: Call, derivatives: tuple[Derivative, ...], machine: Machine, usage: Usage
+) -> Route:
+    """The route of a traced call: compiled code if any fits, and else a call back to NumPy."""
+    candidate = Candidate(call.pattern, _TRACED_CALLS * call.rows.length, math.inf)
+    plan = plan_traced(call.planner, call.pattern, call.rows.length)
+    route = _NewCode(call, candidate, machine, usage, "the call is traced").route(plan)
+    if route is None and not _numpy_gives(derivatives):
+        raise TooLarge(
+            "One case of this derivative does not fit in memory, and cannot be sliced. Raise "
+            "memory_limit, or differentiate log_evidence once, by the tables."
+        )
+    return route or _on_numpy(call, machine, math.inf)
 
 
 def _for_sampling(call: Call, machine: Machine, usage: Usage, may_compile: bool) -> Route:
     """A seed gives other draws on another route, so this choice ignores earlier calls."""
     best, forced = _on_numpy(call, machine, math.inf), call.options.backend == "jax"
     plan = call.planner.plan(call.pattern, call.rows.length)
-    seconds = best.seconds + call.passes * plan.work[0] * costs.DRAW_A_STEP
+    seconds = best.seconds + call.passes * plan.work.contractions * costs.DRAW_A_STEP
     repaid = machine.platform != "cpu" and seconds > costs.GPU_SECONDS
     if may_compile and (forced or repaid):
-        wish = Wish(call.pattern, call.passes, math.inf)
-        route = _to_compile(call, wish, plan, machine, usage, _FORCED if forced else _REPAID)
+        candidate = Candidate(call.pattern, call.passes, math.inf)
+        route = _NewCode(call, candidate, machine, usage, _FORCED if forced else _REPAID).route(
+            plan
+        )
         if route is not None and (forced or route.seconds < _CLEAR_GAIN * seconds):
             return route
     return best
@@ -236,13 +267,13 @@ def _on_numpy(call: Call, machine: Machine, rival: float, known: bool = False) -
     planner, rows, options = call.planner, call.rows, call.options
     memory, plan = call.memory(machine), planner.plan_for(rows, call.pattern)
     setup = Setup("numpy", plan, call.precision).sized(rows.length, memory, machine.cores)
-    planning = costs.PLAN_A_FACTOR * len(planner.structure.scopes)
-    seconds = setup.seconds(rows.length) if plan.work[1] <= options.work_limit else math.inf
+    planning = costs.planning_by_factors(planner.structure)
+    seconds = setup.seconds(rows.length) if plan.work.cost <= options.work_limit else math.inf
     apart, roomy = _by_pattern(call, min(seconds, rival), planning), setup.bytes <= memory
     if apart < (seconds if roomy else math.inf):
         return Route(setup, apart, "a plan for each pattern of blanks is faster", by_pattern=True)
     if rival == math.inf:
-        check_work(plan.work[1], options)
+        check_work(plan.work.cost, options)
     if not roomy:
         return Route(setup, math.inf, "one case is sliced to fit memory_limit", sliced=True)
     reason = "compiling would not pay" if machine.compiles else "JAX cannot run in this process"
@@ -270,84 +301,112 @@ def _by_pattern(call: Call, rival: float, planning: float) -> float:
     return seconds * len(groups) / len(trials)
 
 
-def _to_compile(
-    call: Call, wish: Wish, plan: Plan, machine: Machine, usage: Usage, reason: str
-) -> Route | None:
-    """New code for a plan, if there is any that can be made in time and fits in memory."""
-    plan, seconds = call.planner.for_compiling(plan), wish.seconds
-    if plan.work[1] > call.options.work_limit and plan.pattern == call.pattern:
-        return None
-    on_cpu, traced = machine.platform == "cpu", call.derivatives is not None
-    memory = call.device_memory(machine)
-    setup = Setup("serial" if on_cpu else "tiled", plan, call.precision, machine.platform)
-    building = call.memory(machine) if on_cpu and not traced else machine.memory
-    most = min(building, 2**32) / costs.BUILD_BYTES_A_TERM
+class _NewCode:
+    """The choice of a kernel to compile for a candidate: a circuit, with or without a core, or
+    dense steps.
 
-    def fitted(setup: Setup, reason: str = reason, memory: float = memory) -> Route | None:
-        setup = setup.sized(call.passes, memory, machine.cores, traced)
-        return _timed(setup, call, machine, usage, reason) if setup.bytes <= memory else None
+    Args:
+        reason: why code is being compiled, for `Route.reason`.
+    """
 
-    def circuit(setup: Setup, most: float) -> Route | None:
-        budget = min(seconds / costs.BUILD_A_TERM + 2e4, most)
-        terms, slots = usage.circuits.get((plan, setup.core, call.derivatives or ())) or (0, 0)
-        # Each try has twice the budget of the last, so that failed tries stay a share of the time.
-        # The last may have less, to reach the most that is allowed.
-        if not slots and budget > terms * (1.2 if budget == most else 2):
-            why = f"{reason}, if the circuit has under {budget:.2g} terms"
-            return Route(setup, 0.0, why, budget=budget)
-        return fitted(setup._replace(terms=int(terms), slots=slots)) if slots else None
+    def __init__(
+        self, call: Call, candidate: Candidate, machine: Machine, usage: Usage, reason: str
+    ) -> None:
+        self.call, self.machine, self.usage, self.reason = call, machine, usage, reason
+        self.on_cpu, self.traced = machine.platform == "cpu", call.derivatives is not None
+        self.memory, self.derivatives = call.device_memory(machine), call.derivatives or ()
+        self.seconds = candidate.seconds
+        """How long making the code may take."""
+        self.calls = max(candidate.rows / call.passes, 1)
+        """How many calls like this one the code is expected to serve."""
 
-    calls = max(wish.rows / call.passes, 1)
-
-    def with_compiling(route: Route) -> float:
-        return route.seconds + route.setup.core_compiling / calls
-
-    with_core = _with_core(call, setup, seconds, memory, usage)
-    if (part := with_core and circuit(with_core, most)) is not None:
-        if part.budget:
-            return part
-        # Zeros may make the whole circuit the faster. It is built only as far as that can be so.
-        unit = setup._replace(lanes=part.setup.lanes, terms=10**7, slots=10**7)
-        running = 2 * unit.seconds(call.passes, machine.cores) / unit.terms  # Forward and back.
-        most = min(most, with_compiling(part) / (running + costs.BUILD_A_TERM / calls))
-    routes = [route for route in (part, circuit(setup, most)) if route is not None]
-    if routes or plan.task.kind != "marginals" or not _dense_pays(call, seconds, on_cpu):
-        return min(routes, key=with_compiling, default=None)
-    setup, why = setup._replace(kernel="dense"), f"{reason}, and a circuit is too large"
-    if traced:  # With exponents, and room for the tensors of autodiff.
-        return fitted(setup._replace(precision=Precision("float64", wide=True)), why, memory / 4)
-    return fitted(setup, why)
-
-
-def _with_core(
-    call: Call, setup: Setup, seconds: float, memory: float, usage: Usage
-) -> Setup | None:
-    """The setup with its heavy steps left out of the circuit, if a core can serve this call."""
-    plan, on_cpu, derivatives = setup.plan, setup.kernel == "serial", call.derivatives or ()
-    if [seeded for _, seeded in derivatives] not in ([], [(0,)]):
-        return None  # A core gives the gradient of the mass, and no other derivative.
-    if on_cpu:
-        # Row by row it only sums, and skips the derivatives by entries that are 0.
-        by_logs = {
-            VALUES: plan.structure.logs == plan.structure.traced,
-            SOFT: all(plan.pattern.logs),
-        }
-        at_zeros = not all(by_logs[operand] for wanted, _ in derivatives for operand, _ in wanted)
-        if plan.task.kind in ("max", "sample") or plan.task.at_zeros or at_zeros:
+    def route(self, plan: Plan) -> Route | None:
+        """The fastest code for a plan that can be made in time and fits in memory, if any."""
+        call, machine = self.call, self.machine
+        plan = call.planner.for_compiling(plan)
+        if plan.work.cost > call.options.work_limit and plan.pattern == call.pattern:
             return None
-    core = usage.cores.of(plan, on_cpu, memory / (16 if on_cpu else 32), call.options.work_limit)
-    setup = setup._replace(core=core)
-    return setup if core and seconds > setup.core_compiling else None
+        setup = Setup("serial" if self.on_cpu else "tiled", plan, call.precision, machine.platform)
+        building = call.memory(machine) if self.on_cpu and not self.traced else machine.memory
+        most_terms = min(building, 2**32) / costs.BUILD_BYTES_A_TERM
+        cored = self._with_core(setup)
+        with_core = self._circuit(cored, most_terms) if cored else None
+        if with_core is not None:
+            if with_core.budget:
+                return with_core
+            # Zeros may make the whole circuit faster. It is built only as far as that can be so.
+            most_terms = min(most_terms, self._terms_as_slow_as(with_core))
+        routes = [x for x in (with_core, self._circuit(setup, most_terms)) if x is not None]
+        return min(routes, key=self._seconds_a_call) if routes else self._dense(setup)
+
+    def _seconds_a_call(self, route: Route) -> float:
+        """The time of a route, with one call's share of compiling its core."""
+        return route.seconds + route.setup.core_compiling / self.calls
+
+    def _terms_as_slow_as(self, rival: Route) -> float:
+        """The forward terms at which a circuit without a core takes as long as `rival`."""
+        large = rival.setup._replace(core=None, terms=10**7, slots=10**7)
+        running = (
+            2 * large.seconds(self.call.passes, self.machine.cores) / large.terms
+        )  # Two passes.
+        return self._seconds_a_call(rival) / (running + costs.BUILD_A_TERM / self.calls)
+
+    def _fitted(self, setup: Setup, reason: str, memory: float) -> Route | None:
+        """The route of a setup with its best number of lanes, if it fits in `memory`."""
+        call, machine = self.call, self.machine
+        setup = setup.sized(call.passes, memory, machine.cores, self.traced)
+        return _timed(setup, call, machine, self.usage, reason) if setup.bytes <= memory else None
+
+    def _circuit(self, setup: Setup, most_terms: float) -> Route | None:
+        """The route by a circuit whose size is known, or else one that asks to try building it."""
+        terms, slots = self.usage.circuits.get((setup.plan, setup.core, self.derivatives)) or (0, 0)
+        if slots:
+            setup = setup._replace(terms=int(terms), slots=slots)
+            return self._fitted(setup, self.reason, self.memory)
+        # `terms` is now the budget of the last try, which failed. Each try has at least twice the
+        # budget of the one before, so that failed tries stay a fixed share of the time. The last
+        # may have less, to reach `most_terms`.
+        budget = min(self.seconds / costs.BUILD_A_TERM + 2e4, most_terms)
+        if budget <= terms * (1.2 if budget == most_terms else 2):
+            return None
+        reason = f"{self.reason}, if the circuit has under {budget:.2g} terms"
+        return Route(setup, 0.0, reason, budget=budget)
+
+    def _with_core(self, setup: Setup) -> Setup | None:
+        """The setup with its heavy steps left out of the circuit, if a core can serve this call."""
+        plan, derivatives = setup.plan, self.derivatives
+        if [derivative.seeded for derivative in derivatives] not in ([], [(0,)]):
+            return None  # A core gives the gradient of the mass, and no other derivative.
+        if self.on_cpu:
+            # Row by row a core only sums, and skips the derivatives by entries that are 0. That
+            # does no harm to derivatives by logarithms, which are 0 there anyway.
+            by_logs = {
+                VALUES: plan.structure.logs == plan.structure.traced,
+                SOFT: all(plan.pattern.logs),
+            }
+            at_zeros = not all(by_logs[operand] for x in derivatives for operand in x.operands)
+            if plan.task.kind in ("max", "sample") or plan.task.at_zeros or at_zeros:
+                return None
+        entries = self.memory / (16 if self.on_cpu else 32)
+        core = self.usage.cores.of(plan, self.on_cpu, entries, self.call.options.work_limit)
+        setup = setup._replace(core=core)
+        return setup if core and self.seconds > setup.core_compiling else None
+
+    def _dense(self, setup: Setup) -> Route | None:
+        """Every step as an operation of XLA. That is slow to compile, so it is the last resort."""
+        if setup.plan.task.kind != "marginals":
+            return None
+        setup, reason = setup._replace(kernel="dense"), f"{self.reason}, and a circuit is too large"
+        if not self.traced:
+            forced = self.seconds == math.inf and self.call.options.backend == "jax"
+            return self._fitted(setup, reason, self.memory) if forced else None
+        if self.on_cpu and _numpy_gives(self.derivatives):
+            return None
+        # It cannot redo rows that underflow, so it has exponents. Autodiff's tensors need room too.
+        setup = setup._replace(precision=Precision("float64", wide=True))
+        return self._fitted(setup, reason, self.memory / 4)
 
 
-def _dense_pays(call: Call, seconds: float, on_cpu: bool) -> bool:
-    """XLA takes long over a whole plan of dense steps, so that is for what has no other way."""
-    if call.derivatives is None:
-        return seconds == math.inf and call.options.backend == "jax"
-    return not (on_cpu and _numpy_gives(call.derivatives))
-
-
-def _numpy_gives(derivatives: tuple[Any, ...]) -> bool:
+def _numpy_gives(derivatives: tuple[Derivative, ...]) -> bool:
     """Whether NumPy has this derivative: none, or that of the log mass by the graph's values."""
-    mass_by_values = [([VALUES], (0,))]
-    return [([*dict(wanted)], seeded) for wanted, seeded in derivatives] in ([], mass_by_values)
+    return [(x.operands, x.seeded) for x in derivatives] in ([], [([VALUES], (0,))])

@@ -11,7 +11,13 @@ from functools import partial
 import numpy as np
 
 from jaxshield.engine.plan.annealing import TOUCH_UP
-from jaxshield.engine.plan.memory import CALL, economise, peak_bytes, repeated_work, stack_bytes
+from jaxshield.engine.plan.memory import (
+    TERMS_A_CALL,
+    choose_recomputed,
+    peak_bytes,
+    repeated_work,
+    stack_bytes,
+)
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.planner import annealed
 from jaxshield.engine.types import Result, Rows, Scope
@@ -27,7 +33,7 @@ _BYTES_A_TERM = 48  # About the most that a step holds, for each of its multiply
 _STACKS_SHARE = 0.7  # Of the memory. A plan whose stacks need more runs step by step.
 
 
-def without(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
+def sliced_plan(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
     """The plan with `cut` sliced out, economised if it is still too large."""
     for some in [(), *zip(cut)]:
         plan = _sliced(plan, some, wide, memory)
@@ -35,7 +41,7 @@ def without(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
 
 
 def _sliced(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
-    """One step of `without`. The tree starts from the same order, and adapts to what is left."""
+    """One step of `sliced_plan`. The tree starts from the same order, and adapts to what is left."""
     sliced, masked = plan.pattern.sliced.union(cut), plan.pattern.masked.difference(cut)
     pattern = plan.pattern._replace(sliced=sliced, masked=masked)
     worth = plan.worth * plan.tree.volume(cut)
@@ -43,7 +49,7 @@ def _sliced(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
     job = plan.structure, plan.task, pattern, worth
     smaller = annealed(Plan(*job, case=plan.case, order=plan.tree.order, stacked=stacked), TOUCH_UP)
     if peak_bytes(smaller, wide) > memory:
-        economise(smaller.rest, memory - stack_bytes(smaller, wide))
+        choose_recomputed(smaller.rest, memory - stack_bytes(smaller, wide))
     return smaller
 
 
@@ -55,24 +61,24 @@ def fit_memory(plan: Plan, wide: bool, memory: float, limit: float, barred: set[
     best, least, smaller, before = None, math.inf, plan, math.inf
     while True:
         smaller, pieces = _sliced(smaller, tuple(cut[-1:]), wide, memory), plan.tree.volume(cut)
-        work = pieces * (CALL * smaller.rest.work[0] + smaller.work[1])
+        work = pieces * (TERMS_A_CALL * smaller.rest.work.contractions + smaller.work.cost)
         peak = peak_bytes(smaller, wide)
         if peak <= memory and (total := work + pieces * repeated_work(smaller)) < least:
             best, least = tuple(cut), total
-        tree, relief = smaller.rest.tree, Counter[int]()
+        tree, gains = smaller.rest.tree, Counter[int]()
         for step, cost in zip(tree.steps, tree.step_costs, strict=True):
             for variable in (tree.scopes[step.result] | step.dropped) - barred:
                 size = 0 if variable in step.dropped else tree.volumes[step.result]
-                relief[variable] += cost + size**2
+                gains[variable] += cost + size**2
         # More slices may still be cheaper than recomputing.
-        if not relief or work >= least or pieces * smaller.tree.cost > limit:
+        if not gains or work >= least or pieces * smaller.tree.cost > limit:
             break
         # Memory that is spread over very many small tensors hardly falls with each slice.
         gain = max(before - peak, _BYTES_A_TERM * max(tree.step_costs))
         if _MOST_CUTS * gain < peak - memory:
             break
         before = peak
-        cut.append(relief.most_common(1)[0][0])
+        cut.append(gains.most_common(1)[0][0])
     if best is None:
         raise Intractable(
             f"One case needs {peak_bytes(plan, wide):.3g} bytes, and slicing it down to the "

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.engine.circuit.adjoint import adjoint
-from jaxshield.engine.circuit.building import build_circuit
+from jaxshield.engine.circuit.adjoint import Derivative, adjoint
+from jaxshield.engine.circuit.building import BuiltCircuit, build_circuit
 from jaxshield.engine.circuit.sparse import OverBudget
 from jaxshield.engine.graph import FactorGraph, GraphStructure
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel
-from jaxshield.engine.kernels.dense import Pass
+from jaxshield.engine.kernels.dense import DensePass
 from jaxshield.engine.kernels.traceback import trace_back
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.memory import repeated_work
@@ -32,13 +32,18 @@ from jaxshield.engine.runtime.compiled import Executable
 from jaxshield.engine.runtime.costs import Setup
 from jaxshield.engine.runtime.machine import Machine, this_machine
 from jaxshield.engine.runtime.route import Call, Route, Usage, check_work, choose_route
-from jaxshield.engine.runtime.slicing import fit_memory, row_seeds, run_sliced, without
+from jaxshield.engine.runtime.slicing import fit_memory, row_seeds, run_sliced, sliced_plan
 from jaxshield.engine.types import Result, Rows, Scope, Task
 from jaxshield.errors import TooLarge
 from jaxshield.modes import default_platform, forked
 from jaxshield.progress import progress_bar
 from jaxshield.text import logger
 from jaxshield.tracing import concrete
+
+_MOST_DISTINCT = 0.7
+"""Repeated rows are merged only if a smaller share of the rows than this is distinct."""
+_FEW_FACTORS = 48
+"""With no more factors than this, computing a row is as quick as finding its repeats."""
 
 
 class Solver:
@@ -48,13 +53,13 @@ class Solver:
         self.planner, self.usage = Planner(structure, task, optimize), Usage()
         self.traced: Cache[Any] = Cache(16)
         """Compiled functions for transformations outside `jit`."""
-        self._circuits: Cache[Any] = Cache(4)
+        self._circuits: Cache[BuiltCircuit] = Cache(4)
         self.for_any_case: Executable | None = None
         """Code for one row of any labels, if it is too fast to be worth a choice."""
         self._by_blanks: Cache[Executable] = Cache(64)
         """The same for one or two rows with given columns and blanks."""
-        self.underflows = 0
-        """The number of calls in a row in which every row ran with exponents."""
+        self._underflows = 0
+        """The number of consecutive calls, up to the last, in which every row underflowed."""
         self._lock = threading.RLock()
 
     @property
@@ -77,15 +82,30 @@ class Solver:
         if any(setup.platform == "cpu" for setup in self.usage.compiled.keys()):  # noqa: SIM118
             return False
         try:
-            work = self.planner.plan(call.pattern, call.rows.length).work[1]
+            work = self.planner.plan(call.pattern, call.rows.length).work.cost
         except TooLarge:  # Its rows may still be answered pattern by pattern.
             return False
         return call.rows.length * work * costs.RATES["numpy"].term > costs.GPU_SECONDS
 
+    def note_underflow(self, every_row: bool) -> None:
+        """Record whether every row of the call that has just ended needed exponents."""
+        # Samples depend on the precision that drew them, and must not depend on earlier calls.
+        counts = every_row and self.planner.task.kind != "sample"
+        self._underflows = self._underflows + 1 if counts else 0
+
+    def expects_underflow(self, rows: Rows) -> bool:
+        """Whether a few rows should start with exponents, because the last calls all needed them.
+
+        That saves a run in plain floats, and compiling one. Plain floats get another try whenever
+        the number of such calls is a power of two.
+        """
+        return self._underflows.bit_count() > 1 and rows.length < costs.FEW_ROWS
+
     def distinct(self, rows: Rows) -> tuple[Rows, np.ndarray | None]:
         """As `merge_repeats`, where a row costs more to compute than to find among the others."""
-        planner, share = self.planner, 0.7
-        if rows.length <= 2 or len(planner.structure.scopes) <= 48 or planner.task.kind == "sample":
+        planner, share = self.planner, _MOST_DISTINCT
+        small = rows.length <= 2 or len(planner.structure.scopes) <= _FEW_FACTORS
+        if small or planner.task.kind == "sample":
             return rows, None
         merging = rows.codes.size * costs.MERGE_A_CODE
         for setup in self.usage.compiled.keys():  # noqa: SIM118
@@ -105,9 +125,9 @@ class Solver:
         return route
 
     def _circuit(
-        self, plan: Plan, core: Core | None, derivatives: tuple[Any, ...], budget: float
-    ) -> Any:
-        def build() -> Any:
+        self, plan: Plan, core: Core | None, derivatives: tuple[Derivative, ...], budget: float
+    ) -> BuiltCircuit:
+        def build() -> BuiltCircuit:
             if not derivatives:
                 return build_circuit(plan, budget, core)
             wanted, seeded = derivatives[-1]
@@ -117,7 +137,9 @@ class Solver:
         with self._lock:
             return self._circuits.fetch((plan, core, derivatives), build)
 
-    def kernel(self, setup: Setup, derivatives: tuple[Any, ...] | None = None) -> Any:
+    def kernel(
+        self, setup: Setup, derivatives: tuple[Derivative, ...] | None = None
+    ) -> CircuitKernel | DenseKernel:
         """The pure function of a setup. One for a traced call redoes rows that may underflow."""
         if setup.kernel == "dense":
             return DenseKernel(setup.plan, setup.precision)
@@ -128,15 +150,8 @@ class Solver:
     def run(self, graph: FactorGraph, call: Call) -> Result:
         """Concrete rows at one precision, by the best route. NaN marks a possible underflow."""
         machine = self.machine(call)
-        route, usage = self.route(call, machine), self.usage
-        new = route.setup.kernel != "numpy" and usage.compiled.get(route.setup) is None
-        for pattern, key in usage.accounts(call, machine.platform).items():
-            seconds, rows = usage.spent.get(key) or (0.0, 0)
-            if new and pattern == route.setup.plan.pattern:
-                usage.spent.put(key, (0.0, 0))
-            elif route.seconds < math.inf:
-                usage.spent.put(key, (seconds + route.seconds, rows + call.rows.length))
-        usage.last = call.pattern
+        route = self.route(call, machine)
+        self.usage.record(call, route, machine.platform)
         setup, plain = route.setup, call.precision == Precision("float64") and not call.rows.soft
         small = setup.kernel == "serial" and setup.chunk == call.rows.length <= 2
         if plain and small and route.seconds < costs.NOT_WORTH_CHOOSING:
@@ -195,11 +210,11 @@ class Solver:
 
     def run_cut(self, graph: FactorGraph, call: Call, plan: Plan, cut: Scope) -> Result:
         """Run a plan with the variables in `cut` fixed to each of their joint states in turn."""
-        machine, (_, rows, _, precision, options, _) = this_machine(), call
+        machine, rows, precision, options = this_machine(), call.rows, call.precision, call.options
         memory = call.memory(machine)
-        smaller = without(plan, cut, precision.wide, memory)
+        smaller = sliced_plan(plan, cut, precision.wide, memory)
         pieces = math.prod([plan.sizes[variable] for variable in cut])
-        each = smaller.work[1] + repeated_work(smaller) + 20 * len(smaller.leaves)
+        each = smaller.work.cost + repeated_work(smaller) + 20 * len(smaller.leaves)
         check_work(pieces * each, options)
         setup = Setup("numpy", smaller, precision).sized(rows.length, memory, machine.cores)
         route = Route(setup, setup.seconds(total := pieces * rows.length), "sliced")
@@ -234,7 +249,7 @@ def _one_draw_each(rows: Rows) -> Rows:
 def _on_numpy(setup: Setup, graph: FactorGraph, number: int, rows: Rows) -> Result:
     arithmetic, floor = setup.precision.arithmetic(np), setup.precision.floor(graph.headroom)
     with np.errstate(all="ignore"):
-        done = Pass(setup.plan, arithmetic, graph.values, rows, rows.soft_entries().T, floor)
+        done = DensePass(setup.plan, arithmetic, graph.values, rows, rows.soft_entries().T, floor)
         if (kind := setup.plan.task.kind) == "marginals":
             return done.marginals()
         return done.derivatives() if kind == "derivatives" else trace_back(done)

@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxshield.engine.circuit.adjoint import Derivative
 from jaxshield.engine.circuit.circuit import CODES, KNOWN_VALUES, VALUES
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
@@ -28,12 +29,9 @@ from jaxshield.engine.types import Result, Rows, Scope
 from jaxshield.packing import join
 from jaxshield.tracing import constant, is_traced
 
-Derivative = tuple[tuple[tuple[int, int], ...], tuple[int, ...]]
-"""The arguments of `adjoint`: pairs of an operand and its length, and the results with a seed."""
-
 
 @dataclass(frozen=True, repr=False)
-class Function:
+class TracedKernel:
     """What the primitive computes.
 
     Its arguments are a kernel's operands, with the rows first: traced values, codes, traced soft
@@ -52,7 +50,7 @@ class Function:
     options: Options
     solve: Callable[..., Result]
     derivatives: tuple[Derivative, ...] = ()
-    tangent_of: "Function | None" = None
+    tangent_of: "TracedKernel | None" = None
 
     def __repr__(self) -> str:
         return self.solver.planner.task.kind + "'" * len(self.derivatives)
@@ -60,8 +58,8 @@ class Function:
     def __call__(self, *arguments: Any) -> list[jax.Array]:
         return _PRIMITIVE.bind(*arguments, function=self)
 
-    def adjoint(self, arguments: Any, wanted: list[int], seeded: list[int]) -> "Function":
-        derivative = tuple([(i, arguments[i].shape[-1]) for i in wanted]), tuple(seeded)
+    def adjoint(self, arguments: Any, wanted: list[int], seeded: list[int]) -> "TracedKernel":
+        derivative = Derivative(tuple([(i, arguments[i].shape[-1]) for i in wanted]), tuple(seeded))
         return replace(self, derivatives=(*self.derivatives, derivative), tangent_of=None)
 
 
@@ -73,7 +71,7 @@ def solve_traced(
     traced = rows._replace(soft=tuple([block for block in rows.soft if is_traced(block.table)]))
     known = rows._replace(soft=tuple([block for block in rows.soft if not is_traced(block.table)]))
     pattern = planner.pattern(rows._replace(soft=traced.soft + known.soft))
-    check_work(plan_traced(planner, pattern, rows.length).work[1], options)
+    check_work(plan_traced(planner, pattern, rows.length).work.cost, options)
     values = jnp.asarray(join([packed.vector for packed in graph.traced]), real)
     operands: list[Any] = [
         values,
@@ -83,7 +81,7 @@ def solve_traced(
     operands += [as_bits(graph.values[len(values) :]), as_bits(known.soft_entries())]
     if planner.task.kind != "marginals":  # States have no derivative.
         operands = [*map(constant, operands), *[rows.seeds] * (planner.task.kind == "sample")]
-    function = Function(solver, pattern, rows.columns, options, solve)
+    function = TracedKernel(solver, pattern, rows.columns, options, solve)
     log_mass, results = function(*_varying_alike(operands))
     # Pruning must not hide a table that is not a distribution.
     valid = ~jnp.isnan(values).any()
@@ -104,12 +102,12 @@ def _varying_alike(arrays: list[Any]) -> list[Any]:
     ]
 
 
-def _shapes(*operands: Any, function: Function) -> list[Any]:
+def _shapes(*operands: Any, function: TracedKernel) -> list[Any]:
     task = function.solver.planner.task
     rows = operands[CODES].shape[0]
     real = operands[VALUES].dtype
     if function.derivatives:
-        shapes = [(operands[operand].shape, real) for operand, _ in function.derivatives[-1][0]]
+        shapes = [(operands[operand].shape, real) for operand in function.derivatives[-1].operands]
     else:
         entries = task.entries(function.solver.planner.structure.sizes)
         shapes = [((rows, entries), real if task.kind == "marginals" else np.int32)]
@@ -119,12 +117,12 @@ def _shapes(*operands: Any, function: Function) -> list[Any]:
     ]
 
 
-def _eagerly(*arguments: Any, function: Function) -> Any:
+def _eagerly(*arguments: Any, function: TracedKernel) -> Any:
     with jax.disable_jit(False):
         return function.solver.traced.fetch(function, jax.jit, partial(function))(*arguments)
 
 
-def _jvp(primals: Any, tangents: Any, *, function: Function) -> Any:
+def _jvp(primals: Any, tangents: Any, *, function: TracedKernel) -> Any:
     """A vector-Jacobian product is linear in the vector, and its own derivative by that vector is
     the Jacobian-vector product. Neither circuit is built unless the result is used."""
     results = function(*primals)
@@ -139,7 +137,7 @@ def _jvp(primals: Any, tangents: Any, *, function: Function) -> Any:
     return results, forward(*arguments, *[tangents[i] for i in wanted])[1:]
 
 
-def _transpose(cotangents: Any, *arguments: Any, function: Function) -> list[Any]:
+def _transpose(cotangents: Any, *arguments: Any, function: TracedKernel) -> list[Any]:
     """The transpose of a linear function is its vector-Jacobian product, at any point."""
     wanted = linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
     given = [
@@ -147,7 +145,7 @@ def _transpose(cotangents: Any, *arguments: Any, function: Function) -> list[Any
     ]
     if function.tangent_of is not None:
         # The arguments are those of `_jvp`: primals, a zero for each result, and tangents.
-        varied = [operand for operand, _ in function.derivatives[-2][0]]
+        varied = function.derivatives[-2].operands
         if linear[0] >= (first := len(arguments) - len(varied)):
             function, cotangents = function.tangent_of, cotangents[1:]
             given, wanted = given[: first - len(cotangents)], [varied[i - first] for i in linear]
@@ -156,13 +154,13 @@ def _transpose(cotangents: Any, *arguments: Any, function: Function) -> list[Any
     return list(map(dict(zip(linear, found, strict=False)).get, range(len(arguments))))
 
 
-def _batch(arguments: Any, axes: Any, *, function: Function) -> Any:
+def _batch(arguments: Any, axes: Any, *, function: TracedKernel) -> Any:
     """A batch of rows becomes one longer table. Any other batch is run member by member."""
     mapped = {i: jnp.moveaxis(arguments[i], x, 0) for i, x in enumerate(axes) if x is not None}
     size, shapes = len(next(iter(mapped.values()))), [np.shape(x) for x in arguments]
     shapes = [mapped[i].shape[1:] if i in mapped else shape for i, shape in enumerate(shapes)]
     shared = {i for i, shape in enumerate(shapes) if i == KNOWN_VALUES or len(shape) == 1}
-    varied = {i for wanted, _ in function.derivatives[-1:] for i, _ in wanted}
+    varied = {i for last in function.derivatives[-1:] for i in last.operands}
     if not size or not shared.isdisjoint({*mapped, *varied}):
         results = lax.map(lambda own: function(*map(own.get, range(len(axes)), arguments)), mapped)
         return results, [0] * len(results)
