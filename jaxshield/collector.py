@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Every so many new objects set off a scan of the whole heap, which JAX's modules make slow."""
+    """Switch the cycle collector off for a block of code, and back on if it was on.
+
+    Making many objects sets off scans of the whole heap, which are slow once JAX is imported.
+    """
     running = gc.isenabled()
     if running:  # Otherwise another thread may switch it on in between, and it would stay off.
         gc.disable()

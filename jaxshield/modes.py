@@ -1,4 +1,8 @@
-"""Shutting out the caller's JAX settings while jaxshield's own JAX code runs."""
+"""JAX's global state: its devices, forked processes, and the caller's settings.
+
+A call from and to NumPy must give the same answer whatever the caller has configured, so
+jaxshield's JAX code runs inside `own_settings`.
+"""
 
 import os
 import sys
@@ -18,6 +22,7 @@ _forked = False
 
 
 def _note_fork() -> None:
+    """Runs in a new child process. If JAX no longer says whether it has started, assume so."""
     global _forked
     bridge = sys.modules.get("jax._src.xla_bridge")
     _forked = getattr(bridge, "backends_are_initialized", lambda: True)()
@@ -58,23 +63,24 @@ def free_on_device(platform: str) -> float:
         stats = [device.memory_stats() or {} for device in local_devices(platform)]
     except RuntimeError:  # A program is being exported for a platform that is not here.
         stats = [{}]
-    return min(own.get("bytes_limit", 2**33) - own.get("bytes_in_use", 0) for own in stats)
+    return min(x.get("bytes_limit", 2**33) - x.get("bytes_in_use", 0) for x in stats)
 
 
 @cache
 def inline_cpu() -> Device:
-    """A CPU device that runs a program on the caller's thread.
+    """A CPU device that runs a program on the calling thread.
 
-    JAX's own hands all but the smallest to another thread, which takes longer than one case of a
-    small network does. Making a client is not public in JAX, so its own device is the fallback.
+    JAX's default CPU device hands all but the smallest programs to another thread, which takes
+    longer than one case of a small network does. Making a client is not public in JAX, so the
+    default device is the fallback.
     """
-    own = jax.local_devices(backend="cpu")[0]
+    default = jax.local_devices(backend="cpu")[0]
     try:
         from jaxlib.xla_client import make_cpu_client
 
         return make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
     except (ImportError, TypeError):
-        return own
+        return default
 
 
 @contextmanager
@@ -86,7 +92,12 @@ def numpy_rules() -> Iterator[None]:
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """Float64, compiling, free transfers, no mesh and no traps: for work from and to NumPy."""
+    """The JAX settings for work from and to NumPy, in place of the caller's.
+
+    They are: float64, `jit` enabled, NumPy's promotion rules, transfers allowed, no checks for NaN
+    or inf, no mesh, and a default device that has float64. In a process where JAX would hang, this
+    raises `OptionError`.
+    """
     if _forked:
         raise OptionError(
             "This call needs JAX, which hangs in a process that was forked after it had started. "
@@ -106,6 +117,7 @@ def own_settings() -> Iterator[None]:
 
 
 def _float64_device() -> Device | None:
+    """A CPU device if JAX's default backend has no float64, and otherwise None."""
     platform = default_platform()
     return None if platform == jax.default_backend() else local_devices(platform)[0]
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxshield.tracing import Array, Packed, Part, Table, is_traced, namespace
 
-_FEW = 8
+_FEW_ARRAYS = 8
+"""Up to this many traced arrays are joined by plain JAX operations."""
 
 
 def unpack(table: Table) -> Array:
-    """A table as an array of its own."""
+    """A table as an array. A `Part` is cut out of its vector, and taken out of logarithms."""
     if not isinstance(table, Part):
         return table
     entries = table.packed.vector[table.start : table.start + table.size].reshape(table.shape)
@@ -23,12 +24,12 @@ def unpack(table: Table) -> Array:
 
 
 def join(arrays: Sequence[Array]) -> Array:
-    """Arrays of floats end to end. Traced ones take JAX's cheapest operations."""
+    """Arrays of floats, flattened and put end to end in one vector."""
     if not any(map(is_traced, arrays)):
         return np.concatenate([np.zeros(0), *[array.ravel() for array in arrays]])
     real = jnp.result_type(float)
     typed = [array if array.dtype == real else jnp.asarray(array, real) for array in arrays]
-    return _joiner()(*typed) if len(typed) > _FEW else _concatenate(*typed)
+    return _joiner()(*typed) if len(typed) > _FEW_ARRAYS else _concatenate(*typed)
 
 
 def _concatenate(*arrays: Array) -> jax.Array:

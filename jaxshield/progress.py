@@ -8,11 +8,13 @@ from contextlib import contextmanager
 def progress_bar(
     total: int | None, wanted: bool | None, seconds: float = 60.0, unit: str = "row"
 ) -> Iterator[Callable[[int], object]]:
-    """Yields a function that advances the bar.
+    """Show a progress bar for a block of code, and yield the function that advances it.
 
     Args:
-        wanted: True always shows it; None does on a terminal, once the work has proved long.
-        seconds: a guess at the time needed. Short work does not even load the library.
+        total: the number of units of work, or None if it is not known.
+        wanted: True always shows the bar and False never does. None shows it on a terminal, once
+            the work has taken two seconds.
+        seconds: a guess at the time needed. For short work tqdm is not even imported.
     """
     if wanted is False or (wanted is None and seconds < 0.5):
         yield lambda _: None

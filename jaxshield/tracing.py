@@ -21,8 +21,10 @@ SameArray = TypeVar("SameArray", np.ndarray, Array)
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Many traced tables end to end. Each traced operation takes time to compile, so tables are
-    handled as one vector wherever they can be.
+    """Many traced tables, flattened and put end to end in one vector.
+
+    Each traced operation takes time to compile, so tables are handled as one vector where they can
+    be.
 
     Attributes:
         log: the vector holds the entries' logarithms.
@@ -80,7 +82,7 @@ def namespace(*arrays: object) -> Any:
 
 
 def constant(value: Array) -> Array:
-    """A value that carries no gradient, such as a scale that cancels."""
+    """`value` with its gradient stopped, for a number such as a scale that cancels."""
     return jax.lax.stop_gradient(value) if is_traced(value) else value
 
 

@@ -30,14 +30,19 @@ _TINY = np.finfo(float).tiny
 
 @dataclass(frozen=True)
 class GraphStructure:
-    """All that plans and compiled programs depend on: shapes, and where the zeros are.
+    """The part of a factor graph that plans and compiled code depend on: shapes, and zeros.
 
     Attributes:
+        sizes: the number of states of each variable.
+        scopes, conditional: those of each `Factor`.
+        fixed: pairs (variable, state) that hold in every row.
+        observable, headroom: as for `FactorGraph`.
         starts: where each factor's table begins among the values. Factors can share a table.
         zeros: a bit for each value, set where it is 0.
         length: the number of values. The first `traced` of them are JAX tracers, and the first
             `logs` of those are logarithms.
-        recasts: each with the numbers of the factors that it can stand for.
+        recasts: the forms over indicators, each with the numbers of the factors that it can
+            replace.
     """
 
     sizes: tuple[int, ...]
@@ -62,6 +67,7 @@ class GraphStructure:
 
     @cached_property
     def nonzero(self) -> np.ndarray:
+        """For each value, whether it can be other than 0, (length,)."""
         return np.unpackbits(np.frombuffer(self.zeros, np.uint8), count=self.length) == 0
 
     @cached_property
@@ -70,6 +76,7 @@ class GraphStructure:
 
     @cached_property
     def spans(self) -> list[tuple[slice, list[int]]]:
+        """The `span` of every factor."""
         return list(map(self.span, range(len(self.scopes))))
 
     @cached_property
@@ -84,12 +91,12 @@ class GraphStructure:
         return span
 
     def part(self, values: SameArray, factor: int) -> SameArray:
-        """One factor's share of an array that is laid out like `FactorGraph.values`."""
+        """One factor's table, as a view of an array that is laid out like `FactorGraph.values`."""
         span, shape = self.span(factor)
         return values[span].reshape(shape)
 
     def reduce(self, ufunc: np.ufunc, values: np.ndarray) -> np.ndarray:
-        """Each factor's share of such an array, reduced to one number."""
+        """Each factor's `part` of such an array, reduced to one number by `ufunc`, (factors,)."""
         starts, factors = np.unique(self.start_array, return_inverse=True)
         return ufunc.reduceat(values, starts)[factors]
 
@@ -97,9 +104,10 @@ class GraphStructure:
 class FactorGraph:
     """A product of factors over the variables 0, 1, ..., times exp(`log_scale`).
 
-    The check for underflow relies on a promise: no entry is above 1, and no sum over a product of
-    some of the factors is above exp(`headroom`). The tables of a Bayesian network keep it with a
-    headroom of 0, with any further factors that are at most 1. `FactorGraph.of_any` takes any.
+    The check for underflow needs two bounds from the caller: no entry is above 1, and no sum over a
+    product of some of the factors is above exp(`headroom`). The tables of a Bayesian network meet
+    them with a headroom of 0, also with further factors that are at most 1. For other factors,
+    `FactorGraph.of_any` rescales the tables and works out the headroom.
 
     Args:
         sizes: the number of states of each variable. Each must occur in some factor.
@@ -178,7 +186,7 @@ class FactorGraph:
         return graph
 
     def unshared(self) -> "FactorGraph":
-        """The same graph with values of its own for each factor."""
+        """The same graph with no table shared, so that each factor has a derivative of its own."""
         if len(set(self.structure.starts)) == len(self.structure.starts):
             return self
         return FactorGraph(
@@ -193,10 +201,10 @@ class FactorGraph:
 
     @cached_property
     def factors(self) -> tuple[Factor, ...]:
-        """As they were given, or for a graph from `of_values`, as views of its values."""
-        own = self.structure
-        tables = [own.part(self.values, factor) for factor in range(len(own.scopes))]
-        return tuple(map(Factor, own.scopes, tables, own.conditional))
+        """The factors as given. In a graph from `of_values` they are views of `values`."""
+        structure = self.structure
+        tables = [structure.part(self.values, factor) for factor in range(len(structure.scopes))]
+        return tuple(map(Factor, structure.scopes, tables, structure.conditional))
 
     @cached_property
     def log_least(self) -> float:
@@ -206,6 +214,7 @@ class FactorGraph:
 
 
 def _recasts(factors: Sequence[Factor]) -> tuple[tuple[Recast, Scope], ...]:
+    """Each `Recast` that the factors name, with the numbers of the factors that name it."""
     found: dict[Recast, list[int]] = {}
     for number, factor in enumerate(factors):
         if isinstance(factor, Replaceable) and factor.recast:
@@ -222,6 +231,7 @@ def _pack(tables: list[Table], share: bool) -> tuple[np.ndarray, tuple[int, ...]
             traced[id(source)] = source
         elif is_traced(source) and id(source) not in traced:
             traced[id(source)] = Packed(source.ravel())
+    # Vectors of logarithms come first, as `GraphStructure.logs` says.
     traced = dict(sorted(traced.items(), key=lambda item: not item[1].log))
     pieces, place, length, starts = [], {}, 0, []
     for key, packed in traced.items():
@@ -238,7 +248,8 @@ def _pack(tables: list[Table], share: bool) -> tuple[np.ndarray, tuple[int, ...]
 def scale_factors(factors: Iterable[Factor]) -> tuple[list[Factor], Array | float]:
     """The factors scaled by `scale_to_one`, and ln of the product of their scales.
 
-    One whose smallest entries would underflow becomes three cube roots, two of them at the end.
+    If a table's smallest entries would underflow when scaled, it is replaced by three copies of its
+    cube root. One keeps the factor's position, and two are added at the end.
     """
     scaled, further, log_scale = [], [], 0.0
     for scope, given, _ in factors:
@@ -257,10 +268,15 @@ def underflows(given: Array, scaled: Array) -> bool:
 
 
 def scale_to_one(table: Array, keep: int = 0) -> tuple[Array, Array]:
-    """A table divided by its largest entry, and ln of that entry, for each of `keep` first axes.
+    """A table divided by its largest entry, and ln of that entry.
 
-    A negative traced entry becomes NaN. So does one that its precision cannot hold once scaled,
-    unless there is an axis of rows: that table is then left as it is, and a kernel takes care.
+    A negative traced entry becomes NaN. So does a traced table with an entry that would underflow
+    when scaled, unless `keep` is above 0. That table is then left unscaled, and the kernel runs its
+    row with exponents.
+
+    Args:
+        keep: the number of leading axes, such as that of the rows, whose tables are scaled
+            separately. The logarithms have the shape of these axes.
     """
     xp = namespace(table)
     axes = tuple(range(keep, table.ndim))

@@ -7,9 +7,12 @@ from graphlib import CycleError, TopologicalSorter
 from jaxshield.engine.types import Scope
 from jaxshield.tracing import Array, is_traced
 
-# Below this range plain floats serve anyway, and above it hardly ever.
 _WORTH_TIGHTENING = 500, 20_000
-_ROUNDING_STEP = 32  # Bounds are rounded up to this, so that similar values share their plans.
+"""The loose bounds, in nats, that are worth tightening. Below this range plain floats serve anyway,
+and above it they hardly ever do.
+"""
+_ROUNDING_STEP = 32
+"""Bounds are rounded up to a multiple of so many nats, so that similar graphs share plans."""
 
 
 def headroom_of(sizes: Sequence[int], factors: Sequence[tuple[Scope, Array]]) -> float:

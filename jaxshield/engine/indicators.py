@@ -1,8 +1,9 @@
 """A query rewritten over *indicators*: a yes/no variable for each state of some variables.
 
-No contraction of "these n variables differ" is cheap while each is one variable of m states: some
-tensor must tell apart the sets of labels that a third of them take. Over indicators, one of which
-is on for each variable, the labels can be taken one after another, with 2^n states.
+The constraint "these n variables all differ" has no cheap contraction while each is one variable of
+m states: some tensor must tell apart all the sets of labels that a third of them can take. Over
+indicators the labels can be summed out one after another. A tensor then only has to record which
+variables have a label so far, which takes 2^n states.
 
 A factor t(x, z) becomes one factor for each state of x, which is t(state, z) where that state's
 indicator is on and 1 where it is off. So z stays in the tensors from the first label to the last.
@@ -29,7 +30,8 @@ from jaxshield.engine.types import (
 from jaxshield.packing import unpack, unstack
 from jaxshield.tracing import Array, Packed, Part, Table, namespace
 
-_LONGEST_TAIL = 16  # Tables in a tail. Outputs do not share tails, so long ones repeat work.
+_LONGEST_TAIL = 16
+"""The most tables in a tail. Outputs do not share tails, so long ones repeat work."""
 
 
 def over_indicators(graph: FactorGraph, rows: Rows, task: Task) -> "IndicatorQuery | None":
@@ -43,6 +45,7 @@ def over_indicators(graph: FactorGraph, rows: Rows, task: Task) -> "IndicatorQue
 
 
 def _rewrite(graph: FactorGraph, pattern: Pattern, task: Task) -> "IndicatorQuery | None":
+    """Choose the forms that are cheaper than the factors they replace, and rewrite with those."""
     structure = graph.structure
     known = pattern.sliced.union(graph.fixed)
     recast_variables = [recast.variables for recast, _ in structure.recasts]
@@ -74,9 +77,9 @@ def _without_tails(
 ) -> tuple[Task, list[list[int]]]:
     """The task with some outputs replaced by ancestors, and each output's *tail*.
 
-    The marginal of a variable with one parent, and nothing `needed` below, is the parent's times a
-    table. Such a child then need not stay in the tensors. A tail has the numbers of those tables,
-    from the ancestor down.
+    If a variable has one parent and no `needed` descendant, its marginal is its parent's times its
+    table. It can then be worked out afterwards, and need not stay in the tensors. An output's tail
+    lists the factors to multiply by, from the ancestor down.
     """
     if task.kind != "marginals":
         return task, [[] for _ in task.outputs]
@@ -107,32 +110,33 @@ def _kept(
     if task.kind == "max" and not hidden <= asked:
         kept |= hidden & asked  # These are maximised after all the indicators are summed out.
     for scope in scopes:  # A factor is split along one variable at most.
-        own = [variable for variable in scope if variable in hidden and variable not in kept]
-        kept.update(own[1:] if taken.isdisjoint(scope) else own)
+        splittable = [variable for variable in scope if variable in hidden and variable not in kept]
+        kept.update(splittable[1:] if taken.isdisjoint(scope) else splittable)
     return kept
 
 
 def _gains(
     structure: GraphStructure, form: IndicatorForm, hidden: set[int], held: set[int], factors: int
 ) -> bool:
-    """Whether a form is cheaper than the `factors` that it replaces.
+    """Whether a form is cheaper than the factors that it replaces, whose number is `factors`.
 
-    Its cost is multiplied by the joint states of the variables `held` in all its tensors. Theirs is
-    at most one pass each over the joint states of the `hidden` variables.
+    The form's cost is multiplied by the joint states of the variables `held` in all its tensors.
+    The replaced factors cost at most one pass each over the joint states of the `hidden` variables.
     """
-    joint, beside = (math.prod([structure.sizes[v] for v in own]) for own in (hidden, held))
+    joint, beside = (math.prod([structure.sizes[v] for v in group]) for group in (hidden, held))
     return beside < min(form.rival, factors * joint) / form.cost
 
 
 class IndicatorQuery:
-    """A graph and a task over indicators, and the ways there for rows and back for results.
+    """A graph and a task over indicators, with the translation of rows to it and of results back.
 
-    Variables keep their numbers, and indicators and their helpers take the next ones.
+    Variables keep their numbers, and indicators and their helper variables take the next ones.
 
     Args:
         tails: for each output, the conditional tables that lead on to the one that was asked for.
-        factors: the numbers of those to take over.
-        whole: the variables that stay, tied to their indicators if they have any.
+        recasts: the forms to use.
+        factors: the numbers of the original factors that are still needed.
+        whole: the variables that stay in the graph, tied to their indicators if they have any.
     """
 
     def __init__(
@@ -194,6 +198,7 @@ class IndicatorQuery:
         self.task = Task(task.kind, tuple(dict.fromkeys(outputs)), task.at_zeros, task.skip_barren)
 
     def _read_from(self, output: Scope) -> list[Scope]:
+        """The scopes in the new graph that stand for a scope of the original one."""
         split = len(output) == 1 and output[0] in self._split
         return [(indicator,) for indicator in self._indicators[output[0]]] if split else [output]
 
@@ -203,21 +208,22 @@ class IndicatorQuery:
         places = [place for place, v in enumerate(rows.columns) if v not in self._split]
         columns, codes = [rows.columns[i] for i in places], [rows.codes[:, np.array(places, int)]]
         for place, variable in enumerate(rows.columns):
-            if own := self._indicators.get(variable):
+            if added := self._indicators.get(variable):
                 code = rows.codes[:, place, None]
                 # A blank stays blank, and a code out of range stays out of range.
-                off = xp.where(code < 0, code, 2 * (code >= len(own)))
-                codes.append(xp.where(code == np.arange(len(own)), 1, off).astype(code.dtype))
-                columns += own
-                complete.update(own if variable in complete else ())
+                off = xp.where(code < 0, code, 2 * (code >= len(added)))
+                codes.append(xp.where(code == np.arange(len(added)), 1, off).astype(code.dtype))
+                columns += added
+                complete.update(added if variable in complete else ())
         return rows._replace(
             columns=tuple(columns),
             codes=xp.hstack(codes),
-            soft=tuple([own for block in rows.soft for own in self._soft(block)]),
+            soft=tuple([added for block in rows.soft for added in self._soft(block)]),
             complete=rows.complete and frozenset(complete - self._split),
         )
 
     def _soft(self, block: RowFactors) -> list[RowFactors]:
+        """The rows' soft factors, with those on a replaced variable moved to its indicators."""
         scopes, table, log = block
         split = np.array([not self._split.isdisjoint(scope) for scope in scopes])
         blocks = []
@@ -226,9 +232,9 @@ class IndicatorQuery:
             blocks.append(RowFactors(tuple([scopes[i] for i in places]), table[:, places], log))
         if split.any():
             places = np.flatnonzero(split)
-            own = tuple([scope for i in places for scope in self._read_from(scopes[i])])
-            tables = _if_on(table[:, places].reshape(len(table), len(own)), 0.0 if log else 1.0)
-            blocks.append(RowFactors(own, tables, log))
+            moved = tuple([scope for i in places for scope in self._read_from(scopes[i])])
+            tables = _if_on(table[:, places].reshape(len(table), len(moved)), 0.0 if log else 1.0)
+            blocks.append(RowFactors(moved, tables, log))
         return blocks
 
     def result(self, result: Result, draws: int) -> Result:
@@ -246,26 +252,27 @@ class IndicatorQuery:
         parts = []
         for scope, tail in zip(self._outputs, self._tails, strict=True):
             # The helpers of replaced factors have no part in the answer, and any state serves.
-            own = np.array([spans.get(s, np.arange(draws)) for s in self._read_from(scope)])
+            places = np.array([spans.get(s, np.arange(draws)) for s in self._read_from(scope)])
             if scope[0] not in self._split or len(scope) > 1:
-                parts.append(values[own[0]])
+                parts.append(values[places[0]])
             elif marginals:
-                parts.append(values[own[:, 1]])
+                parts.append(values[places[:, 1]])
             else:
-                parts.append(values[own].argmax(axis=0).astype(values.dtype))
+                parts.append(values[places].argmax(axis=0).astype(values.dtype))
             for table in tail:
                 parts[-1] = (table[..., None] * parts[-1][:, None]).sum(axis=0).astype(values.dtype)
         return Result(log_mass, namespace(*parts).concatenate(parts))
 
     def _derivatives(self, slopes: np.ndarray) -> np.ndarray:
+        """The derivatives by the original graph's values, from those by the new graph's."""
         total, inner = np.zeros(self._outer.length), self.graph.structure
         for number, first, axis in self._sources:
-            own = self._outer.part(total, number)
+            by_table = self._outer.part(total, number)
             if axis is None:
-                own += inner.part(slopes, first)
+                by_table += inner.part(slopes, first)
             else:
-                pieces = range(first, first + own.shape[axis])
-                own += np.stack([inner.part(slopes, piece)[..., 1] for piece in pieces], axis)
+                pieces = range(first, first + by_table.shape[axis])
+                by_table += np.stack([inner.part(slopes, piece)[..., 1] for piece in pieces], axis)
         return total
 
 

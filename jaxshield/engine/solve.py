@@ -21,9 +21,11 @@ from jaxshield.modes import numpy_rules
 from jaxshield.tracing import Array, concrete, constant, namespace
 
 Cutter = Callable[[Plan], Scope]
+"""Given a plan, chooses the variables to condition on."""
 
 _PLAIN = Precision("float64")
 PRECISIONS = Precision("float32"), _PLAIN, Precision("float64", wide=True)
+"""In the order in which they are tried: each takes the rows that underflow in the one before."""
 
 
 def solve(
@@ -71,7 +73,10 @@ def solve(
 
 
 def scale_soft(rows: Rows, log_scale: Array | float) -> tuple[Rows, Array | float]:
-    """The rows with each soft factor scaled to a maximum of 1, and the scales added in logs."""
+    """The rows with each soft factor scaled to a maximum of 1, and `log_scale` plus their logs.
+
+    A table whose smallest entries would underflow when scaled is turned into logarithms.
+    """
     blocks = []
     for scopes, table, log in rows.soft:
         scaled = None if log else scale_to_one(table, keep=2)
@@ -90,6 +95,7 @@ def scale_soft(rows: Rows, log_scale: Array | float) -> tuple[Rows, Array | floa
 def _solve_concrete(
     graph: FactorGraph, rows: Rows, task: Task, options: Options, cutter: Cutter | None
 ) -> Result:
+    """`solve` in this process, without tracers. Repeated rows are computed once."""
     solver = solver_for(graph, task, options.optimize)
     rows, kinds = solver.distinct(rows)
     precisions = _precisions(graph, options)
@@ -106,7 +112,7 @@ def _solve_concrete(
 
 
 def _precisions(graph: FactorGraph, options: Options) -> tuple[Precision, ...]:
-    """The precisions to try in turn. One whose floor no mass can reach is left out."""
+    """The precisions to try in turn, without those in which no mass could be trusted."""
     tried = PRECISIONS[options.dtype == "float64" :]
     return tuple([x for x in tried if x.floor(graph.headroom) < 0]) if graph.headroom else tried
 
@@ -136,6 +142,7 @@ def _solve_in_range(
     if precision.wide or not math.isnan(log_mass[0] if len(log_mass) == 1 else log_mass.max()):
         return Result(log_mass, values), precision.wide
     unsure = np.flatnonzero(np.isnan(concrete(log_mass)))
+    # If no product of entries is small enough to underflow, these masses really are 0.
     if not rows.soft and graph.log_least > precision.floor(graph.headroom) + graph.headroom + 100:
         log_mass[unsure] = -np.inf  # No product is small enough to underflow, so these are 0.
         return Result(log_mass, values), False

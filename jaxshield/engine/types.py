@@ -27,9 +27,11 @@ class IndicatorForm:
     """A function of some variables, as factors over a yes/no variable for each of their states.
 
     Attributes:
-        sizes: a 2 for each state of each variable in turn, and then the sizes of any helpers.
-        factors: they are 0 unless each variable has exactly one indicator in state 1.
-        cost: roughly the multiply-adds of a pass. `rival` is that of the function's usual form.
+        sizes: a 2 for each state of each variable in turn, and then the sizes of any helper
+            variables.
+        factors: their product is 0 unless each variable has exactly one indicator in state 1.
+        cost: roughly the multiply-adds of a pass over this form.
+        rival: the same for the function's usual form, over the variables themselves.
     """
 
     sizes: tuple[int, ...]
@@ -39,19 +41,21 @@ class IndicatorForm:
 
 
 class Recast(NamedTuple):
+    """An `IndicatorForm`, applied to these variables of a graph."""
+
     form: IndicatorForm
     variables: Scope
 
 
 class Replaceable(Factor):
-    """One of the factors that `recast` can stand for, all together and with their helpers."""
+    """A factor that a `Recast` can replace, together with all the others that name the same one."""
 
     recast: Recast | None = None
     """None in a copy from `_replace`, whose variables may have other numbers."""
 
 
 class RowFactors(NamedTuple):
-    """Factors of one shape that differ from row to row."""
+    """Soft evidence: factors of one shape whose tables differ from row to row."""
 
     scopes: tuple[Scope, ...]
     table: Array
@@ -71,9 +75,10 @@ class RowFactors(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Evidence, case by case."""
+    """A table of evidence, with a row for each case."""
 
     columns: Scope
+    """The variable of each column of `codes`."""
     codes: Array
     """State positions, (rows, columns), with -1 for a blank."""
     soft: tuple[RowFactors, ...] = ()
@@ -120,12 +125,13 @@ NO_EVIDENCE = Rows((), np.zeros((1, 0), np.int32))
 
 @dataclass(frozen=True)
 class Task:
-    """What to compute beside each row's log mass.
+    """What to compute beside each row's log mass, which is ln of the sum over all joint states.
 
     - "marginals": the normalised table over each scope in `outputs`.
     - "derivatives": the gradient of the rows' weighted log masses by every table entry. Where an
       entry is 0 it is only right if `at_zeros` is set, which gives up sparsity.
-    - "max": the best states of the variables in `outputs`, all others summed out.
+    - "max": the best states of the variables in `outputs`, all others summed out. The mass is then
+      that of those states.
     - "sample": states of the variables in `outputs`, drawn from the posterior.
     """
 
@@ -154,6 +160,8 @@ MASS = Task("marginals")
 
 
 class Result(NamedTuple):
+    """What a `Task` gives for some rows."""
+
     log_mass: Array
     """(rows,). -inf where a row is impossible, and its values are then meaningless."""
     values: Array

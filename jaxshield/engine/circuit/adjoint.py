@@ -1,4 +1,4 @@
-"""The derivative of a circuit, as another circuit.
+"""The derivative of a circuit, as another circuit: reverse-mode differentiation.
 
 Each term c += a * b gives the terms a' += c' * b and b' += c' * a, where x' is the derivative of
 the weighted results by x. The outcome can be differentiated again, so the kernels give derivatives
@@ -53,13 +53,18 @@ def adjoint(circuit: Circuit, wanted: Mapping[int, int], seeded: Sequence[int]) 
         operand: [x.only(x.places < length) for x in circuit.inputs if x.operand == operand]
         for operand, length in wanted.items()
     }
-    of = tape.reverse(np.hstack(seeds), [x for own in varied.values() for x in own])
+    derivative_of = tape.reverse(
+        np.hstack(seeds), [x for inputs in varied.values() for x in inputs]
+    )
     results = []
     for operand, length in wanted.items():
         # By a logarithm, the derivative is that by the value times the value.
         outputs = [
             ResultEntries(
-                x.kind, paired(of[x.slots], np.where(x.logs, x.slots, ONE)), x.places, x.keys
+                x.kind,
+                paired(derivative_of[x.slots], np.where(x.logs, x.slots, ONE)),
+                x.places,
+                x.keys,
             )
             for x in varied[operand]
         ]
@@ -81,25 +86,30 @@ class _Tape:
         self.inputs, self.batches = list(circuit.inputs), list(circuit.batches)
 
     def _fresh(self, count: int) -> np.ndarray:
+        """So many new slots."""
         self.slots += count
         return np.arange(self.slots - count, self.slots, dtype=np.int32)
 
     def _input(
         self, kind: InputKind, operand: int, places: np.ndarray, keys: np.ndarray
     ) -> np.ndarray:
+        """Add an input, and return its slots."""
         if len(places):
             self.inputs.append(given_input(kind, operand, self.slots, places, keys))
         return self._fresh(len(places))
 
     def _multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The slots of the products a * b, with new terms unless b is 1 or a is 0."""
         products, needed = a.copy(), (b != ONE) & (a != ZERO)
         products[needed] = self._fresh(int(needed.sum()))
         self.batches.append(TermGroup(Stage.DERIVATIVE, np.array([products, a, b])[:, needed]))
         return products
 
     def _invert(self, slots: np.ndarray) -> np.ndarray:
+        """The slots of 1 over each of these."""
         distinct, places = np.unique(slots, return_inverse=True)
-        self._fresh(len(distinct))  # See `_through_inverses`.
+        # An unused slot below each inverse, which `_through_inverses` needs.
+        self._fresh(len(distinct))
         return self._input("inverse", -1, distinct, distinct)[places]
 
     def seed(self, number: int) -> np.ndarray:
@@ -131,26 +141,34 @@ class _Tape:
         return np.array([boundary[places], gradient, weight.repeat(len(places))])
 
     def _through_inverses(self) -> list[np.ndarray]:
-        """Terms that carry derivatives through r = 1 / z as z' = (r' * r) * -r.
+        """Terms whose reversal carries derivatives through r = 1 / z, as z' += (r' * r) * -r.
 
-        r * r alone could overflow. The product in between is held as the derivative of an unused
-        slot below r. So r has the terms (r, between, r) and (between, z, -r).
+        The brackets matter, as r * r alone could overflow. The product r' * r needs a slot, and
+        gets that of the derivative of an unused slot u below r. So the terms are r += u * r and u
+        += z * -r. They are never run, and only their first factors are differentiated.
         """
         batches = []
-        for _, _, r, z, _, _ in (own for own in self.inputs if own.kind == "inverse"):
+        for _, _, r, z, _, _ in (x for x in self.inputs if x.kind == "inverse"):
             between, negated = r - len(r), self._multiply(r, np.full_like(r, MINUS_ONE))
             batches += [np.array([between, z, negated]), np.array([r, between, r])]
         return batches
 
     def reverse(self, seeds: np.ndarray, varied: list[Input]) -> np.ndarray:
-        """Add the backward pass. Returns for each slot the slot of its derivative."""
+        """Add the backward pass. Returns for each slot the slot of its derivative.
+
+        Args:
+            seeds: as `seed` gives them.
+            varied: the inputs to differentiate by.
+        """
         inverting = self._through_inverses()
         order = [(batch.terms, True) for batch in self.batches if batch.stage < Stage.DERIVATIVE]
         order += [(terms, False) for terms in inverting]
         order += [(batch.terms, True) for batch in self.batches if batch.stage == Stage.DERIVATIVE]
-        varies, last = np.zeros(self.slots, bool), np.zeros(self.slots, bool)
-        for own in varied:
-            varies[own.slots], last[own.slots] = True, own.kind == "shared"
+        # Mark the slots that depend on those inputs, and the inputs whose derivatives are summed
+        # over the rows.
+        varies, summed = np.zeros(self.slots, bool), np.zeros(self.slots, bool)
+        for factor in varied:
+            varies[factor.slots], summed[factor.slots] = True, factor.kind == "shared"
         for (c, a, b), both in order:
             varies[c[varies[a] | (both & varies[b])]] = True
 
@@ -160,8 +178,8 @@ class _Tape:
         reached[seeds[0]] = True
         for (c, a, b), both in reversed(order):
             live = reached[c]
-            for own, other in [(a, b), (b, a)][: 1 + both]:
-                found.append(np.array([own, c, other]).compress(live & varies[own], axis=1))
+            for factor, other in [(a, b), (b, a)][: 1 + both]:
+                found.append(np.array([factor, c, other]).compress(live & varies[factor], axis=1))
                 reached[found[-1][0]] = True
 
         # Derivatives take slots in the reverse order, so that each reads only lower ones.
@@ -172,7 +190,7 @@ class _Tape:
         # A lone product with 1 is its other operand. Sums over the rows need a slot of their own.
         same = np.arange(top + 1, dtype=np.int32)
         lone = (np.bincount(terms[0], minlength=top + 1)[terms[0]] == 1) & (terms[2] == ONE)
-        lone &= ~last[top - terms[0]]
+        lone &= ~summed[top - terms[0]]
         copies = terms[0, lone]
         same[copies] = terms[1, lone]
         while not np.array_equal(further := same[same[copies]], same[copies]):
@@ -198,9 +216,9 @@ def _without_dead_slots(circuit: Circuit) -> Circuit:
             if (stage == Stage.DERIVATIVE) == late and (used := live[terms[0]]).any():
                 kept.append(TermGroup(stage, terms if used.all() else terms.compress(used, axis=1)))
                 live[kept[-1].terms[1:]] = True
-        for own in inverses if late else ():
-            live[sources := own.places[live[own.slots]]] = True
-            live[own.slots[0] - 1 - np.arange(len(sources))] = True  # See `_through_inverses`.
+        for inverse in inverses if late else ():
+            live[sources := inverse.places[live[inverse.slots]]] = True
+            live[inverse.slots[0] - 1 - np.arange(len(sources))] = True  # See `_through_inverses`.
     new = live.cumsum(dtype=np.int32) - 1
     inputs = [x.only(live[x.slots]) for x in circuit.inputs if live[x.slots].any()]
     return circuit._replace(inputs=inputs, batches=kept[::-1]).renumbered(new, int(new[-1]) + 1)

@@ -1,8 +1,9 @@
-"""Giving a circuit's slots their lines in a kernel's memory.
+"""Register allocation for a circuit: giving its slots their lines in a kernel's memory.
 
-In a circuit each number has a slot of its own. A line holds one number for each row of a block, so
-lines are what fills the caches. Table entries need none, as they are the same in every row, and a
-line whose number has been read for the last time can take another.
+A kernel's memory is an array (lines, lanes), with a *lane* for each row of evidence in a block. In
+a circuit each number has a slot of its own, but a line for each would overflow the caches. So table
+entries get none where possible, as they are the same in every row, and a line whose number has been
+read for the last time is used again.
 """
 
 from functools import cached_property
@@ -14,18 +15,21 @@ from jaxshield.engine.circuit.circuit import FIRST_INPUT, Circuit, Stage
 from jaxshield.engine.circuit.sparse import firsts, stable_order
 
 _MOST_ROUNDS = 2048
+"""`place_sums` frees lines in at most about so many rounds, each a few calls to NumPy."""
 _FEWEST_A_ROUND = 32
+"""The fewest sums in such a round."""
 
 
 class EncodedCircuit(NamedTuple):
     """A circuit, encoded for a kernel.
 
-    The *constants* are the first slots and then the shared inputs, as one vector.
+    Its *constants* are one vector of the numbers that are the same in every row: the slots below
+    `FIRST_INPUT`, and then the shared inputs.
 
     Attributes:
         circuit: without its terms, and with lines in place of slots.
         lines: the line of each slot.
-        spread: the constants that the first lines hold.
+        spread: the constants that are copied into the first lines, as places in that vector.
         code: the instructions, as arrays.
         stages: for each stage, the kernel's description of its share of the code, if it has one.
     """
@@ -57,7 +61,7 @@ class Allocation:
         self.batches = np.cumsum([0, *[batch.terms.shape[1] for batch in batches]])
         stages = np.searchsorted([batch.stage for batch in batches], range(len(Stage) + 1))
         self.stages = self.batches[stages]
-        shared = [own.slots for own in circuit.inputs if own.kind == "shared"]
+        shared = [given.slots for given in circuit.inputs if given.kind == "shared"]
         constants = np.concatenate([np.arange(FIRST_INPUT), *shared])
         self.constant = np.full(circuit.slots, -1, np.int32)
         self.constant[constants] = np.arange(len(constants))
@@ -77,8 +81,8 @@ class Allocation:
         """Which slots are read by anything but a term."""
         circuit, read = self.circuit, np.full(self.circuit.slots, self.all_read)
         read[:FIRST_INPUT] = read[circuit.roots] = read[circuit.boundary] = True
-        for own in (own for own in circuit.inputs if own.kind == "inverse"):
-            read[own.places] = True
+        for given in (given for given in circuit.inputs if given.kind == "inverse"):
+            read[given.places] = True
         for output in (output for result in circuit.results for output in result.outputs):
             read[output.slots] = True
         return read
@@ -94,12 +98,12 @@ class Allocation:
         spread = np.flatnonzero(needed & (self.constant >= 0))
         self._spread = self.constant[spread]
         self.give_new_lines(spread)
-        for own in self.circuit.inputs:
-            if own.kind != "shared":
-                self.give_new_lines(own.slots)
+        for given in self.circuit.inputs:
+            if given.kind != "shared":
+                self.give_new_lines(given.slots)
 
     def place_sums(self) -> None:
-        """Give the sums lines in the order of running, each the one that was freed last.
+        """Give the sums lines in the order of running, using the most recently freed lines first.
 
         Lines are freed and taken in rounds of several sums, which keeps this fast. Within a round
         they are taken in ascending order, which a processor can prefetch.
@@ -114,6 +118,7 @@ class Allocation:
         bounds = np.append(self.sums[:-1:each], len(self.target))
         count = len(bounds) - 1
         rounds = np.arange(count, dtype=np.int16).repeat(np.diff(bounds))
+        # The last round that reads each slot as a left and as a right factor.
         last = np.full((2, self.circuit.slots), -1, np.int16)
         last[0, self.left], last[1, self.right] = rounds, rounds  # The last assignment holds.
         passing = ~lasting[written]
@@ -124,6 +129,7 @@ class Allocation:
         ends = np.where(self._read_outside[written], -1, np.maximum(*last)[written])
         order = stable_order(ends + 1)
         dying, freed = written[order], ends[order].searchsorted(np.arange(count + 1)).tolist()
+        # A stack of the free lines.
         free, height = np.empty(len(written), np.int32), 0
         for number in range(count):
             own = written[taken[number] : taken[number + 1]]
@@ -135,5 +141,6 @@ class Allocation:
             height += len(dead)
 
     def program(self, code: Any, stages: list[Any]) -> EncodedCircuit:
+        """The finished circuit, with a kernel's instructions."""
         circuit = self.circuit._replace(batches=[]).renumbered(self.lines, self.size)
         return EncodedCircuit(circuit, self.lines, self._spread, code, stages)

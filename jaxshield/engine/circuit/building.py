@@ -40,7 +40,10 @@ BuiltCircuit = tuple[Circuit, TracebackTables | None]
 
 
 class TensorSlots(NamedTuple):
-    """The slot of each entry of a tensor. Entries that are equal for certain share one."""
+    """The slot of each entry of a tensor, and the stage by which they are all computed.
+
+    Entries that are certain to be equal share a slot.
+    """
 
     slots: np.ndarray
     stage: Stage = Stage.SHARED
@@ -126,10 +129,11 @@ class _Builder:
         self.roots = np.array([ONE, *roots], np.int32)
 
     def _from_core(self, places: np.ndarray) -> np.ndarray:
-        own = given_input("core", -1, self.slots, places, places)
-        self.inputs += [own] if len(places) else []
+        """New slots that the core fills: with its mass for place -1, or else with its gradient."""
+        added = given_input("core", -1, self.slots, places, places)
+        self.inputs += [added] if len(places) else []
         self.slots += len(places)
-        return own.slots
+        return added.slots
 
     def marginals(self) -> np.ndarray:
         """Add the backward pass. Returns the slots of each entry's numerator and denominator.
@@ -154,15 +158,15 @@ class _Builder:
             }
         for step in reversed(plan.tree.steps):
             result, left, right = self.terms.pop()
-            for own, own_entries, other, other_entries in (
+            for operand, operand_entries, other, other_entries in (
                 (step.left, left, step.right, right),
                 (step.right, right, step.left, left),
             ):
-                if own in needed and step.result not in self.inner:
-                    order, size = stable_order(own_entries), len(self._useful[own])
+                if operand in needed and step.result not in self.inner:
+                    order, size = stable_order(operand_entries), len(self._useful[operand])
                     above = adjoints[step.result], result[order]
                     beside = self.values[other], other_entries[order]
-                    adjoints[own] = self._add(size, own_entries[order], *above, *beside)
+                    adjoints[operand] = self._add(size, operand_entries[order], *above, *beside)
         parts = [
             paired(self._observed.get(number, _UNIT.slots), ONE)
             if tensor == NOTHING
@@ -173,6 +177,7 @@ class _Builder:
         return pairs[:, :-1] if plan.index_map is None else pairs[:, plan.index_map]
 
     def _read(self, tensor: int, adjoint: TensorSlots, scope: tuple[int, ...]) -> np.ndarray:
+        """Add the marginal over `scope` at a tensor. Returns slots as `marginals` does."""
         entries = np.flatnonzero(self._useful[tensor])
         targets = project(self.supports[tensor], scope, self.plan.sizes)[entries]
         order = stable_order(targets)
@@ -218,13 +223,22 @@ class _Builder:
 
 
 def _scalar(cells: TensorSlots) -> int:
+    """The slot of a tensor without axes, which is ZERO if it has no support."""
     return int(cells.slots[0]) if len(cells.slots) else ZERO
 
 
 def _first_equal_sums(
     a: np.ndarray, b: np.ndarray, starts: np.ndarray, counts: np.ndarray, sums: np.ndarray
 ) -> np.ndarray | None:
-    """For each sum, the first with the same terms, or None if all differ. Hashed, then compared."""
+    """For each sum, the first one with the same terms. None if all differ, or if they are few.
+
+    Sums are matched by a hash, with the constants of SplitMix64, and then compared term by term.
+
+    Args:
+        a, b: the slots of each term's factors.
+        starts, counts: each sum's first term, and its number of terms.
+        sums: the sum that each term belongs to.
+    """
     if len(starts) < 8:
         return None
     pairs = a.astype(np.uint64) << np.uint64(32) | b.astype(np.uint64)
@@ -236,9 +250,9 @@ def _first_equal_sums(
     new = firsts(hashes[order])
     if new.all():
         return None
-    own = np.arange(len(starts))
-    original = np.empty_like(own)
+    itself = np.arange(len(starts))
+    original = np.empty_like(itself)
     original[order] = order[new][new.cumsum() - 1]
-    original = np.where(counts[original] == counts, original, own)
+    original = np.where(counts[original] == counts, original, itself)
     differs = pairs != pairs[np.arange(len(pairs)) + (starts[original] - starts)[sums]]
-    return np.where(np.logical_or.reduceat(differs, starts), own, original)
+    return np.where(np.logical_or.reduceat(differs, starts), itself, original)

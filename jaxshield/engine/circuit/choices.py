@@ -28,7 +28,9 @@ class CoreHandover(NamedTuple):
 
 
 class TracebackTables(NamedTuple):
-    """The entries of all tensors are numbered in one series.
+    """The arrays that `kernels.walk` follows from the roots of a circuit down to states.
+
+    The entries of all tensors are numbered in one series.
 
     Attributes:
         steps: (steps, 4), root first: the result's tensor, the operands', and the most terms that
@@ -65,7 +67,11 @@ def traceback_tables(
     slots: list[np.ndarray],
     core: Core | None,
 ) -> TracebackTables:
-    """`slots` has those of each tensor's entries, and last the one of the scalar 1."""
+    """The tables for the steps between the roots and those that drop an output's variable.
+
+    Args:
+        slots: those of each tensor's entries, and last that of the scalar 1.
+    """
     tree, supports = plan.tree, [*supports, SCALAR]
     firsts = starts_of([*map(len, slots)])
     in_core = core.variables if core else {}
@@ -118,8 +124,8 @@ def _handover(core: Core, supports: list[Support], firsts: np.ndarray) -> CoreHa
     for places in boundary_places(core, supports).values():
         entries[places] += np.arange(len(places))
     labels = np.zeros((len(core.variables), max(core.shape(tuple(core.variables)))), int)
-    for own, variable in zip(labels, core.variables, strict=True):
-        own[: plan.sizes[variable]] = plan.states.get(variable, range(plan.sizes[variable]))
+    for line, variable in zip(labels, core.variables, strict=True):
+        line[: plan.sizes[variable]] = plan.states.get(variable, range(plan.sizes[variable]))
     strides = [core.strides(core.axes(tensor), core.variables) for tensor in core.boundary]
     arrays = core.boundary, starts[:-1], strides, entries, labels
     return CoreHandover(*(np.array(array, np.int32) for array in arrays))

@@ -1,7 +1,8 @@
 """An arithmetic circuit: a list of multiply-adds on numbered slots, with zeros left out.
 
-A circuit is data. One small compiled loop runs any circuit, so compiling takes the same short time
-for every network, and the rows of a table fill the lanes of the processor's vectors.
+A *slot* holds one number for each row of evidence, and a *term* is `slot += slot * slot`. A circuit
+is data. One small compiled loop runs any circuit, so compiling takes the same short time for every
+network, and the rows of a table fill the lanes of the processor's vectors.
 """
 
 from enum import IntEnum
@@ -35,7 +36,10 @@ class Stage(IntEnum):
 
 
 class TermGroup(NamedTuple):
-    """Multiply-adds that read only lower slots than any they write, sorted by the slot written."""
+    """Terms that do not depend on each other, sorted by the slot that they write.
+
+    They read only lower slots than any that they write.
+    """
 
     stage: Stage
     terms: np.ndarray
@@ -65,6 +69,7 @@ class Input(NamedTuple):
     """Where the operand holds the value's logarithm."""
 
     def only(self, chosen: np.ndarray) -> "Input":
+        """This input with only the `chosen` slots."""
         return Input(self.kind, self.operand, *(array[chosen] for array in self[2:]))
 
 
@@ -139,7 +144,7 @@ class Circuit(NamedTuple):
         )
 
     def accumulators(self) -> np.ndarray:
-        """The slots that go on adding from one block of rows to the next, as a mask."""
+        """A mask of the slots that sum over all rows, and so last from block to block."""
         mask = np.zeros(self.slots, bool)
         for output in (output for result in self.results for output in result.outputs):
             mask[output.slots[0]] |= output.kind == "shared"

@@ -47,18 +47,18 @@ def load(
     slots = [np.full(len(chosen), ONE, np.int32) for chosen in entries]
     for kind, parts in found.items():
         places, keys = np.hstack([np.zeros((2, 0), np.int32), *parts.values()])
-        own = numbers = np.arange(start, start + len(places), dtype=np.int32)
+        new_slots = numbers = np.arange(start, start + len(places), dtype=np.int32)
         if kind == "shared":  # One slot for each value, however many factors share it.
             loaded = np.zeros(plan.structure.length, bool)
             loaded[places] = True
             loaded &= ~_certain_entries(plan, [leaves[tensor].number for tensor in parts])
             numbers = np.where(loaded, start - 1 + loaded.cumsum(dtype=np.int32), ONE)[places]
             places = np.flatnonzero(loaded).astype(np.int32)
-            own, keys = own[: len(places)], keys[: len(places)]
+            new_slots, keys = new_slots[: len(places)], keys[: len(places)]
         logs = (places < plan.structure.logs) & (kind != "mask")
         logs = np.array(plan.pattern.logs, bool)[keys] if kind == "row" else logs
-        inputs.append(Input(kind, _OPERANDS[kind], own, places, keys, logs))
-        start, stop = start + len(own), 0
+        inputs.append(Input(kind, _OPERANDS[kind], new_slots, places, keys, logs))
+        start, stop = start + len(new_slots), 0
         for tensor in parts:
             slots[tensor] = numbers[stop : (stop := stop + len(entries[tensor]))]
     padded = np.zeros((2, max(map(len, strides), default=0), len(strides)), np.int32)
@@ -68,7 +68,10 @@ def load(
 
 
 def _certain_entries(plan: Plan, factors: list[int]) -> np.ndarray:
-    """The entries of conditional tables that are alone in their row, and so are exactly 1."""
+    """A mask of the values in rows of conditional tables that have just one nonzero entry.
+
+    That entry is exactly 1, so it needs no slot, unless a derivative by it is wanted.
+    """
     structure = plan.structure
     certain = np.zeros_like(structure.nonzero)
     for factor in [] if plan.task.kind == "derivatives" else factors:

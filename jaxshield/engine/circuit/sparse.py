@@ -79,7 +79,10 @@ def boundary_places(core: Core, supports: list[Support]) -> dict[int, np.ndarray
 
 
 def project(support: Support, onto: Scope, sizes: list[int], but: Scope = ()) -> np.ndarray:
-    """What each entry adds to a flat position over `onto`, leaving out the variables in `but`."""
+    """For each entry of a support, its flat position in an array over the variables `onto`.
+
+    Variables that the support lacks, and those in `but`, count as being in state 0.
+    """
     strides, stride = {}, 1
     for variable in reversed(onto):
         strides[variable] = 0 if variable in but else stride
@@ -89,7 +92,11 @@ def project(support: Support, onto: Scope, sizes: list[int], but: Scope = ()) ->
 
 
 def _translate(positions: np.ndarray, axes: tuple[tuple[int, int], ...]) -> np.ndarray:
-    """Flat positions under other strides, looked up a few axes at a time."""
+    """Flat positions under other strides, looked up a few axes at a time.
+
+    Args:
+        axes: the size and the new stride of each axis.
+    """
     split, volume = len(axes), 1
     while split and (volume == 1 or volume * axes[split - 1][0] <= 4096):
         split -= 1
@@ -102,6 +109,7 @@ def _translate(positions: np.ndarray, axes: tuple[tuple[int, int], ...]) -> np.n
 
 @lru_cache(maxsize=1024)
 def _lookup(axes: tuple[tuple[int, int], ...]) -> np.ndarray:
+    """`_translate` of every position."""
     table = np.zeros(1, np.int64)
     for size, stride in axes:
         table = (table[:, None] + np.arange(size) * stride).ravel()
@@ -129,6 +137,7 @@ def firsts(keys: np.ndarray) -> np.ndarray:
 
 
 def _leaf_support(plan: Plan, leaf: Leaf) -> Support:
+    """A leaf's entries that can be nonzero, for any states of its sliced variables."""
     if leaf.source is not Source.TABLE or plan.task.at_zeros:
         return Support(leaf.scope, np.arange(plan.tree.volume(leaf.scope)))
     nonzero = plan.view(leaf, plan.structure.part(plan.structure.nonzero, leaf.number))
@@ -140,7 +149,11 @@ def _leaf_support(plan: Plan, leaf: Leaf) -> Support:
 def _join(
     a: Support, b: Support, scope: Scope, sizes: list[int], budget: float
 ) -> tuple[Support, StepTerms]:
-    """Pair the entries that agree on the shared variables, sorted by the entry they add to."""
+    """The support and terms of a sparse contraction down to `scope`, by a sort-merge join.
+
+    Each entry of `a` is paired with those of `b` that agree with it on the shared variables. The
+    terms are sorted by the entry that they add to.
+    """
     shared = tuple([variable for variable in a.scope if variable in b.scope])
     a_keys, b_keys = project(a, shared, sizes), project(b, shared, sizes)
     b_order = stable_order(b_keys)

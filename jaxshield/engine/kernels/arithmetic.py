@@ -1,4 +1,8 @@
-"""Contracting two tensors, on NumPy or JAX, in ordinary floats or with unlimited range."""
+"""Contracting two tensors, on NumPy or JAX, in ordinary floats or with unlimited range.
+
+`Plain` and `Wide` are two *arithmetics* with the same methods, so one kernel serves both. `lift`
+takes an array of floats into the arithmetic, and `lower` takes a value back.
+"""
 
 import math
 from collections.abc import Callable, Set
@@ -15,14 +19,19 @@ ROW = -1
 """The axis of rows, in the scope of a tensor that depends on the evidence. Never summed."""
 
 Tensor = tuple[Any, Scope]
+"""A value of some arithmetic, and the variable of each of its axes."""
 
 ZERO_PENALTY = 1 << 29
+"""Taken off the exponent of a zero, so that it is lower than that of any other number."""
 LEAST_LOG = -1e6
 """A logarithm below this, in a factor whose largest entry is 1, stands for 0."""
 
 _SMALL_OPERANDS = (
     2048  # Operands this small are contracted as they lie; larger ones repay rearranging.
 )
+"""Operands with no more entries than this go to `einsum` as they are. Larger ones repay being
+rearranged into matrices.
+"""
 
 
 class Precision(NamedTuple):
@@ -32,6 +41,7 @@ class Precision(NamedTuple):
     wide: bool = False
 
     def arithmetic(self, xp: Any) -> "Plain | Wide":
+        """The arithmetic of this precision on `xp`, which is `numpy` or `jax.numpy`."""
         return (Wide if self.wide else Plain)(xp, self.dtype)
 
     def floor(self, headroom: float) -> float:
@@ -91,7 +101,11 @@ class Plain:
         return np.einsum(a, range(a.ndim), b, [*map(label, b_scope)], [*map(label, kept)]), kept
 
     def _by_blocks(self, x: Tensor, y: Tensor, keep: Set[int]) -> Tensor:
-        """Merge the axes that travel together, and multiply stacks of matrices."""
+        """A contraction as a batch of matrix products.
+
+        The axes are merged into four: shared and kept (s), shared and summed (k), and those of only
+        one operand (m and n).
+        """
         if x[0].size < y[0].size:
             x, y = y, x
         xp, size = self.xp, dict(zip(x[1] + y[1], x[0].shape + y[0].shape, strict=True))
@@ -108,6 +122,7 @@ class Plain:
             return moved.reshape([math.prod([size[v] for v in group]) for group in groups])
 
         exactly = {} if xp is np else {"precision": "highest"}
+        # Many tiny matrices are faster with the batch as the last axis than through `matmul`.
         if s >= 8 and (min(m, n, k) < 3 or m * n * k < 200) and (s >= 64 or m * n * k < 200):
             a, b = blocks(a, a_scope, left, inner, stack), blocks(b, b_scope, right, inner, stack)
             product, scope = xp.einsum("mks,nks->mns", a, b, **exactly), left + right + stack
@@ -142,6 +157,7 @@ class Wide:
         self.xp, self.dtype = xp, np.dtype(dtype)
 
     def lift(self, array: Array, logs: np.ndarray | bool = False) -> WideValue:
+        """As `Plain.lift`. A logarithm is split into a power of two and a remainder."""
         xp, array = self.xp, self.xp.asarray(array, self.dtype)
         taken = np.int32(0)
         if xp is not np:  # XLA takes a subnormal number for 0, but its bits are an integer.
@@ -160,6 +176,7 @@ class Wide:
         return WideValue(a.mantissa * b.mantissa, a.exponent + b.exponent)
 
     def ratio(self, a: WideValue, b: WideValue) -> Array:
+        """a / b, as plain floats."""
         return shift(a.mantissa / b.mantissa, a.exponent - b.exponent)
 
     def lower(self, value: WideValue) -> Array:
@@ -172,6 +189,7 @@ class Wide:
         return xp.where(zero, -np.inf, log + value.exponent.astype(self.dtype) * math.log(2))
 
     def inverse(self, value: WideValue) -> WideValue:
+        """1 / value. A mantissa of 0 is taken as 1, so that an impossible row stays finite."""
         return WideValue(1 / self.xp.where(value.mantissa == 0, 1, value.mantissa), -value.exponent)
 
     def contract(self, x: Tensor, y: Tensor, keep: Set[int], maximise: bool = False) -> Tensor:
@@ -196,7 +214,10 @@ class Wide:
 
 
 def _on_one_scale(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-    """A wide tensor as plain floats and an exponent a row, if their products cannot underflow."""
+    """A wide tensor as plain floats and one exponent for each row, for a fast plain contraction.
+
+    None if its entries span so wide a range that a product of two could underflow.
+    """
     (mantissa, exponent), scope = tensor
     axes = tuple([axis for axis, variable in enumerate(scope) if variable != ROW])
     top = unrank(rank(mantissa, exponent).max(axis=axes, keepdims=True))
@@ -207,6 +228,7 @@ def _on_one_scale(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+"""Options of `Array.at` for positions that are known to be in range."""
 
 
 def pick(arrays: Any, positions: Any) -> Any:
@@ -231,16 +253,23 @@ def widen(values: Array, exponent: Array) -> WideValue:
 
 
 def rank(mantissa: Array, exponent: Array) -> Array:
-    """Exponents ordered so that a zero sets the scale of a sum only if every term is zero."""
+    """The exponents, less `ZERO_PENALTY` at zeros.
+
+    Their maximum is the scale of a sum, which a zero then sets only if every term is zero.
+    """
     return exponent - (mantissa == 0) * np.int32(ZERO_PENALTY)
 
 
 def unrank(ranks: Array) -> Array:
+    """The exponents that `rank` was given."""
     return ranks + (ranks < -ZERO_PENALTY // 2) * np.int32(ZERO_PENALTY)
 
 
 def split(array: Array) -> tuple[Array, Array]:
-    """`frexp`. On JAX it is made of bit operations, which are fast and differentiate cleanly."""
+    """Mantissa and exponent, as `np.frexp` gives them.
+
+    On JAX they come from bit operations, which are fast and differentiate cleanly.
+    """
     if not isinstance(array, jax.Array):
         return np.frexp(array)
     info = np.finfo(array.dtype)
@@ -251,7 +280,7 @@ def split(array: Array) -> tuple[Array, Array]:
 
 
 def shift(array: Array, exponent: Array) -> Array:
-    """`ldexp`, likewise. The factor stays finite, so that 0 stays 0."""
+    """`array * 2 ** exponent`, as `np.ldexp`. On JAX the power stays finite, so that 0 stays 0."""
     if not isinstance(array, jax.Array):
         return np.ldexp(concrete(array), concrete(exponent))
     info = np.finfo(array.dtype)
@@ -261,13 +290,18 @@ def shift(array: Array, exponent: Array) -> Array:
 
 
 def _sum_own(tensor: Tensor, needed: Set[int]) -> Tensor:
+    """A tensor summed over its variables that are not `needed`."""
     array, scope = tensor
     axes = tuple(axis for axis, variable in enumerate(scope) if variable not in needed)
     return (array.sum(axis=axes), tuple(v for v in scope if v in needed)) if axes else tensor
 
 
 def alignment(a: Scope, b: Scope, keep: Set[int]) -> tuple[Scope, tuple[int, ...], Any]:
-    """The kept scope, the leading axes to reduce, and a function that lines an operand up."""
+    """How to contract two tensors by broadcasting them against each other.
+
+    Returns the scope of the result, the leading axes of the product to reduce, and a function
+    `align(array, scope)` that gives an operand the product's axes.
+    """
     both = dict.fromkeys(a + b)
     dropped = [v for v in both if v not in keep and v != ROW]
     kept = (*[v for v in both if v in keep], *([ROW] if ROW in both else []))

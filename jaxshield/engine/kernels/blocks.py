@@ -1,7 +1,8 @@
 """The kernels: a plan as a pure JAX function, which works through its rows block by block.
 
 A kernel takes operands (the graph's values, codes, soft entries, and then cotangents or seeds) and
-returns each row's log mass and its results. Plain calls compile it, and traced calls embed it.
+returns each row's log mass and its results. Plain calls compile it, and traced calls embed it. A
+*block* is the rows that run side by side, one in each of its *lanes*.
 """
 
 from collections.abc import Callable, Sequence
@@ -63,7 +64,11 @@ class RowBlocks:
     def run(
         self, block: RunBlock, state: Any, shapes: Sequence[tuple[int, bool]]
     ) -> tuple[Any, Any]:
-        """The last state, and the results. `shapes` has their lengths, and which are floats."""
+        """Run `block` on all the rows. Returns the last state and the results.
+
+        Args:
+            shapes: for each result, its length in one row and whether it holds floats.
+        """
         blocks, kinds = -(-self.count // self.lanes), (np.int32, self.dtype)
 
         def step(turn: Any, carried: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -109,14 +114,15 @@ class DenseKernel:
 
 
 class CircuitKernel:
-    """A circuit, with any core that was left out of it, on a CPU or, `in_tiles`, on a GPU.
+    """A circuit, with any core that was left out of it, as a JAX function.
 
     Args:
+        in_tiles: encode it for a GPU (`tiled`), and not for a CPU (`serial`).
         redo: run a block again with exponents if one of its rows may have underflowed. Otherwise
             such a row gets a log mass of NaN, and adds nothing to sums over the rows.
 
     Attributes:
-        code: the large arrays that a call takes first.
+        code: the large arrays that a call takes as its first argument.
     """
 
     def __init__(
@@ -143,7 +149,11 @@ class CircuitKernel:
         )
 
     def __call__(self, code: Any, shared: list[Any], rows: RowBlocks) -> list[Array]:
-        """`shared` has the operands without an axis of rows, and None for the others."""
+        """The log masses, and then each result.
+
+        Args:
+            shared: the operands, of which only those without an axis of rows are read.
+        """
         results, lanes = self.circuit.results, rows.lanes
         first = _Evaluation(self, code, shared, self.precision)
         zeros = [jnp.zeros(x.length, self.precision.dtype) for x in results if not x.by_row]
@@ -156,9 +166,9 @@ class CircuitKernel:
 
             def redo(sums: list[Array]) -> Any:
                 again = _Evaluation(self, code, shared, self.precision._replace(wide=True))
-                own, more = again.block((again.start(lanes), sums), operands, unsure & live)
+                state_again, more = again.block((again.start(lanes), sums), operands, unsure & live)
                 pairs = zip(more, parts, strict=True)
-                return again.finish(*own), [jnp.where(unsure, *pair) for pair in pairs]
+                return again.finish(*state_again), [jnp.where(unsure, *pair) for pair in pairs]
 
             sums, parts = lax.cond(unsure.any(), redo, lambda sums: (sums, parts), state[1])
             return (state[0], sums), parts
@@ -171,7 +181,10 @@ class CircuitKernel:
 
 
 def _with_few_stages(circuit: Circuit, always: bool) -> Circuit:
-    """Each stage takes time to compile, so a short first one is better run with the second."""
+    """The circuit with its shared stage merged into the next, if it is short or `always`.
+
+    That repeats the shared terms for each block, but leaves one loop less to compile.
+    """
     shared = sum(terms.shape[1] for stage, terms in circuit.batches if stage == Stage.SHARED)
     if not always and 16 * shared >= circuit.terms:
         return circuit
@@ -181,7 +194,10 @@ def _with_few_stages(circuit: Circuit, always: bool) -> Circuit:
 
 
 class _Evaluation:
-    """A circuit's steps in one precision. The state is the lines and the sums over the rows."""
+    """The parts of a `CircuitKernel` in one precision: `start`, each `block`, and `finish`.
+
+    The state that passes between them has the lines, (lines, lanes), and the sums over the rows.
+    """
 
     def __init__(
         self, kernel: CircuitKernel, code: Any, shared: list[Any], precision: Precision
@@ -190,17 +206,19 @@ class _Evaluation:
         self.instructions, self.choices, self.core_code = code
         self.arithmetic = arithmetic = precision.arithmetic(jnp)
         self.summed = [result for result in self.circuit.results if not result.by_row]
-        first = lax.optimization_barrier(jnp.array([0.0, 1, -1, 0]))  # Or XLA folds all lines.
+        # The slots ZERO, ONE, MINUS_ONE and SPARE. Without the barrier XLA would work out the whole
+        # first array of lines while compiling.
+        first = lax.optimization_barrier(jnp.array([0.0, 1, -1, 0]))
         parts = [arithmetic.lift(first)]
         for own in (own for own in self.circuit.inputs if own.kind == "shared"):
             parts.append(arithmetic.lift(pick(shared[own.operand], own.places), own.logs))
         self.constants = as_stored(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
 
     def _run(self, slots: Any, stage: Stage) -> Any:
-        if not (own := self.kernel.stages[stage]):
+        if not (description := self.kernel.stages[stage]):
             return slots
         code = self.instructions[stage]
-        return self.kernel.machine.run(slots, self.constants, code, own, stage == Stage.MAX)
+        return self.kernel.machine.run(slots, self.constants, code, description, stage == Stage.MAX)
 
     def _zero_unless(self, kept: Array, value: Any) -> Any:
         return jax.tree.map(partial(jnp.where, kept), value, filled(self.arithmetic, []))
@@ -218,36 +236,45 @@ class _Evaluation:
         slots = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, lanes)), column)
         return self._run(slots, Stage.SHARED)
 
-    def _places(self, own: Input | ResultEntries, codes: Array) -> Array:
+    def _places(self, entries: Input | ResultEntries, codes: Array) -> Array:
         """Where each row finds some sliced entries among the values."""
         columns, strides = self.circuit.strides
         offsets = (pick(codes, columns) * strides[..., None]).sum(axis=0, dtype=np.int32)
-        return own.places[:, None] + pick(offsets, own.keys)
+        return entries.places[:, None] + pick(offsets, entries.keys)
 
-    def _load(self, own: Input, operands: list[Any]) -> Any:
-        operand, codes = operands[own.operand], operands[CODES]
-        if own.kind == "mask":
-            seen = pick(codes, own.keys)
-            given = (seen == own.places[:, None]) | (seen < 0)
+    def _load(self, source: Input, operands: list[Any]) -> Any:
+        """The values of an input that differs from row to row, (slots, lanes)."""
+        operand, codes = operands[source.operand], operands[CODES]
+        if source.kind == "mask":
+            seen = pick(codes, source.keys)
+            given = (seen == source.places[:, None]) | (seen < 0)
         else:
-            given = pick(operand, self._places(own, codes) if own.kind == "sliced" else own.places)
-        if own.operand == SOFT and self.kernel.redo and not (self.precision.wide or own.logs.all()):
+            given = pick(
+                operand, self._places(source, codes) if source.kind == "sliced" else source.places
+            )
+        if (
+            source.operand == SOFT
+            and self.kernel.redo
+            and not (self.precision.wide or source.logs.all())
+        ):
             # Weights that could not be scaled would break the bound on underflow. With zeros in
             # their place, the row is done again.
             given = jnp.where((given > 1).any(axis=0), 0, given)
-        return as_stored(self.arithmetic.lift(given, own.logs[:, None]))
+        return as_stored(self.arithmetic.lift(given, source.logs[:, None]))
 
-    def _read(self, slots: Any, own: ResultEntries) -> Array:
-        arithmetic, (a, b) = self.arithmetic, (pick(slots, places) for places in own.slots)
-        if own.kind == "ratio":
+    def _read(self, slots: Any, entries: ResultEntries) -> Array:
+        """Some entries of a result as plain floats, (entries, lanes)."""
+        arithmetic, (a, b) = self.arithmetic, (pick(slots, places) for places in entries.slots)
+        if entries.kind == "ratio":
             return arithmetic.ratio(a, b)
         return arithmetic.lower(arithmetic.multiply(a, b))
 
     def block(self, state: Any, operands: list[Any], live: Array) -> tuple[Any, list[Array]]:
+        """A `RunBlock`: load the rows, run the stages and any core, and read the results."""
         (slots, sums), circuit, plan = state, self.circuit, self.kernel.plan
-        for own in circuit.inputs:
-            if own.kind not in ("shared", "core", "inverse"):
-                slots = self._store(slots, own, self._load(own, operands))
+        for entries in circuit.inputs:
+            if entries.kind not in ("shared", "core", "inverse"):
+                slots = self._store(slots, entries, self._load(entries, operands))
         slots = self._run(self._run(slots, Stage.SUM), Stage.MAX)
         keys = None
         if plan.task.kind == "sample":
@@ -263,30 +290,32 @@ class _Evaluation:
         unsure = logs.min(axis=0) < floor
         log_mass = jnp.where(unsure, np.nan, logs.sum(axis=0))
         # Every derivative has an inverse as a factor, so a 0 there takes a row out of all sums.
-        for own in circuit.inputs:
-            if own.kind == "inverse":
-                inverse = as_stored(self.arithmetic.inverse(pick(slots, own.places)))
+        for entries in circuit.inputs:
+            if entries.kind == "inverse":
+                inverse = as_stored(self.arithmetic.inverse(pick(slots, entries.places)))
                 slots = self._store(
-                    slots, own, self._zero_unless(live & (log_mass > -np.inf), inverse)
+                    slots, entries, self._zero_unless(live & (log_mass > -np.inf), inverse)
                 )
         slots = self._run(slots, Stage.DERIVATIVE)
 
         parts = [self._read(slots, x.outputs[0]) for x in circuit.results if x.by_row]
         sums = list(sums)
         for number, result in enumerate(self.summed):
-            for own in (output for output in result.outputs if output.kind == "sliced"):
-                places = self._places(own, operands[CODES])
-                sums[number] = sums[number].at[places].add(self._read(slots, own), **UNCHECKED)
+            for entries in (output for output in result.outputs if output.kind == "sliced"):
+                places = self._places(entries, operands[CODES])
+                sums[number] = sums[number].at[places].add(self._read(slots, entries), **UNCHECKED)
         if self.choices is not None:
             parts.append(self._states(slots, operands[CODES], keys, settled))
         return (slots, sums), [log_mass[None], *parts]
 
     def _run_core(self, slots: Any, block: CoreContext) -> tuple[Any, Array | None]:
         """The lines with the core's results in place, and any states that it has settled."""
-        if (own := self.kernel.core) is None:
+        if (runner := self.kernel.core) is None:
             return slots, None
         boundary = pick(slots, self.circuit.boundary)
-        mass, gradient, settled = in_slices(own.core, partial(own, self.core_code), block, boundary)
+        mass, gradient, settled = in_slices(
+            runner.core, partial(runner, self.core_code), block, boundary
+        )
         for each in (each for each in self.circuit.inputs if each.kind == "core"):
             whole = jax.tree.map(lambda x: x[None], mass)
             slots = self._store(
@@ -295,6 +324,7 @@ class _Evaluation:
         return slots, settled
 
     def _states(self, slots: Any, codes: Array, keys: Array | None, settled: Array | None) -> Array:
+        """The best or sampled states of the task's outputs, (outputs, lanes)."""
         choices, call = self.choices, partial(walk, self.arithmetic)
         drawn = None if keys is None else uniforms(keys, 0, len(choices.steps))
         chosen, labels = first_entries(choices, codes.shape[1], settled)
@@ -306,10 +336,10 @@ class _Evaluation:
         return states_of(choices, call(tree, slots, chosen, drawn), known)
 
     def finish(self, slots: Any, sums: list[Any]) -> list[Array]:
-        """The sums over the rows, with what the lanes have gathered added in."""
+        """The sums over all rows, with what each lane has accumulated added in."""
         sums = list(sums)
         for number, result in enumerate(self.summed):
-            for own in (output for output in result.outputs if output.kind == "shared"):
-                gathered = self._read(slots, own).sum(axis=1)
-                sums[number] = sums[number].at[own.places].add(gathered, **UNCHECKED)
+            for entries in (output for output in result.outputs if output.kind == "shared"):
+                gathered = self._read(slots, entries).sum(axis=1)
+                sums[number] = sums[number].at[entries.places].add(gathered, **UNCHECKED)
         return sums

@@ -42,7 +42,13 @@ class CoreResult(NamedTuple):
 
 
 class CoreContext(NamedTuple):
-    """What a core takes beside its boundary: which rows count, and for sampling a key for each."""
+    """What a core takes beside its boundary.
+
+    Attributes:
+        gradient: whether the gradient of the mass is wanted.
+        live: which lanes hold a row that counts, (lanes,).
+        keys: for sampling, a random key for each lane.
+    """
 
     arithmetic: Plain | Wide
     gradient: bool
@@ -51,7 +57,7 @@ class CoreContext(NamedTuple):
 
 
 def uniforms(keys: Array, stream: Any, count: int) -> Array:
-    """(count, lanes) from each row's key. Those of different streams are independent."""
+    """Uniform random numbers, (count, lanes), from each lane's key. Streams are independent."""
 
     def draw(key: Array) -> Array:
         return jax.random.uniform(jax.random.fold_in(key, stream), (count,), float)
@@ -60,7 +66,7 @@ def uniforms(keys: Array, stream: Any, count: int) -> Array:
 
 
 class DenseCore:
-    """Each step is an operation of the XLA program, so compiling grows with their number."""
+    """A core with each step as an operation of the XLA program. More steps compile more slowly."""
 
     code: Any = ()
 
@@ -94,6 +100,7 @@ class DenseCore:
     def _contract(
         self, arithmetic: Plain | Wide, x: Tensor, y: Tensor, result: int, maximise: bool
     ) -> Tensor:
+        """The contraction of `x` and `y` down to the scope of the core's tensor `result`."""
         both, keep = {*x[1], *y[1]}, frozenset(self.core.scopes[result])
         scope = tuple([v for v in self.core.variables if v in both])
         few = max(self.core.shape(scope), default=0) <= _FEW_STATES
@@ -105,7 +112,7 @@ class DenseCore:
         return product.sum(axis=summed), tuple([v for v in scope if v == ROW or v in keep])
 
     def _flat(self, tensor: Tensor, number: int, lanes: int) -> Any:
-        """(entries, lanes), in the order of the core's tensor with that number."""
+        """A tensor as (entries, lanes), in the axis order of the core's tensor `number`."""
         scope = self.core.scopes[number]
 
         def flatten(array: Array) -> Array:
@@ -115,7 +122,10 @@ class DenseCore:
         return jax.tree.map(flatten, tensor[0])
 
     def _states(self, block: CoreContext, values: list[Tensor]) -> Array:
-        """Each step, last first, settles the variables that it dropped, given the others."""
+        """The traceback: each step, last first, picks states for the variables that it dropped.
+
+        It weighs them by their terms, given the states picked so far. Returns (variables, lanes).
+        """
         core, arithmetic, lanes = self.core, block.arithmetic, len(block.live)
         settled: dict[int, Any] = dict.fromkeys(core.variables, jnp.zeros(lanes, np.int32))
         drawn = None if block.keys is None else uniforms(block.keys, 1, len(core.steps))
@@ -134,8 +144,8 @@ class DenseCore:
                     choice = shares.argmax(axis=0)
                 else:
                     choice = inverse_cdf(shares, drawn[number])
-                own = jnp.asarray(grid[..., 0], np.int32)[:, choice]
-                settled.update(zip(dropped, own, strict=True))
+                picked = jnp.asarray(grid[..., 0], np.int32)[:, choice]
+                settled.update(zip(dropped, picked, strict=True))
         return jnp.stack([*settled.values()])
 
 
@@ -165,14 +175,15 @@ def in_slices(
             gradient = jax.tree.map(lambda x, y: x.at[places].set(y, **UNCHECKED), gradient, sums)
         if part.states is None or total.states is None:
             return CoreResult(mass, gradient)
-        # A slice takes a row over if it is the best so far, or by chance with its share so far.
+        # A slice's states replace a row's if it is the best slice so far or, when sampling, with
+        # its share of the mass so far as the probability.
         if block.keys is None:
             taken = arithmetic.ratio(total.mass, mass) < 1
         else:
             taken = uniforms(block.keys, 2 + number, 1)[0] < arithmetic.ratio(part.mass, mass)
         cut = np.array([core.variables[variable] for variable in core.cut])
-        own = jnp.asarray(part.states).at[cut].set(states[:, None])
-        return CoreResult(mass, gradient, jnp.where(taken, own, total.states))
+        with_cut = jnp.asarray(part.states).at[cut].set(states[:, None])
+        return CoreResult(mass, gradient, jnp.where(taken, with_cut, total.states))
 
     states = jnp.zeros((len(core.variables), lanes), np.int32) if core.traced_back else None
     gradient = filled(arithmetic, [core.whole_starts[-1] * block.gradient, lanes])

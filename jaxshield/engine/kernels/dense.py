@@ -19,7 +19,9 @@ from jaxshield.tracing import Array, concrete
 
 
 class DensePass:
-    """One run of a plan over some rows, in an arithmetic and on its array library.
+    """One run of a plan over some rows, on NumPy or JAX. The forward pass runs on construction.
+
+    `marginals`, `derivatives` or a traceback can then follow, once.
 
     Args:
         values: the graph's.
@@ -62,7 +64,7 @@ class DensePass:
 
     @property
     def all_unsure(self) -> bool:
-        """Whether every row is known to need another run, so that nothing more is worth doing."""
+        """Whether every row may have underflowed. All will run again, so results are not needed."""
         return self.xp is np and math.isnan(self.log_mass[0]) and np.isnan(self.log_mass).all()
 
     def select(self, leaf: Leaf, view: Array) -> Tensor:
@@ -73,6 +75,7 @@ class DensePass:
         return (view if self.xp is np else self.xp.asarray(view))[index], leaf.scope + self.row_axis
 
     def _load(self, leaf: Leaf) -> Tensor:
+        """A leaf's tensor in the arithmetic, with an axis of rows if it depends on the evidence."""
         plan, structure = self.plan, self.plan.structure
         scope, log = leaf.scope + self.row_axis, False
         if leaf.source is Source.TABLE:
@@ -95,6 +98,7 @@ class DensePass:
         return self.arithmetic.lift(array, log), scope
 
     def _forward(self) -> None:
+        """Run the steps. If only the mass is wanted, each tensor is dropped after its use."""
         plan, values = self.plan, self.values
         values += [None] * len(plan.tree.steps) + [self.one]  # NOTHING picks the last.
         mass_only = plan.task.kind == "marginals" and not (plan.task.outputs or plan.handed_back)
@@ -129,15 +133,21 @@ class DensePass:
             if result in needed:
                 above = adjoints.pop(result)
                 values[result] = None
-                for own, other in (left, right), (right, left):
-                    if own in needed:
-                        new = contract(above, values[other] or self.value(other), tree.scopes[own])
-                        if self.pool and own in self.plan.handed_back:
-                            self.pool.hand_back(self.plan.leaves[own], new)
-                        yield own, new if own < leaves else adjoints.setdefault(own, new)
+                for operand, other in (left, right), (right, left):
+                    if operand in needed:
+                        new = contract(
+                            above, values[other] or self.value(other), tree.scopes[operand]
+                        )
+                        if self.pool and operand in self.plan.handed_back:
+                            self.pool.hand_back(self.plan.leaves[operand], new)
+                        yield (
+                            operand,
+                            new if operand < leaves else adjoints.setdefault(operand, new),
+                        )
 
     @collector_paused()
     def marginals(self) -> Result:
+        """The task's marginals: each is a tensor times its adjoint, summed down to its scope."""
         plan, arithmetic, xp, rows = self.plan, self.arithmetic, self.xp, self.rows.length
         if self.all_unsure:
             return Result(self.log_mass, np.zeros((self.entries, rows), arithmetic.dtype))
@@ -170,16 +180,16 @@ class DensePass:
         return Result(self.log_mass, packed)
 
     def derivatives(self) -> Result:
-        """On NumPy only."""
+        """The gradient of the weighted log masses by the graph's values. On NumPy only."""
         plan, usable = self.plan, np.isfinite(self.log_mass)
         weights = np.where(usable, self.rows.weighting, 0)
         total = np.zeros(plan.entries)
         if self.all_unsure:
             return Result(self.log_mass, total)
-        for tensor, (value, own) in self._backward():
+        for tensor, (value, axes) in self._backward():
             if tensor < len(plan.factors):
                 leaf = plan.leaves[tensor]
-                slopes = broadcastable(self.arithmetic.lower(value), own, (*leaf.scope, ROW))
+                slopes = broadcastable(self.arithmetic.lower(value), axes, (*leaf.scope, ROW))
                 slopes = slopes if usable.all() else np.where(usable, slopes, 0)
                 positions, scope = self.select(leaf, plan.positions(leaf))
                 if ROW in scope:

@@ -1,4 +1,4 @@
-"""What the kernels that interpret a program are written with: loops, loads, stores and sums."""
+"""Building blocks of the kernels that interpret arrays of instructions: loops, loads and sums."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -43,7 +43,10 @@ def as_one_function(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def as_one_call(function: Callable[..., Any], *arguments: Any, **hints: str) -> Any:
-    """`function(*arguments)`, which XLA keeps as a call and does not inline."""
+    """`function(*arguments)`, which XLA keeps as a call and does not inline.
+
+    The hints are for speed alone, so this is a plain call if JAX no longer takes them.
+    """
     try:
         from jax.experimental.xla_metadata import set_xla_metadata
     except ImportError:
@@ -52,7 +55,7 @@ def as_one_call(function: Callable[..., Any], *arguments: Any, **hints: str) -> 
 
 
 def as_stored(value: Any) -> Any:
-    """A number as a kernel stores it: with exponents, a zero has the lowest."""
+    """A value in the form that a kernel stores: a wide one normalised by `widen`."""
     return widen(*value) if isinstance(value, WideValue) else value
 
 
@@ -63,7 +66,10 @@ def filled(arithmetic: Plain | Wide, shape: Sequence[int], number: float = 0.0) 
 
 
 def sum_of_products(terms: Sequence[Sequence[Any]], maximise: bool = False) -> Any:
-    """The sum, or the largest, of the products of stored numbers. Exponents allow three factors."""
+    """The sum, or the largest, of some products of stored numbers.
+
+    A wide product may have at most three factors, or the exponents of zeros would overflow.
+    """
 
     def join(x: Array, y: Array) -> Array:
         return jnp.where(x > y, x, y) if maximise else x + y  # `maximum` is slow, to care for NaN.
@@ -73,4 +79,6 @@ def sum_of_products(terms: Sequence[Sequence[Any]], maximise: bool = False) -> A
     mantissas = [reduce(jnp.multiply, [x.mantissa for x in factors]) for factors in terms]
     exponents = [reduce(jnp.add, [x.exponent for x in factors]) for factors in terms]
     top = reduce(jnp.maximum, exponents)
-    return widen(reduce(join, map(shift, mantissas, [own - top for own in exponents])), top)
+    return widen(
+        reduce(join, map(shift, mantissas, [exponent - top for exponent in exponents])), top
+    )

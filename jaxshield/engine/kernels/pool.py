@@ -1,6 +1,6 @@
 """The part of a dense pass on NumPy that runs a plan's stacks, each as one contraction.
 
-A stack's members lie along the axis of rows, so the arithmetic does not know of them.
+A stack's members are merged with the rows into one axis, so the arithmetic sees only more rows.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from jaxshield.engine.types import Rows, Scope
 from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, concrete
 
-_TERMS_AT_ONCE = 1 << 16  # Few enough to stay in cache.
+_TERMS_AT_ONCE = 1 << 16
+"""The most multiply-adds of one contraction: few enough for its operands to stay in cache."""
 
 
 class Pool:
@@ -84,14 +85,17 @@ class Pool:
         return np.minimum(places, end) if stack.padded else places
 
     def _places(self, stack: StepStack, operand: Operand) -> np.ndarray:
+        """Where the entries of an operand lie in the pool, (*shape, members)."""
         starts = self.stacks.starts.take(operand.tensors)
         return self._offsets(stack, operand, starts, self.stacks.entries)
 
     def _get(self, places: np.ndarray, axes: Scope) -> Tensor:
+        """The tensor at some places, with members and rows merged into its last axis."""
         shape = *places.shape[:-1], places.shape[-1] * self.count
         return each(lambda pool: pool.take(places, 0).reshape(shape), self._pool), (*axes, ROW)
 
     def _put(self, places: np.ndarray, axes: Scope, tensor: Tensor) -> None:
+        """The reverse of `_get`."""
         self._write(places, each(lambda x: self._unfolded(x, tensor[1], axes), tensor[0]))
 
     def _unfolded(self, array: Array, own: Scope, axes: Scope) -> np.ndarray:
@@ -127,6 +131,7 @@ class Pool:
         return {Source.TABLE: tables, Source.SOFT: soft}
 
     def _leaves(self, load: LeafLoad) -> Any:
+        """The values of the leaves that a load copies, (*shape, members, rows or 1)."""
         numbers, lift = self.stacks.numbers[load.stack.result.tensors], self.arithmetic.lift
         if load.source is Source.MASK:
             codes = self._codes.take(numbers, 0)
@@ -148,13 +153,13 @@ class Pool:
         return each(np.copy, self._view(leaf))
 
     def hand_back(self, leaf: Leaf, adjoint: Tensor) -> None:
-        """Take the adjoint of such a leaf."""
+        """Store the adjoint of a leaf of the rest of the tree, for the stacks' backward pass."""
         scope = leaf.scope + (ROW,) * len(self._rows)
         aligned = each(lambda array: broadcastable(array, adjoint[1], scope), adjoint[0])
         each(np.copyto, self._view(leaf), aligned)
 
     def _backward(self) -> Iterator[tuple[StepStack, int, Tensor, Tensor]]:
-        """Each needed operand, by its stack and its place there, with its value and its adjoint."""
+        """For each operand whose adjoint is needed: its stack, side, value and adjoint."""
         needed, arithmetic = self.stacks.adjoints, self.arithmetic
         self._put(self._roots, (), (arithmetic.inverse(self._get(self._roots, ())[0]), (ROW,)))
         for stack in reversed(self.stacks.stacks):
@@ -180,8 +185,8 @@ class Pool:
         for stack, side, value, adjoint in self._backward():
             for axis in range(stack.dropped):
                 if stack.smallest_with(axis) == side:
-                    found, own = arithmetic.contract(value, adjoint, frozenset([axis]))
-                    found = self._unfolded(arithmetic.lower(found), own, (axis,))
+                    found, scope = arithmetic.contract(value, adjoint, frozenset([axis]))
+                    found = self._unfolded(arithmetic.lower(found), scope, (axis,))
                     variables = stack.variables[axis]
                     states = Operand(variables, (axis,), np.ones((1, 1), int))
                     # The sums are 1 up to rounding. Dividing makes a certain state exactly 1.
@@ -191,13 +196,13 @@ class Pool:
         return beliefs.take(stacks.places, 0)
 
     def add_derivatives(self, total: np.ndarray, weights: np.ndarray) -> None:
-        """Add those by the tables in the pool. Rows of weight 0 may hold anything."""
+        """Add the derivatives by the pool's tables to `total`. Rows of weight 0 may hold NaN."""
         for _ in self._backward():
             pass
         for source, stack in self.stacks.loads:
             for part in self._parts(stack) if source is Source.TABLE else ():
-                value, own = self._get(self._places(part, part.result), part.result.axes)
-                slopes = self._unfolded(self.arithmetic.lower(value), own, part.result.axes)
+                value, scope = self._get(self._places(part, part.result), part.result.axes)
+                slopes = self._unfolded(self.arithmetic.lower(value), scope, part.result.axes)
                 terms = np.where(weights != 0, slopes * weights, 0)
                 places = self._origins(LeafLoad(source, part), len(total) - 1)
                 terms = terms if places.shape == terms.shape else terms.sum(axis=-1)

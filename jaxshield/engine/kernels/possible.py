@@ -1,6 +1,6 @@
 """Which states each row of a block leaves possible, by arc consistency over a core's boundary.
 
-The rows are the bits of one word, so all are pruned at once.
+Each state has one 64-bit word, with a bit for each row, so all rows are pruned at once.
 """
 
 from functools import partial
@@ -16,11 +16,14 @@ from jaxshield.segments import starts_of
 from jaxshield.tracing import Array
 
 MOST_LANES = 64
-_SWEEPS = 4  # Further ones rule out little more.
+"""The rows that fit in a word."""
+_SWEEPS = 4
+"""Passes over all tensors, forward and back in turn. Further ones rule out little more."""
 
 
 class Supports(NamedTuple):
-    """The states of all variables are numbered in one series.
+    """Which states each entry of the boundary has. All variables' states are numbered in one
+    series.
 
     Attributes:
         tensors: (tensors + 1, 3): a tensor's first entry, its first place in `states`, its rank.
@@ -34,7 +37,7 @@ class Supports(NamedTuple):
 
 
 def supports_of(scopes: list[list[int]], sizes: np.ndarray) -> Supports:
-    """For tensors that lie end to end."""
+    """The `Supports` of tensors with these scopes, whose entries lie end to end."""
     firsts, rank = starts_of(sizes), max(1, *map(len, scopes))
     entries, states = [], []
     for scope in scopes:
@@ -60,14 +63,18 @@ def possible_by_row(supports: Supports, values: Array, live: Array, states: int)
 
 
 def _sweep(states: int, memory: Any, supports: Supports) -> Any:
-    """`memory` has a word for each state, another for the rows in which the present tensor supports
-    it, and a word for each entry. As separate arrays XLA would copy them within the loops."""
+    """`memory` after the sweeps. A state stays possible if each tensor has a nonzero entry with it.
+
+    `memory` has a word for each state, another for each state with the rows in which the present
+    tensor supports it, and a word for each entry. It is one array because XLA would copy separate
+    ones within the loops.
+    """
     count = len(supports.tensors) - 1
 
     def prune(turn: Any, memory: Any) -> Any:
         place = turn % count
         tensor = jnp.where(turn // count % 2, count - 1 - place, place)  # There and back.
-        own, following = get(supports.tensors, tensor), get(supports.tensors, tensor + 1)
+        current, following = get(supports.tensors, tensor), get(supports.tensors, tensor + 1)
 
         def entry(number: Any, memory: Any) -> Any:
             word = 2 * states + number
@@ -81,7 +88,7 @@ def _sweep(states: int, memory: Any, supports: Supports) -> Any:
                 return put(memory, seen, get(memory, seen) | get(memory, word))
 
             for step in restrict, support:
-                memory = loop(0, jnp.where(get(memory, word), own[2], 0), step, memory)
+                memory = loop(0, jnp.where(get(memory, word), current[2], 0), step, memory)
             return memory
 
         def keep(place: Any, memory: Any) -> Any:
@@ -89,6 +96,6 @@ def _sweep(states: int, memory: Any, supports: Supports) -> Any:
             memory = put(memory, state, get(memory, states + state))
             return put(memory, states + state, np.uint64(0))
 
-        return loop(own[1], following[1], keep, loop(own[0], following[0], entry, memory))
+        return loop(current[1], following[1], keep, loop(current[0], following[0], entry, memory))
 
     return loop(0, _SWEEPS * count, prune, memory)

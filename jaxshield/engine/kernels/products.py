@@ -1,11 +1,12 @@
 """A core's contractions as tables, and the scalar loops that run them for one row after another.
 
-All numbers lie in one workspace. A tensor of the boundary, or its adjoint, lies there *whole*, with
-the rows last. Any other is *packed* to the possible states of the row at hand, and gets its start
-and its strides as it is made.
+All numbers lie in one array, the *workspace*. A tensor of the boundary, or its adjoint, lies there
+*whole*: with all its states, and the rows last. Any other is *packed*: it has only the states that
+are possible in the current row, and gets its start and its strides as it is made.
 
-The loops are cut into functions of a few operations each, because XLA emits a loop as one piece of
-code only if its body is that short.
+A contraction takes three moves: `_tabulate` lists the offsets of its terms, `_allocate` makes room
+for its result, and `_add_terms` runs it. The loops are cut into functions of a few operations each,
+because XLA emits a loop as one piece of code only if its body is that short.
 """
 
 from functools import partial
@@ -47,7 +48,13 @@ class ContractionTables(NamedTuple):
 
 
 def contraction_tables(core: Core, sizes: np.ndarray, gradient: bool) -> ContractionTables:
-    """The workspace begins with the boundary, its adjoints if there is a `gradient`, and a 1."""
+    """The tables of a core's forward pass, and of its backward pass if there is a `gradient`.
+
+    The workspace begins with the boundary, any adjoints of it, and a 1.
+
+    Args:
+        sizes: those of the core's variables, in its order.
+    """
     scopes = [[core.variables[v] for v in reversed(scope)] for scope in [*core.scopes, ()]]
     count, inputs, entries = len(scopes), len(core.boundary), core.starts[-1]
     steps = [(result, left, right % count, True) for left, right, result, _, _ in core.steps]
@@ -64,13 +71,13 @@ def contraction_tables(core: Core, sizes: np.ndarray, gradient: bool) -> Contrac
     strides = [int(sizes[scope[:k]].prod()) for scope in scopes for k in range(len(scope))]
     tensors, axes, absent = [], [], len(strides)
     for *operands, new in steps:
-        own = [tensor % count for tensor in operands]
-        whole = [tensor < inputs or tensor == one for tensor in own]
+        primal = [tensor % count for tensor in operands]
+        whole = [tensor < inputs or tensor == one for tensor in primal]
         tensors.append((*operands, *whole, len(axes), new))
-        out, a, b = (scopes[tensor] for tensor in own)
+        out, a, b = (scopes[tensor] for tensor in primal)
         # The output's variables change fastest, so that no term waits for the one before.
         for v in dict.fromkeys(out + sorted(a + b, reverse=True)):
-            at = [places[t] + scopes[t].index(v) if v in scopes[t] else absent for t in own]
+            at = [places[t] + scopes[t].index(v) if v in scopes[t] else absent for t in primal]
             stored = at[0] if v in out and not whole[0] else absent + 1
             axes.append((v, firsts[v], sizes[v], *at, stored))
     tensors.append((0, 0, 0, 0, 0, 0, len(axes), 0))
@@ -93,26 +100,29 @@ def run_rows(
     tensors: Array,
     axes: Array,
 ) -> Any:
-    """The `memory` after the chosen rows: workspace, offsets, starts, strides and masses.
+    """Run all contractions for each `chosen` row, and return the new `memory`.
 
     Args:
         inner: the most lines of the innermost table of offsets.
         free: where the packed tensors begin in the workspace.
+        root: the tensor that holds the mass.
+        memory: the workspace, offsets, starts, strides and masses.
         words, counts: the possible states, and their number for each variable and row.
+        tensors, axes: those of `ContractionTables`.
     """
 
     def row(lane: Any, state: Any) -> Any:
         def product(number: Any, state: Any) -> Any:
             workspace, offsets, starts, strides, free = state
-            own = lax.dynamic_slice_in_dim(tensors, number, 2, allow_negative_indices=False)
+            header = lax.dynamic_slice_in_dim(tensors, number, 2, allow_negative_indices=False)
             tabulate = partial(_tabulate, inner)
             offsets, strides, lengths = as_one_function(
-                tabulate, own, axes, words, counts, lane, offsets, strides
+                tabulate, header, axes, words, counts, lane, offsets, strides
             )
             workspace, starts, free = as_one_function(
-                partial(_allocate, arithmetic), own, lengths, workspace, starts, free
+                partial(_allocate, arithmetic), header, lengths, workspace, starts, free
             )
-            bases = pick(starts, own[0, :3]) + own[0, 3:6] * lane + offsets[0]
+            bases = pick(starts, header[0, :3]) + header[0, 3:6] * lane + offsets[0]
             workspace = as_one_function(
                 partial(_add_terms, inner), workspace, offsets, bases, lengths
             )
@@ -129,12 +139,24 @@ def run_rows(
 
 
 def _tabulate(
-    inner: int, own: Any, axes: Any, words: Any, counts: Any, lane: Any, offsets: Any, strides: Any
+    inner: int,
+    header: Any,
+    axes: Any,
+    words: Any,
+    counts: Any,
+    lane: Any,
+    offsets: Any,
+    strides: Any,
 ) -> Any:
-    """Fill three tables of offsets into out, a and b. A term's are the sum of a line from each.
+    """Fill three tables of offsets into out, a and b. A term's offsets are a line of each, summed.
 
-    The first table has one line, for the variables with one state. The second begins at 1, and the
-    third after `inner` more. `lengths` has theirs, and then the number of entries of a packed out.
+    The first table has one line, for the variables with one possible state. The second, for the
+    inner loop, begins at line 1. The third, for the outer loop, begins `inner` lines later. Returns
+    the offsets, the strides, and `lengths`: those of the three tables, and the entries of a packed
+    out.
+
+    Args:
+        header: this contraction's line of `ContractionTables.tensors`, and the next line.
     """
 
     def add_axis(number: Any, state: Any) -> Any:
@@ -143,16 +165,18 @@ def _tabulate(
         strides = put(strides, axis[6], lengths[3])
         spare = axis[6] == len(strides) - 1
         place, lengths = as_one_function(partial(_choose_table, inner), lengths, count, spare)
-        offsets = as_one_function(_extend, offsets, place, count, strides, own, axis, words, lane)
+        offsets = as_one_function(
+            _extend, offsets, place, count, strides, header, axis, words, lane
+        )
         return offsets, strides, lengths
 
     for start in 0, 1, 1 + inner:
         offsets = put(offsets, np.uint32(start), np.zeros(3, np.uint32))
-    return loop(own[0, 6], own[1, 6], add_axis, (offsets, strides, np.ones(4, np.uint32)))
+    return loop(header[0, 6], header[1, 6], add_axis, (offsets, strides, np.ones(4, np.uint32)))
 
 
 def _choose_table(inner: int, lengths: Any, count: Any, spare: Any) -> Any:
-    """The start and length of the table that takes a variable, and all lengths with it."""
+    """The start and length of the table for a variable of `count` states, and new `lengths`."""
     single, near, places = count <= 1, lengths[1] < INNER, np.arange(4)
     start = jnp.where(single, 0, jnp.where(near, 1, 1 + inner)).astype(np.uint32)
     table = jnp.minimum(start, 2)
@@ -161,7 +185,14 @@ def _choose_table(inner: int, lengths: Any, count: Any, spare: Any) -> Any:
 
 
 def _extend(
-    offsets: Any, place: Any, count: Any, strides: Any, own: Any, axis: Any, words: Any, lane: Any
+    offsets: Any,
+    place: Any,
+    count: Any,
+    strides: Any,
+    header: Any,
+    axis: Any,
+    words: Any,
+    lane: Any,
 ) -> Any:
     """Repeat a table's lines for each possible state of a variable."""
     (start, length), steps = place, pick(strides, axis[3:6])
@@ -171,7 +202,7 @@ def _extend(
         (offsets, rank), state = carried, axis[2] - 1 - turn
         possible = (get(words, axis[1] + state) >> lane.astype(np.uint64) & 1).astype(np.uint32)
         rank -= possible
-        shift = jnp.where(own[0, 3:6], state, rank) * steps
+        shift = jnp.where(header[0, 3:6], state, rank) * steps
 
         def copy(line: Any, offsets: Any) -> Any:
             return put(offsets, line + rank * length, get(offsets, line) + shift)
@@ -182,16 +213,18 @@ def _extend(
 
 
 def _allocate(
-    arithmetic: Plain | Wide, own: Any, lengths: Any, workspace: Any, starts: Any, free: Any
+    arithmetic: Plain | Wide, header: Any, lengths: Any, workspace: Any, starts: Any, free: Any
 ) -> Any:
-    """Give out any new place that it needs, and clear it if it is packed."""
-    out, whole, new, zero = own[0, 0], own[0, 3], own[0, 7], filled(arithmetic, [])
+    """Give `out` a place in the workspace if it needs a new one, and clear it if it is packed."""
+    out, whole, new, zero = header[0, 0], header[0, 3], header[0, 7], filled(arithmetic, [])
     start, length = jnp.where(new, free, get(starts, out)), jnp.where(whole, 0, lengths[3])
     workspace = loop(start, start + length, lambda entry, x: put(x, entry, zero), workspace)
     return workspace, put(starts, out, start), free + new * length
 
 
 def _add_terms(inner: int, workspace: Any, offsets: Any, bases: Any, lengths: Any) -> Any:
+    """`out += a * b` for each pair of a line of the outer table and one of the inner table."""
+
     def outer(line: Any, workspace: Any) -> Any:
         starts = bases + get(offsets, line)
 

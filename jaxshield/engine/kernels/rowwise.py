@@ -20,26 +20,32 @@ from jaxshield.engine.kernels.possible import possible_by_row, supports_of
 from jaxshield.engine.kernels.products import INNER, contraction_tables, run_rows
 from jaxshield.engine.plan.core import Core
 
-TERMS_AN_ENTRY = 6  # A workspace takes contractions of this many terms for each of its entries.
+TERMS_AN_ENTRY = 6
+"""The tables of offsets are sized for contractions of this many terms for each workspace entry."""
 _WORKSPACES = (6, 2**16), (5, 2**19)
-"""For single cases and for tables: the ratio between the sizes of workspace, and the least."""
+"""Code is compiled for several sizes of workspace. For blocks of up to two rows, and for larger
+ones: the ratio between one size and the next, and the fewest entries.
+"""
 
 
 class RowWise:
-    """The gradient is right wherever the boundary is not 0. Elsewhere it may be given as 0."""
+    """A core that is run row by row, called as a `DenseCore` is.
+
+    The gradient is right wherever the boundary is not 0. Elsewhere it may be given as 0.
+    """
 
     def __init__(self, core: Core, gradient: bool) -> None:
         self.core, self.adjoints = core, core.starts[-1] * gradient
         self.sizes = np.array([*core.shape(tuple(core.variables)), 1])
-        own, ends = core.variables.__getitem__, self.sizes.cumsum()
-        scopes = [[*map(own, scope)] for scope in core.scopes]
+        place_of, ends = core.variables.__getitem__, self.sizes.cumsum()
+        scopes = [[*map(place_of, scope)] for scope in core.scopes]
         products = contraction_tables(core, self.sizes, gradient)
         self.code = supports_of(scopes[: len(core.boundary)], self.sizes), products
         placed = products.tensors[products.tensors[:, 7] == 1, 0] % (len(scopes) + 1)
         # Padded lists: each variable's states, and the variables of packed tensors and of steps.
         self.states = _padded([*map(list, map(range, ends - self.sizes, ends))], ends[-1])
         self.packed = _padded([scopes[tensor] for tensor in placed], len(core.variables))
-        self.steps = _padded([[*map(own, x)] for x in core.step_scopes], len(core.variables))
+        self.steps = _padded([[*map(place_of, x)] for x in core.step_scopes], len(core.variables))
 
     def __call__(self, code: Any, block: CoreContext, boundary: Any) -> CoreResult:
         (supports, products), (arithmetic, _, live, _) = code, block
@@ -64,8 +70,10 @@ class RowWise:
             memory = workspace, offsets, starts, strides, filled(arithmetic, [lanes])
             rows = partial(run_rows, arithmetic, inner, free, len(core.scopes) - 1)
             workspace, *_, mass = as_one_function(rows, memory, live, words, counts, *products[:2])
-            own = slice(entries * lanes, free - lanes)
-            return CoreResult(mass, jax.tree.map(lambda x: x[own].reshape(-1, lanes), workspace))
+            adjoints = slice(entries * lanes, free - lanes)
+            return CoreResult(
+                mass, jax.tree.map(lambda x: x[adjoints].reshape(-1, lanes), workspace)
+            )
 
         # XLA clears whatever it allocates, so a block pays for a large workspace only if one of its
         # rows needs that much.
@@ -79,7 +87,8 @@ class RowWise:
 
 
 def _padded(lists: list[list[int]], padding: Any) -> np.ndarray:
+    """Lists of different lengths as the rows of a matrix."""
     array = np.full((len(lists), max(1, *map(len, lists))), padding, np.int32)
-    for line, own in zip(array, lists, strict=True):
-        line[: len(own)] = own
+    for line, items in zip(array, lists, strict=True):
+        line[: len(items)] = items
     return array

@@ -18,7 +18,9 @@ COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 _LEAST_GAIN = 4500, 0.04
-"""What a further form must save to repay its compiling: reads a row, and a share of all reads."""
+"""What a further form must save to repay compiling it: so many reads for each row, and this share
+of all reads.
+"""
 
 
 class InstructionForm(NamedTuple):
@@ -48,10 +50,11 @@ _FORMS = [
 
 
 def encode(allocation: Allocation, most_forms: int) -> EncodedCircuit:
-    """A stage's code is an array of instructions for each form, and then a schedule.
+    """A circuit as instructions for `run`, in at most `most_forms` forms.
 
-    Each line of the schedule ends a round, in which the forms take turns to run up to the
-    instructions that it names.
+    A stage's code is an array of instructions for each form, and a schedule. The stage runs in
+    rounds, in each of which the forms take turns. Line r of the schedule has each form's first
+    instruction of round r.
     """
     batches, sums = allocation.batches, allocation.sums
     first_sums = sums.searchsorted(batches)
@@ -61,10 +64,10 @@ def encode(allocation: Allocation, most_forms: int) -> EncodedCircuit:
     allocation.place_sums()
     code, stages = [], []
     for start, stop in pairwise(batches.searchsorted(allocation.stages)):
-        own, arrays, schedule = chosen[start:stop], [], []
-        turns = np.append(np.flatnonzero(np.diff(own, prepend=len(_FORMS)) < 0), len(own))
-        for form in (forms := np.unique(own)):
-            alike = np.flatnonzero((own == form).repeat(np.diff(first_sums[start : stop + 1])))
+        in_stage, arrays, schedule = chosen[start:stop], [], []
+        turns = np.append(np.flatnonzero(np.diff(in_stage, prepend=len(_FORMS)) < 0), len(in_stage))
+        for form in (forms := np.unique(in_stage)):
+            alike = np.flatnonzero((in_stage == form).repeat(np.diff(first_sums[start : stop + 1])))
             instructions, heads = _pack(allocation, _FORMS[form], first_sums[start] + alike)
             arrays.append(instructions)
             schedule.append(heads.searchsorted(batches[start + turns]))
@@ -74,7 +77,10 @@ def encode(allocation: Allocation, most_forms: int) -> EncodedCircuit:
 
 
 def _choose_forms(allocation: Allocation, first_sums: np.ndarray, most: int) -> np.ndarray:
-    """The form of each batch. Each form in use takes time to compile, so they are few."""
+    """The form of each group of terms, as its place in `_FORMS`.
+
+    Each form in use takes time to compile, so they are added greedily, by the reads that they save.
+    """
     starts, lengths = first_sums[:-1], np.diff(allocation.sums).astype(np.int32)
     if not len(starts):
         return np.zeros(0, int)
@@ -84,10 +90,10 @@ def _choose_forms(allocation: Allocation, first_sums: np.ndarray, most: int) -> 
     growing = np.logical_or.reduceat(growing, starts)
     counts = {n: np.add.reduceat((lengths + (n - 1)) // n, starts) for n in range(1, 5)}
     reads = np.full((len(_FORMS), len(starts)), np.inf)
-    for own, form in zip(reads, _FORMS, strict=True):
+    for by_group, form in zip(reads, _FORMS, strict=True):
         fits = form.adds | ((counts[form.products] == np.diff(first_sums)) & ~growing)
         fits &= constant | (not form.scalar)
-        own[fits] = counts[form.products][fits] * form.reads
+        by_group[fits] = counts[form.products][fits] * form.reads
     forms = [int(reads.sum(axis=1).argmin())]
     while len(forms) < most:
         best = reads[forms].min(axis=0)
@@ -138,8 +144,8 @@ def run(lines: Any, constants: Any, code: Any, forms: list[InstructionForm], max
 
         def one_round(number: Any, state: Any) -> Any:
             starts, stops = get(schedule, number), get(schedule, number + 1)
-            for k, (form, own) in enumerate(zip(forms, instructions, strict=True)):
-                state = loop(starts[k], stops[k], partial(step, form, own), state)
+            for k, (form, of_form) in enumerate(zip(forms, instructions, strict=True)):
+                state = loop(starts[k], stops[k], partial(step, form, of_form), state)
             return state
 
         state = lines, np.uint32(SPARE), get(lines, np.uint32(ZERO))

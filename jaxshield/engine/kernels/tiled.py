@@ -18,12 +18,14 @@ from jaxshield.engine.kernels.arithmetic import pick
 from jaxshield.engine.kernels.loops import get, loop, sum_of_products
 
 _FAN_IN = 4
+"""The terms of each sum in a tile. Shorter sums are padded, and longer ones split."""
 
 
 def encode(allocation: Allocation) -> EncodedCircuit:
-    """A stage's code is (tiles, fan-in, 3, width): each term's constant and its two lines.
+    """A circuit as tiles for `run`.
 
-    A stage is described by its first line.
+    A stage's code is an array (tiles, fan-in, 3, width), with each term's constant and its two
+    lines. Its description is the first line that it writes.
     """
     scalar = allocation.constant[allocation.left] >= 0
     allocation.place_inputs(scalar)
@@ -53,9 +55,10 @@ def encode(allocation: Allocation) -> EncodedCircuit:
 
 
 def _levels(allocation: Allocation) -> tuple[dict[tuple[int, int], list[Any]], int]:
-    """By (stage, depth), pairs of slots and their terms (slots, fan-in, 2); and the slots in all.
+    """The circuit's sums in levels that can each run at once, and the new number of slots.
 
-    A long sum becomes a tree of short ones, which take new slots.
+    A level's key is (stage, depth). It lists pairs of the slots written and their terms, (slots,
+    fan-in, 2). A long sum becomes a tree of short ones, which take new slots.
     """
     slots, growing = allocation.circuit.slots, allocation.circuit.accumulators()
     depths, levels = np.zeros(slots, np.int32), dict[tuple[int, int], list[Any]]()
@@ -64,10 +67,12 @@ def _levels(allocation: Allocation) -> tuple[dict[tuple[int, int], list[Any]], i
         target = allocation.target[start:stop]
         terms = np.stack([allocation.left[start:stop], allocation.right[start:stop]], axis=1)
         depth, all_written = int(depths[terms].max()), target
-        if len(own := np.flatnonzero(growing[target] & firsts(target))):
+        if len(carried := np.flatnonzero(growing[target] & firsts(target))):
             # A sum over the rows starts from what its line holds from the last block.
-            terms = np.insert(terms, own, np.stack([0 * own + ONE, target[own]], axis=1), axis=0)
-            target = np.insert(target, own, target[own])
+            terms = np.insert(
+                terms, carried, np.stack([0 * carried + ONE, target[carried]], axis=1), axis=0
+            )
+            target = np.insert(target, carried, target[carried])
         while len(target):
             new, places = firsts(target), np.arange(len(target))
             turn = (places - np.maximum.accumulate(places * new)) % _FAN_IN

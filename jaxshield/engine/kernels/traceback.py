@@ -28,6 +28,7 @@ Draw = Callable[[int], Array] | None
 """Gives so many uniform random numbers. None takes the best states instead."""
 
 _ENTRIES_AT_ONCE = 1 << 21
+"""The most weights that are held at a time. Draws are made in batches that keep to it."""
 
 
 def trace_back(done: DensePass) -> Result:
@@ -56,10 +57,14 @@ def settle(
     settled: dict[int, Any],
     random: Draw,
 ) -> None:
-    """Add the states of the variables that some steps dropped to `settled`, which holds the rows.
+    """Pick states for the variables that some steps dropped, and add them to `settled`.
 
-    Each step, last first, settles its own variables given those settled already. So the states
-    belong together even under ties.
+    Each step, last first, picks its own variables given those picked already. So the states belong
+    together even under ties.
+
+    Args:
+        value: gives a tensor of the forward pass by its number.
+        settled: each variable's state in each draw. Under `ROW` it has the row of each draw.
     """
     for step in reversed(steps):
         if not step.dropped or (random is None and not step.maximise):
@@ -73,6 +78,7 @@ def settle(
 
 
 def _settle(done: DensePass, origin: np.ndarray, random: Draw) -> np.ndarray:
+    """The states of the task's outputs, (outputs, draws), for draws from the rows `origin`."""
     plan = done.plan
     settled: dict[int, np.ndarray] = {ROW: origin}
     settle(plan.tree.steps, plan.sizes, done.arithmetic, done.value, settled, random)
@@ -110,7 +116,10 @@ def _settle_stacks(pool: Pool, settled: dict[int, np.ndarray], random: Draw) -> 
 
 
 def choose(tensor: Tensor, scope: Scope, shape: Scope, count: int, random: Draw) -> Any:
-    """For each variable of `scope`, its state in each of `count` best or random joint states."""
+    """Pick `count` joint states of `scope` by a tensor's weights: the best, or random ones.
+
+    Returns each variable's states, (count,).
+    """
     weights = _relative(tensor, scope)
     xp = np if isinstance(weights, np.ndarray) else jnp
     if random is None:
@@ -134,10 +143,10 @@ def _given(tensor: Tensor, settled: dict[int, np.ndarray], open_: Scope) -> Tens
 
 def _relative(tensor: Tensor, scope: Scope) -> Any:
     """The weights of the joint states of `scope`, (states, rows), each row on its own scale."""
-    value, own = tensor
+    value, axes_of_value = tensor
     if isinstance(value, WideValue):
         ranks = rank(*value)
-        axes = tuple(own.index(variable) for variable in scope)
+        axes = tuple(axes_of_value.index(variable) for variable in scope)
         value = shift(value.mantissa, ranks - ranks.max(axis=axes, keepdims=True))
-    value = broadcastable(value, own, (*scope, ROW))
+    value = broadcastable(value, axes_of_value, (*scope, ROW))
     return value.reshape(-1, value.shape[-1])

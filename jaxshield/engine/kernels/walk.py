@@ -15,7 +15,10 @@ from jaxshield.tracing import Array
 def first_entries(
     choices: TracebackTables, lanes: int, settled: Array | None
 ) -> tuple[Array, Array]:
-    """Where a walk starts, given any states that a core has `settled`, and those as the graph's."""
+    """The entry of each tensor at which a walk starts, and the states that a core has `settled`.
+
+    Those states are returned in the graph's numbering, which includes the pruned ones.
+    """
     chosen = jnp.broadcast_to(choices.firsts[:, None], (len(choices.firsts), lanes))
     if settled is None or choices.handover is None:
         return chosen, np.zeros((0, lanes), np.int32)
@@ -52,7 +55,7 @@ def walk(
 
         def consider(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             best, level = state
-            a, b = (pick(slots, (own, lanes)) for own in at(choices.terms[2:], first + k))
+            a, b = (pick(slots, (factor, lanes)) for factor in at(choices.terms[2:], first + k))
             share = jnp.where(k < count, arithmetic.ratio(arithmetic.multiply(a, b), total), 0)
             if uniforms is None:
                 return jnp.where(share > level, k, best), jnp.maximum(share, level)

@@ -16,30 +16,46 @@ from jaxshield.engine.plan.tree import Tree, find_tree
 
 
 class Effort(NamedTuple):
-    """The most seconds of annealing, as estimated from its moves, and where each run starts."""
+    """How hard to anneal.
+
+    Attributes:
+        seconds: the limit on the search, as estimated from its number of moves.
+        temperature: at which each run starts.
+    """
 
     seconds: float
     temperature: float
 
 
 THOROUGH = Effort(5.0, 1.0)
-"""Hot enough to forget the first tree."""
+"""For a new plan: hot enough that the result does not depend on the first tree."""
 TOUCH_UP = Effort(0.3, 0.25)
 """For a good tree whose tensors have changed a little."""
 
 _COLD = 0.04
+"""The temperature at which each run ends."""
 _FEWEST_SWEEPS, _FIRST_SWEEPS, _POLISHING_SWEEPS, _SWEEPS_A_TENSOR = 60, 1000, 20, 30
-_FIRST_SECONDS = 0.6  # The longest first run. A job that repays as much also repays loading SciPy.
-_SHARE = 0.25  # The longest run, as a share of the seconds that the best tree's cost is worth.
-_IDLE_RUNS = 8  # The most runs in a row that do not repay themselves.
-_POOR_START = 1e4  # A second start that scores this many times the first is not tried.
-_WITHIN_REACH = 2e12  # About the score at the default work limit. Above it, a search ends early.
-_MOST_HOSTS = 32  # To look through for a tensor, where its variables are in very many.
-_SECONDS_A_TENSOR = 1.8e-4  # For the shortest search, with the trees that are made around it.
+"""A sweep tries one rotation at each step. These are the sweeps of the shortest run, the first run
+and the final polish, and the most of a run for each tensor.
+"""
+_FIRST_SECONDS = 0.6
+"""The longest first run. A job that repays a run this long also repays importing SciPy."""
+_SHARE = 0.25
+"""The longest run, as a share of the search time that the best tree's cost would justify."""
+_IDLE_RUNS = 8
+"""The most consecutive runs that may gain less than they cost."""
+_POOR_START = 1e4
+"""The spectral start is not tried if its score is this many times the given tree's."""
+_WITHIN_REACH = 2e12
+"""About the score of a tree at the default work limit. A search that stays above it ends early."""
+_MOST_HOSTS = 32
+"""How many tensors `_absorb` looks through for one that has all the variables of another."""
+_SECONDS_A_TENSOR = 1.8e-4
+"""The time of the shortest search, with the trees built around it, for each tensor."""
 
 
 def repays(tensors: int, seconds: float, effort: Effort) -> bool:
-    """Whether so many seconds, and the limit on a search, are enough to anneal so many tensors."""
+    """Whether a search of so many tensors fits both in `seconds` and in the effort's limit."""
     return tensors > 3 and _SECONDS_A_TENSOR * tensors < min(seconds, effort.seconds)
 
 
@@ -84,9 +100,10 @@ class Annealing(PathOptimizer):
     def _search(
         self, scopes: list[frozenset[int]], sizes: list[int], random: np.random.Generator
     ) -> RotatingTree:
-        """The first run starts from the given tree, and later ones from the best so far.
+        """The best tree of several runs, each of which starts from the best so far.
 
-        Annealing is slow to change a tree's overall direction, so a heavy job tries a second start.
+        Annealing is slow to change a tree's overall direction, so in a heavy job the second run
+        starts from the spectral order instead.
         """
         (most, hot), sweep = self.effort, sweep_seconds(scopes, sizes)
         tree = find_tree(scopes, sizes, self.start, self.last)
@@ -112,22 +129,25 @@ class Annealing(PathOptimizer):
             idle = 0 if repaid else idle + 1
             if idle >= (_IDLE_RUNS if spent < _seconds_without_gain(after * self.worth) else 1):
                 break
-            if run and after * (after / before) > _WITHIN_REACH:  # Even if it gains as much again.
+            # Give up if gaining the same factor again would still leave the tree out of reach.
+            if run and after * (after / before) > _WITHIN_REACH:
                 break
         return best
 
 
 def _seconds_without_gain(worth: float) -> float:
-    """The seconds for which a search goes on without a gain, for a tree that is worth so many."""
+    """How long a search may go on without a gain, if its tree justifies `worth` seconds."""
     return min(_SHARE * worth, 1.5 + 0.01 * worth)
 
 
 def _absorb(
     inputs: Sequence[Collection[int]], sizes: Sequence[int], last: Set[int]
 ) -> tuple[Path, dict[int, frozenset[int]]]:
-    """Multiply each tensor into one that has all its variables, and drop those that no other has.
+    """The steps that need no search, because they make no tensor larger.
 
-    Returns the steps, in which each result takes the next free number, and the tensors left.
+    Each tensor is multiplied into one that has all its variables, and a variable that only one
+    tensor has is summed out. Returns these steps, in which each result takes the next free number,
+    and the scopes of the tensors that are left, by their numbers.
     """
     scopes = [frozenset(scope) for scope in inputs]
     numbers = dict(enumerate(range(len(inputs))))
@@ -150,9 +170,9 @@ def _absorb(
         if tensor not in numbers:
             continue
         scope = scopes[tensor]
-        own = {variable for variable in scope if len(holders[variable]) == 1}
-        if own := own if scope <= last else own - last:
-            scopes[tensor] = scope - own
+        unshared = {variable for variable in scope if len(holders[variable]) == 1}
+        if unshared := unshared if scope <= last else unshared - last:
+            scopes[tensor] = scope - unshared
             contract(tensor)
             pending.append(tensor)
         elif scope:

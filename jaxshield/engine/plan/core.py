@@ -1,8 +1,9 @@
-"""The core of a plan: its heavy steps, and those above them.
+"""The core of a plan: its heavy steps, and all the steps between them and the root.
 
 A few steps usually hold nearly all the work. Written out term by term they would make a circuit too
 large, so they stay contractions of whole tensors. The circuit computes the tensors that they start
-from, the *boundary*, and goes on from the boundary's adjoints.
+from, the *boundary*. The core returns the mass and its derivatives by the boundary (their
+*adjoints*), and the circuit's backward pass goes on from those.
 """
 
 import math
@@ -22,9 +23,10 @@ from jaxshield.engine.types import Scope
 
 @dataclass(frozen=True)
 class Core:
-    """It numbers its own tensors: first the boundary, then the result of each step.
+    """The heavy part of a plan's tree, as a small tree of its own.
 
-    The last result is a scalar, the mass of all parts of the tree that reach the core.
+    It numbers its tensors afresh: first the boundary, then the result of each step. The last result
+    is a scalar, the mass of all the parts of the tree that reach the core.
 
     Attributes:
         lightest: the multiply-adds of the lightest step that counts as heavy.
@@ -60,25 +62,26 @@ class Core:
 
     @cached_property
     def steps(self) -> list[Contraction]:
+        """The contractions, in the core's numbers. The last ones multiply its roots together."""
         tensors = [*self.boundary, *[step.result for step in self._tree_steps]]
-        own = {NOTHING: NOTHING} | {tensor: number for number, tensor in enumerate(tensors)}
+        new = {NOTHING: NOTHING} | {tensor: number for number, tensor in enumerate(tensors)}
         steps = [
-            Contraction(own[left], own[right], own[result], dropped.difference(self.cut), maximise)
+            Contraction(new[left], new[right], new[result], dropped.difference(self.cut), maximise)
             for left, right, result, dropped, maximise in self._tree_steps
         ]
-        *others, product = sorted(own[root] for root in self.plan.tree.roots if root in self.inner)
+        *others, product = sorted(new[root] for root in self.plan.tree.roots if root in self.inner)
         for result, root in enumerate(others, len(tensors)):
             steps.append(Contraction(root, product, result, frozenset(), False))
             product = result
         return steps
 
     def axes(self, tensor: int) -> Scope:
-        """Those of a tensor of the tree, with the cut."""
+        """The variables of one of the tree's tensors, those of the cut included, in axis order."""
         return tuple(sorted(self.plan.tree.scopes[tensor], key=self.variables.__getitem__))
 
     @cached_property
     def scopes(self) -> list[Scope]:
-        """The axes of its own tensors, without the cut."""
+        """The axes of each of the core's tensors in one slice, so without the cut."""
         whole = map(self.axes, [*self.boundary, *[step.result for step in self._tree_steps]])
         scopes = [tuple([v for v in axes if v not in self.cut]) for axes in whole]
         return scopes + [()] * (len(self.steps) - len(self._tree_steps))
@@ -87,21 +90,23 @@ class Core:
         return [self.plan.sizes[variable] for variable in scope]
 
     def strides(self, scope: Scope, among: Iterable[int]) -> list[int]:
-        """What a step in each variable of `among` adds to a flat position over `scope`."""
+        """The stride of each variable of `among` in an array over `scope`, or 0 if it is absent."""
         steps = {v: self.plan.tree.volume(scope[axis + 1 :]) for axis, v in enumerate(scope)}
         return [steps.get(variable, 0) for variable in among]
 
     @property
     def traced_back(self) -> bool:
+        """Whether the task asks for states, which a traceback finds."""
         return self.plan.task.kind in ("max", "sample")
 
     @cached_property
     def volumes(self) -> list[int]:
+        """The number of entries of each of the core's tensors in one slice."""
         return [*map(self.plan.tree.volume, self.scopes)]
 
     @cached_property
     def starts(self) -> list[int]:
-        """Where each tensor begins if the boundary lies end to end, and where the last ends."""
+        """Where each boundary tensor of a slice begins when they lie end to end, then the total."""
         return [0, *accumulate(self.volumes[: len(self.boundary)])]
 
     @cached_property
@@ -111,10 +116,12 @@ class Core:
 
     @cached_property
     def step_scopes(self) -> list[Scope]:
+        """All the variables of each step."""
         return [(*step.dropped, *self.scopes[step.result]) for step in self.steps]
 
     @property
     def slices(self) -> int:
+        """The number of joint states of the cut."""
         return self.plan.tree.volume(self.cut)
 
     @cached_property
@@ -133,13 +140,16 @@ class Core:
         return {v for step in self._tree_steps if step.maximise for v in step.dropped}
 
     def cut_down(self, entries: float, cost: float) -> "Core | None":
-        """This with a cut that leaves at most `entries`, if there is one within that `cost`."""
+        """This core with a cut that leaves at most `entries`, or None if that costs over `cost`.
+
+        The cut grows greedily, by the variable whose tensors have the most entries.
+        """
         core = self
         while core.entries > entries and core.cost <= cost:
             gains = Counter[int]()
             for scope, volume in zip(core.scopes, core.volumes, strict=True):
                 gains.update(dict.fromkeys(scope, volume))
-            # Slices that are summed cannot have a maximum within them.
+            # Slices are combined last, so with a maximum only maximised variables can be cut.
             allowed = [v for v, _ in gains.most_common() if v in (self.maximised or gains)]
             if not allowed:
                 return None

@@ -9,6 +9,7 @@ from typing import Any
 from opt_einsum.paths import PathOptimizer, ssa_to_linear
 
 Path = list[tuple[int, ...]]
+"""Contractions in order, each given by its operands."""
 Scoped = tuple[frozenset[int], int]  # A tensor's variables, and its number.
 
 
@@ -19,6 +20,7 @@ class Elimination(PathOptimizer):
         self.given = given
 
     def order(self, scopes: Iterable[Collection[int]], sizes: Mapping[int, int]) -> list[int]:
+        """The variables of the scopes, in the order of elimination. Subclasses search for it."""
         present = set[int]().union(*scopes)
         return [*present.difference(self.given), *filter(present.__contains__, self.given)]
 

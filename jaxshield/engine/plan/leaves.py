@@ -8,6 +8,8 @@ from jaxshield.engine.types import Scope
 
 
 class Source(Enum):
+    """Where a leaf's entries come from."""
+
     TABLE = "a factor of the graph"
     MASK = "the evidence on a variable"
     SOFT = "a factor of the rows"
@@ -16,6 +18,8 @@ class Source(Enum):
 
 
 class Leaf(NamedTuple):
+    """A tensor that the tree starts from."""
+
     source: Source
     number: int
     """Which factor, variable, soft factor or tensor."""
@@ -24,10 +28,13 @@ class Leaf(NamedTuple):
     scope: Scope
     """Those that stay axes in the tree."""
     sliced: Scope = ()
+    """Those that every row observes. The row's states index these axes away."""
 
 
 class LeafTable(Sequence[Leaf]):
-    """Leaves as columns. Each is made when it is asked for, as most of a large plan's never are.
+    """A plan's leaves, stored field by field.
+
+    A `Leaf` is made only when it is asked for, as most of those of a large plan never are.
 
     Args:
         gone: the variables that are no axes in the tree: the `sliced`, and those with one state.

@@ -1,4 +1,6 @@
-"""The memory of a dense pass, and lowering it by computing large tensors again when needed."""
+"""The memory of a dense pass, and checkpointing: recomputing large tensors in place of storing
+them.
+"""
 
 from itertools import accumulate, takewhile
 
@@ -7,8 +9,10 @@ from jaxshield.engine.plan.plan import Plan
 TERMS_A_CALL = 6000
 """The multiply-adds that take as long as one contraction takes to start."""
 
-_STORED_SHARE = 0.3  # Of the memory, for the small tensors that are kept.
-_DEEPEST = 32  # Recomputed tensors in a row, which bounds how often each is recomputed.
+_STORED_SHARE = 0.3
+"""The share of the memory for the small tensors that stay stored."""
+_DEEPEST = 32
+"""The longest chain of recomputed tensors, which bounds how often each is recomputed."""
 
 
 def stack_bytes(plan: Plan, wide: bool) -> int:
@@ -20,7 +24,7 @@ def stack_bytes(plan: Plan, wide: bool) -> int:
 
 
 def peak_bytes(plan: Plan, wide: bool) -> int:
-    """The working memory of a pass, for one row."""
+    """The working memory of a pass for one row. A `wide` number has an exponent of 4 bytes."""
     if plan.stacks:
         return stack_bytes(plan, wide) + peak_bytes(plan.rest, wide)
     tree = plan.tree
@@ -39,7 +43,7 @@ def peak_bytes(plan: Plan, wide: bool) -> int:
 
 
 def choose_recomputed(plan: Plan, memory: float) -> None:
-    """Keep only the plan's smallest tensors, as many as fit in a share of `memory`."""
+    """Set `plan.recomputed` to all but the smallest tensors, which fit in a share of `memory`."""
     volumes, room = plan.tree.volumes, _STORED_SHARE * memory / 8
     ordered = sorted(volumes)
     fitting = len(list(takewhile(lambda total: total <= room, accumulate(ordered))))
@@ -52,7 +56,7 @@ def choose_recomputed(plan: Plan, memory: float) -> None:
 
 
 def repeated_work(plan: Plan) -> int:
-    """The multiply-adds that recomputing adds to a pass, with a call to NumPy counted as many."""
+    """The multiply-adds that recomputing adds to a pass. Each call counts as `TERMS_A_CALL`."""
     plan, making = plan.rest, dict[int, int]()
     for step, cost in zip(plan.tree.steps, plan.tree.step_costs, strict=True):
         if step.result in plan.recomputed:
@@ -63,22 +67,26 @@ def repeated_work(plan: Plan) -> int:
 
 
 def _passing_entries(plan: Plan, wide: bool) -> int:
-    """The most that recomputed tensors, adjoints and a step's copies hold at one time."""
+    """The most entries that recomputed tensors, adjoints and a step's copies hold at one time.
+
+    The first loop follows the forward pass: `making` is the peak while a tensor is recomputed. The
+    second follows the backward pass: `waiting` counts the adjoints that are made but not yet used.
+    """
     tree = plan.tree
     size = [*tree.volumes, 0]
-    own = [volume * (tensor in plan.recomputed) for tensor, volume in enumerate(size)]
+    unstored = [volume * (tensor in plan.recomputed) for tensor, volume in enumerate(size)]
     making, copies, peak = [0] * len(size), {}, 0
     for (left, right, result, _, maximise), cost in zip(tree.steps, tree.step_costs, strict=True):
         copies[result] = size[left] + size[right] + size[result] + cost * (4 if wide else maximise)
-        step = own[left] + own[right] + copies[result]
-        need = max(making[left], own[left] + making[right], step)
+        step = unstored[left] + unstored[right] + copies[result]
+        need = max(making[left], unstored[left] + making[right], step)
         making[result], peak = need * (result in plan.recomputed), max(peak, need)
     waiting = 0
     for left, right, result, _, _ in reversed(tree.steps):
         if result in plan.adjoints:
             for tensor, other in (left, right), (right, left):
                 if tensor in plan.adjoints:
-                    peak = max(peak, waiting + max(making[other], own[other] + copies[result]))
+                    peak = max(peak, waiting + max(making[other], unstored[other] + copies[result]))
                     if tensor in plan.readers:
                         peak = max(peak, waiting + making[tensor] + 3 * size[tensor])
                     waiting += size[tensor] * (tensor >= len(plan.leaves))

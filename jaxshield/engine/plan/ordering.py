@@ -11,13 +11,24 @@ from jaxshield.errors import Intractable
 
 Neighbours = dict[int, set[int]]
 
-_HUB = 48  # With more neighbours than this, a variable is never a good next choice.
+_HUB = 48
+"""A variable with more neighbours than this is never a good next choice, so its fill-in is not
+counted.
+"""
 _INFINITE_COST = 1e30
+"""Multiply-adds that stand for "no order was found"."""
 _SECONDS_PER_VISIT = 6e-7
+"""The time to look at one neighbour, by which the search estimates its own time."""
 _LONGEST_SEARCH = 4.0
-_OUT_OF_REACH, _SEARCH_OUT_OF_REACH = 1e13, 0.4  # Restarts seldom gain enough on such a cost.
-_MOST_LINKING = 3e7  # Members of sets that are gone through to link neighbours: a few seconds.
-_SWEEP_SECONDS = 0.5  # Mostly the time to import SciPy.
+"""Seconds."""
+_OUT_OF_REACH, _SEARCH_OUT_OF_REACH = 1e13, 0.4
+"""Multiply-adds that restarts seldom bring within reach, and the seconds of search that such a cost
+still gets.
+"""
+_MOST_LINKING = 3e7
+"""The most set members to go through in adding fill-in edges, which is a few seconds' work."""
+_SWEEP_SECONDS = 0.5
+"""The time of `MinFill._sweep`, most of which goes to importing SciPy."""
 
 
 class MinFill(Elimination):
@@ -67,7 +78,10 @@ class MinFill(Elimination):
         return start + best
 
     def _remove_simplicial(self, graph: Neighbours) -> list[int]:
-        """Remove the variables whose neighbours are all linked: no order does better."""
+        """Eliminate the variables whose neighbours are all linked already, which is always optimal.
+
+        They are removed from `graph`, and returned in order.
+        """
         order, last = [], self.last
         pending = sorted(graph, key=lambda variable: len(graph[variable]))
         for variable in pending:
@@ -88,7 +102,11 @@ class MinFill(Elimination):
     def _greedy(
         self, core: Neighbours, sizes: Mapping[int, int], trial: int, bound: float
     ) -> tuple[list[int], float]:
-        """One pass by fill-in: counted, or weighted by size in odd trials; jittered after three."""
+        """One greedy order and its cost. The pass stops as soon as the cost reaches `bound`.
+
+        Even trials count fill-in edges, and odd ones weight them by the sizes of their variables.
+        From trial 3 on, the scores get random noise.
+        """
         graph, size_of, last = _FillIn(core, sizes, trial % 2 == 1), sizes.__getitem__, self.last
         jitter = random.Random(trial).random if trial > 2 else None
         spread = (0.2, 0.6, 1.5)[trial % 3]
@@ -115,9 +133,10 @@ class MinFill(Elimination):
             order.append(variable)
             if (cost := cost + graph.cost(variable)) >= bound:
                 return order, max(cost, _INFINITE_COST)
-            if len(others := graph.neighbours[variable]) > _HUB // 2:  # Visits miss most of this.
+            # Linking many neighbours takes far longer than the count of visits suggests.
+            if len(others := graph.neighbours[variable]) > _HUB // 2:
                 near = map(graph.neighbours.__getitem__, others)
-                self._linking += sum([len(others - own) * len(own) for own in near])
+                self._linking += sum([len(others - linked) * len(linked) for linked in near])
                 if len(others) > _HUB and self._linking > _MOST_LINKING and cost > _OUT_OF_REACH:
                     self._given_up_at = min(self._given_up_at, cost)
                     return order, _INFINITE_COST
@@ -129,7 +148,7 @@ class MinFill(Elimination):
     def _sweep(
         self, core: Neighbours, sizes: Mapping[int, int], bound: float
     ) -> tuple[list[int], float]:
-        """A front that moves across the graph, which suits grids and time slices."""
+        """The reverse Cuthill-McKee order and its cost. It suits grids and time slices."""
         from scipy.sparse import csr_array
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
@@ -148,7 +167,11 @@ class MinFill(Elimination):
 
 
 class _FillIn:
-    """A graph that counts each variable's unlinked pairs of neighbours, by size if `weighted`."""
+    """A graph under elimination, which keeps each variable's fill-in up to date.
+
+    The fill-in is the number of pairs of its neighbours that are not linked. If `weighted`, each
+    pair counts as the product of its two sizes.
+    """
 
     def __init__(self, core: Neighbours, sizes: Mapping[int, int], weighted: bool) -> None:
         self.neighbours = {variable: set(others) for variable, others in core.items()}
@@ -157,6 +180,7 @@ class _FillIn:
         self._fills: dict[int, int] = {}  # Only those that were asked for: a hub's is costly.
 
     def cost(self, variable: int) -> float:
+        """The joint states of a variable and its neighbours."""
         clique = variable, *self.neighbours[variable]
         return min(math.prod(map(self._sizes.__getitem__, clique)), _INFINITE_COST)
 
@@ -181,8 +205,8 @@ class _FillIn:
                 changed |= (common := graph[a] & graph[b])
                 for other in filter(fills.__contains__, common):
                     fills[other] -= weight[a] * weight[b]
-                for own, new in (a, b), (b, a):
-                    if own in fills:
-                        fills[own] += weight[new] * total(graph[own] - common)
-                    graph[own].add(new)
+                for end, new in (a, b), (b, a):
+                    if end in fills:
+                        fills[end] += weight[new] * total(graph[end] - common)
+                    graph[end].add(new)
         return changed

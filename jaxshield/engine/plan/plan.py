@@ -22,10 +22,14 @@ from jaxshield.engine.types import Rows, Scope, Task
 from jaxshield.reductions import by_column
 from jaxshield.tracing import SameArray, is_traced
 
-# Seconds a leaf to remove impossible states. A plan whose cost is worth less is not pruned.
 _WORTH_PRUNING = 3e-5
-_MANY_LEAVES = 3000  # With fewer, too few steps are alike to repay stacking them.
-_SAVED_A_STEP = 2e-6  # Seconds that stacking a step saves, to weigh against `worth`.
+"""The seconds for each leaf that removing impossible states takes. A plan that justifies less
+search than that is not pruned.
+"""
+_MANY_LEAVES = 3000
+"""With fewer leaves, too few steps are alike to repay stacking them."""
+_SAVED_A_STEP = 2e-6
+"""The seconds that running a step in a stack saves, to weigh against `worth`."""
 
 
 class Pattern(NamedTuple):
@@ -42,7 +46,7 @@ class Pattern(NamedTuple):
 
     @staticmethod
     def of(rows: Rows, unsliceable: frozenset[int]) -> "Pattern":
-        """The cheapest pattern that takes these rows."""
+        """The cheapest pattern that takes these rows. `unsliceable` variables are always masked."""
         columns, codes = frozenset(rows.columns), rows.codes
         soft = rows.soft_scopes
         logs = tuple([block.log for block in rows.soft for _ in block.scopes])
@@ -66,7 +70,10 @@ class Pattern(NamedTuple):
 
 
 class PlannedOutput(NamedTuple):
-    """An output is the product of `tensor` and its adjoint, summed down to `scope`."""
+    """Where an output is read: it is `tensor` times its adjoint, summed down to `scope`.
+
+    A tensor's *adjoint* is the derivative of the log mass by it.
+    """
 
     tensor: int
     """NOTHING if the output does not depend on the tree."""
@@ -76,7 +83,7 @@ class PlannedOutput(NamedTuple):
 
 
 class Plan:
-    """Everything about running a task that does not depend on values, zeros aside.
+    """How to run a task for one pattern of evidence. Of the values, only the zeros matter to it.
 
     Args:
         worth: the seconds of planning that saving one multiply-add is worth.
@@ -85,6 +92,11 @@ class Plan:
         order: an elimination order to follow instead of searching.
         shallow: a large plan may spend multiply-adds so that more of its steps run side by side.
         stacked: a large plan gets stacks even with `optimize` or `order`, which serve for the rest.
+
+    Attributes:
+        factors: the numbers of the factors that the task needs. They are the first leaves.
+        sizes: the number of states that each variable has left after pruning.
+        leaves, tree: the tensors to start from, and their contractions.
     """
 
     recomputed: frozenset[int] = frozenset()
@@ -192,9 +204,9 @@ class Plan:
         return Plan(*arguments, shallow=shallow, stacked=self.stacks is not None)
 
     def view(self, leaf: Leaf, array: SameArray) -> SameArray:
-        """An array with a leaf's `axes` first, cut down to its `scope` and then its `sliced`.
+        """A leaf's tensor, from an array whose first axes are the leaf's `axes`.
 
-        Any further axis stays last.
+        Pruned states are taken out. The axes are then `scope`, `sliced`, and any further ones.
         """
         wanted = leaf.scope + leaf.sliced
         if len(wanted) == len(leaf.axes) and self.states.keys().isdisjoint(leaf.axes):
@@ -255,7 +267,7 @@ class Plan:
 
     @cached_property
     def readers(self) -> dict[int, list[int]]:
-        """For each tensor that is read, the numbers of its outputs."""
+        """For each tensor at which outputs are read, the numbers of those outputs."""
         readers: dict[int, list[int]] = {}
         for number, output in enumerate(self.outputs):
             readers.setdefault(output.tensor, []).append(number)
@@ -268,7 +280,10 @@ class Plan:
 
     @cached_property
     def index_map(self) -> np.ndarray | None:
-        """For each entry of the marginals, its place among those computed, or -1 for a zero."""
+        """For each entry of the marginals, its place among those computed, or -1 if it is pruned.
+
+        None if no output has lost a state.
+        """
         outputs = self.task.outputs if self.task.kind == "marginals" else ()
         if self.states.keys().isdisjoint(chain.from_iterable(outputs)):
             return None

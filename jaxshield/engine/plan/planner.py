@@ -12,8 +12,10 @@ from jaxshield.errors import Intractable
 
 _SEARCH_SECONDS_A_TERM = 1e-9
 """Seconds of search allowed for each multiply-add of each row: a third of its time to run."""
-_MINOR_SHARE = 0.1  # Stacks with less of a plan's multiply-adds do not repay a second search.
-_CLEAR_GAIN = 0.97  # An annealed tree is deeper, which a GPU pays for, so a tie goes to the other.
+_MINOR_SHARE = 0.1
+"""Stacks with less than this share of a plan's multiply-adds do not repay a second search."""
+_CLEAR_GAIN = 0.97
+"""An annealed tree must cost less than this share of the first. It is deeper, which slows a GPU."""
 
 
 def annealed(plan: Plan, effort: Effort = THOROUGH) -> Plan:
@@ -33,7 +35,7 @@ def _repays(plan: Plan, worth: float, effort: Effort = THOROUGH) -> bool:
 
 
 def _outgrown(plan: Plan, worth: float) -> bool:
-    """Whether a search that is worth so much would be much better than the plan's own was."""
+    """Whether a job that now has this `worth` justifies a much longer search than the plan had."""
     if worth > 16 * plan.worth and plan.tree.cost * worth > 0.01:
         return True
     return worth > 2 * plan.worth and _repays(plan, worth) and not _repays(plan, plan.worth)
@@ -44,6 +46,10 @@ class Planner:
 
     Args:
         optimize: the caller's opt_einsum optimiser, if any.
+
+    Attributes:
+        unsliceable: the variables that must keep their axes: fixed ones, and those of joint
+            outputs.
     """
 
     def __init__(self, structure: GraphStructure, task: Task, optimize: Any) -> None:
@@ -79,7 +85,7 @@ class Planner:
         return plan
 
     def plan_for(self, rows: Rows, pattern: Pattern) -> Plan:
-        """As `plan`, but one heavy case gets its own, without the states that it rules out."""
+        """As `plan`, but one heavy case may get a plan without the states that it rules out."""
         plan = self.plan(pattern, rows.length)
         heavy = rows.length == 1 and plan.tree.cost > 2e4 * len(plan.leaves) and pattern.sliced
         if not heavy or self.task.at_zeros or self.structure.nonzero.all():
@@ -88,8 +94,8 @@ class Planner:
         case = {variable: code for variable, code in seen if variable in pattern.sliced}
         rest = pattern._replace(sliced=frozenset())
         key = pattern, *case.items()
-        own = self._of_case.fetch(key, self._search, rest, _SEARCH_SECONDS_A_TERM, case)
-        return min(plan, own, key=lambda each: each.work.cost)
+        pruned = self._of_case.fetch(key, self._search, rest, _SEARCH_SECONDS_A_TERM, case)
+        return min(plan, pruned, key=lambda each: each.work.cost)
 
     def for_compiling(self, plan: Plan) -> Plan:
         """The plan without the multiply-adds that only save calls to NumPy."""

@@ -10,7 +10,11 @@ from jaxshield.engine.graph import GraphStructure
 
 
 def needed_factors(structure: GraphStructure, needed: Collection[int]) -> list[int]:
-    """The factors left when conditional tables that nothing depends on have been summed to 1."""
+    """The numbers of the factors that are not barren.
+
+    A conditional table is barren if its variable is not `needed` and is in no other factor that is
+    left. It then sums to 1, whatever the states of its parents.
+    """
     scopes = structure.scopes
     if len(needed) == len(structure.sizes):
         return list(range(len(scopes)))
@@ -33,9 +37,14 @@ def needed_factors(structure: GraphStructure, needed: Collection[int]) -> list[i
 def possible_states(
     structure: GraphStructure, factors: Collection[int], known: Mapping[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
-    """The states that some nonzero entry of each factor supports, for variables that lose any.
+    """The states that remain possible, for each variable that loses any, by arc consistency.
 
-    No variable is left without a state. Where it would be, the mass comes out as 0 anyway.
+    A state remains if each of the `factors` has a nonzero entry with it, among the remaining states
+    of its other variables. No variable is left without a state: where it would be, the mass comes
+    out as 0 anyway.
+
+    Args:
+        known: the states to start from, for the variables that have lost some already.
     """
     possible, scopes = dict(known), structure.scopes
     full = structure.reduce(np.logical_and, structure.nonzero).tolist()

@@ -15,16 +15,19 @@ import numpy as np
 from jaxshield.engine.plan.elimination import Path
 from jaxshield.engine.plan.tree import NOTHING, Tree
 
-_LARGE_TENSOR = (
-    2.0**25
-)  # Entries. A larger step or tensor is likely to need slicing, which repeats work.
+_LARGE_TENSOR = 2.0**25
+"""A step or tensor with more entries is likely to need slicing, so its score rises faster."""
 _LARGEST = 1e60  # Volumes stop here, so that scores stay finite.
 _ROUNDING = 0.03  # The mean relative error of the variables' sizes, as their bits give them.
 _SECONDS_A_SWEEP, _SECONDS_A_MOVE, _SECONDS_A_BIT = 5e-6, 4e-7, 1.5e-10
+"""The time of a sweep: a fixed part, one for each move, and one for each move and bit of scope."""
 
 
 def _bits_by_size(sizes: Sequence[int]) -> tuple[dict[int, int], float]:
-    """The fewest bits that round each size well, and the logarithm that a bit stands for."""
+    """The number of bits for each size of variable, and the logarithm that one bit stands for.
+
+    The unit is the largest with which the sizes are rounded well enough.
+    """
     counts = Counter(size for size in sizes if size > 1)
     logs, weights = np.log([*counts] or [2]), [*counts.values()] or [1]
     units = logs.min() / np.arange(1, 16, 0.125)[:, None]
@@ -35,8 +38,8 @@ def _bits_by_size(sizes: Sequence[int]) -> tuple[dict[int, int], float]:
 
 def sweep_seconds(scopes: Sequence[Collection[int]], sizes: Sequence[int]) -> float:
     """The time to try one rotation at each step of a tree with these leaves."""
-    own = [sizes[variable] for variable in set[int]().union(*scopes)]
-    bits = sum(map(_bits_by_size(own)[0].__getitem__, own))
+    present = [sizes[variable] for variable in set[int]().union(*scopes)]
+    bits = sum(map(_bits_by_size(present)[0].__getitem__, present))
     return _SECONDS_A_SWEEP + len(scopes) * (_SECONDS_A_MOVE + _SECONDS_A_BIT * bits)
 
 
@@ -79,7 +82,7 @@ class RotatingTree:
 
     @property
     def score(self) -> float:
-        """What the search lowers: multiply-adds, and the price of storing their results."""
+        """What the search lowers: the steps' multiply-adds plus the entries of their results."""
         stored = (self._prices[self._scopes[node].bit_count()] for node in self._steps)
         return sum(self._costs) + sum(stored)
 
@@ -103,7 +106,11 @@ class RotatingTree:
         return other
 
     def _sweep(self, moves: Iterator[tuple[int, int, float]]) -> None:
-        """Each move names the child (A B), its child A, and the highest ratio of scores to take."""
+        """Try each move, in place.
+
+        A move has the place of (A B) among the children, which of its two children is A, and the
+        highest ratio of new score to old at which to rotate.
+        """
         children, scopes, costs, price = self._children, self._scopes, self._costs, self._prices
         maximised, summed = self._maximised, self._summed
         mixed = bool(maximised and summed)
@@ -144,7 +151,8 @@ class RotatingTree:
         for node in reversed(visited):
             children = self._children[2 * node : 2 * node + 2]
             path.append(tuple([tensors[x] for x in children]) if self._costs[node] else (node,))
-            # A step that stands alone drops what no other tensor holds, and is left out if idle.
+            # A step with one operand sums what no other tensor has, before any maximum. `Tree`
+            # leaves it out if there is nothing to sum.
             if self._maximised and self._summed:
                 path.append((self._leaves + len(path) - 1,))
             tensors[node] = self._leaves + len(path) - 1

@@ -18,20 +18,27 @@ from jaxshield.engine.plan.tree import NOTHING
 MOST_TERMS = 2048
 """A step with more multiply-adds runs no faster in a stack than alone."""
 
-_LOW_HALF = (
-    2**32 - 1
-)  # A sort key has what is compared in its high half, and a place in its low half.
-_FEWEST_STEPS = 16  # A round takes as long as so many single steps,
-_LEAST_SHARE = 1 / 200  # and as one for this share of the tensors that are left.
-_GOOD_SHARE = 1 / 8  # With steps for this share of the tensors, few rounds are needed.
-_MANY_LEFT = 1000  # Fewer tensors do not repay a try at their loops.
+_LOW_HALF = 2**32 - 1
+"""A mask. A sort key has what is compared in its high half, and a place in its low half."""
+_FEWEST_STEPS = 16
+"""The fixed time of a round, in single steps. A round with fewer steps is not worth having."""
+_LEAST_SHARE = 1 / 200
+"""Its further time, in single steps for each tensor that is left."""
+_GOOD_SHARE = 1 / 8
+"""A round with steps for this share of the tensors needs no steps that cost extra."""
+_MANY_LEFT = 1000
+"""Fewer remaining tensors than this do not repay trying to contract their loops."""
 
 
 class Round(NamedTuple):
-    """Contractions side by side, along the last axis of each array.
+    """Independent contractions, side by side along the last axis of each array.
 
     Attributes:
-        variables: those of both operands, (axes, steps). The next three say more of each.
+        left, right: the operands, (steps,).
+        maximise: whether each step takes a maximum and not a sum, (steps,).
+        variables: those of both operands, (axes, steps).
+        in_left, in_right, dropped: for each of those variables, which operands have it, and whether
+            the step eliminates it.
     """
 
     left: np.ndarray
@@ -87,6 +94,7 @@ class Rounds:
                 self.numbers, self.scopes, self.shallow, self.steps = safe
 
     def _run(self, loops: bool) -> None:
+        """Add rounds until one has too few steps to repay it. `loops` allows larger results."""
         while len(self.numbers):
             self.scopes = _trimmed(self.scopes, self._filler)
             (steps, extra), fewest = self._choose(loops), _LEAST_SHARE * len(self.numbers)
@@ -96,8 +104,10 @@ class Rounds:
             self.shallow |= extra
 
     def _choose(self, loops: bool) -> tuple[Round, bool]:
-        """The next round, with operands given by their places among the scopes, and whether
-        any of its steps serves only to save rounds."""
+        """The next round, and whether any of its steps serves only to save rounds.
+
+        Its operands are given by their places among `scopes`.
+        """
         scopes, size_of, count = self.scopes, self._sizes.take, len(self.numbers)
         holders = np.bincount(scopes.ravel(), minlength=len(self._held)) + self._held
         holders[self._filler] = 0
@@ -133,8 +143,11 @@ class Rounds:
         return np.where(volumes[pairs[0]] < volumes[pairs[1]], pairs[::-1], pairs)
 
     def _candidates(self, holders: np.ndarray, volumes: np.ndarray) -> np.ndarray:
-        """Tensors with a variable of their own, pairs with equal scopes, and each variable's
-        largest holder with its smallest: (2, pairs), with the larger of each first."""
+        """Pairs that are likely to be cheap to contract, (2, pairs), with the larger of each first.
+
+        They are a tensor with a variable that no other has, paired with NOTHING; tensors with equal
+        scopes; and for each variable, the largest tensor that has it with the smallest.
+        """
         scopes, places = self.scopes, np.arange(len(volumes))
         alone = np.flatnonzero((holders.take(scopes) == 1).any(axis=0))
         hashes = self._hashes.take(scopes).sum(axis=0, dtype=np.int64)
@@ -150,7 +163,7 @@ class Rounds:
         return np.hstack([[alone, np.full(len(alone), NOTHING)], alike, extremes])
 
     def _join(self, holders: np.ndarray, left: np.ndarray, right: np.ndarray) -> Round:
-        """What each pair would drop, by the rule of `Tree`."""
+        """The steps for some pairs, which drop variables by the rule of `Tree`."""
         filler, scopes = self._filler, self.scopes
         a, b = scopes.take(left, 1), np.where(right == NOTHING, filler, scopes.take(right, 1))
         same = a[:, None] == b
@@ -165,7 +178,7 @@ class Rounds:
         return Round(left, right, maximise, variables, in_left, in_right, dropped)
 
     def _match(self, steps: Round, allowed: np.ndarray, taken: np.ndarray) -> np.ndarray:
-        """As many allowed steps as share no operand, in random order. Theirs become `taken`."""
+        """A random maximal set of `allowed` steps that share no operand. Marks those as `taken`."""
         pending, chosen = self._random.permutation(np.flatnonzero(allowed)), [np.zeros(0, int)]
         while len(pending := pending[~(taken[steps.left[pending]] | taken[steps.right[pending]])]):
             left, right, turns = steps.left[pending], steps.right[pending], np.arange(len(pending))

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-_FEW_VARIABLES = 50  # A part with fewer variables has no direction worth following.
+_FEW_VARIABLES = 50
+"""A connected part with fewer variables has no direction worth following."""
 
 
 def spectral_order(scopes: Sequence[Collection[int]], order: Sequence[int]) -> list[int]:
@@ -26,12 +27,14 @@ def spectral_order(scopes: Sequence[Collection[int]], order: Sequence[int]) -> l
     _, parts = connected_components(walk, directed=False)
     found = np.array(order, int)
     for part in np.flatnonzero(np.bincount(parts) >= _FEW_VARIABLES):
-        own = np.flatnonzero(parts == part)
-        first = np.random.default_rng(0).random(len(own))
+        members = np.flatnonzero(parts == part)
+        first = np.random.default_rng(0).random(len(members))
         with suppress(ArpackError):  # The part then keeps its order.
-            _, modes = eigsh(walk[own][:, own], 2, which="LA", v0=first, tol=1e-6, maxiter=300)
+            _, modes = eigsh(
+                walk[members][:, members], 2, which="LA", v0=first, tol=1e-6, maxiter=300
+            )
             position = modes[:, 0] / modes[:, 1]
             # The sign is arbitrary, and rounding errors must not decide ties.
             position = (position * np.sign(position @ first)).round(5)
-            found[own] = found[own[position.argsort(kind="stable")]]
+            found[members] = found[members[position.argsort(kind="stable")]]
     return found.tolist()

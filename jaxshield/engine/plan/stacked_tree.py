@@ -1,4 +1,4 @@
-"""The whole tree of a plan that has stacks, for those who read it step by step."""
+"""The whole tree of a plan that has stacks, for code that reads a tree step by step."""
 
 # pyright: reportIncompatibleVariableOverride=false
 
@@ -21,7 +21,7 @@ class StackedTree(Tree):
 
     @cached_property
     def _numbers(self) -> list[int]:
-        """In the whole tree, of each tensor of the rest. NOTHING picks the last."""
+        """For each tensor of the rest, its number in the whole tree. NOTHING stays NOTHING."""
         first = len(self._stacks.volumes)
         return [*self._stacks.remaining, *range(first, first + len(self._rest.steps)), NOTHING]
 

@@ -1,7 +1,8 @@
 """The first steps of a large tree, held as arrays, and grouped so that many run as one.
 
-A *stack* is a set of steps of one round and of about one shape. The tensors that stacks use lie end
-to end in a *pool*, each with its variables in rising order.
+A *stack* is a set of steps, its *members*, of one round and of about one shape. One call to NumPy
+runs them all. The tensors that stacks use lie end to end in one array, the *pool*, each with its
+variables in rising order. As in `rounds`, scopes are padded with a *filler* variable of one state.
 """
 
 import math
@@ -20,10 +21,13 @@ from jaxshield.engine.types import Scope, Task
 from jaxshield.segments import chunk_slices, ranges, starts_of
 
 _MOST_AXES = 6
+"""A leaf with more axes takes no part in stacks."""
 _BUSY_ENTRIES = (
     2000  # With so many entries in all its rows, copying a tensor costs more than a call.
 )
-_PADDING = 4096  # So many multiply-adds on zeros take as long as another stack takes to start.
+"""With so many entries over all rows, copying a tensor into the pool costs more than a call."""
+_PADDING = 4096
+"""The most multiply-adds that a stack may waste on padding. Starting another takes as long."""
 
 
 class Operand(NamedTuple):
@@ -43,7 +47,7 @@ class Operand(NamedTuple):
 
 
 class StepStack(NamedTuple):
-    """Steps whose axes play the same parts. The first `dropped` axes are summed or maximised.
+    """Steps with one pattern of axes. The first `dropped` axes are summed or maximised.
 
     Attributes:
         variables: (axes, members).
@@ -60,7 +64,7 @@ class StepStack(NamedTuple):
     maximise: bool = False
 
     def in_parts(self, terms: int) -> Iterator["StepStack"]:
-        """Stacks of at most so many multiply-adds, or of one member, with the same members."""
+        """This stack split into stacks of at most `terms` multiply-adds, or else of one member."""
         length, count = max(1, terms // math.prod(self.shape)), self.variables.shape[1]
         for part in chunk_slices(count, length):
             yield self._replace(
@@ -156,8 +160,11 @@ class Stacks:
         return marks
 
     def _read(self, leaves: LeafTable, pruned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Set `numbers`, `axes` and `strides`. Returns which leaves are fit for stacks, and how
-        many of the others hold each variable."""
+        """Set `numbers`, `axes` and `strides` from the leaves.
+
+        Returns which leaves can take part in stacks, and for each variable how many of the other
+        leaves have it.
+        """
         self.numbers = np.array(leaves.numbers, np.int32)
         ranks = np.fromiter(map(len, leaves.axes), int, len(leaves))
         variables = np.fromiter(chain.from_iterable(leaves.axes), np.int32)
@@ -174,7 +181,11 @@ class Stacks:
         return fit, np.bincount(variables[~fit[owners]], minlength=len(self.sizes))
 
     def _add(self, steps: Round, first: int) -> np.ndarray:
-        """Group a round's steps. Returns the volumes of the results, numbered from `first`."""
+        """Group a round's steps into stacks. Returns the volumes of the results, from tensor
+        `first`.
+        """
+        # A variable's part in a step has three bits: dropped, in the left operand, in the right.
+        # Steps can share a stack if their variables, sorted by part, have the same parts.
         left, right, dropped = (x.view(np.uint8) for x in steps[-3:])
         parts = 4 * dropped + 2 * left + right
         # Each variable with its part in the step, sorted, and the fillers cut off.
@@ -183,7 +194,7 @@ class Stacks:
         variables, parts = (keys >> 3).astype(np.int32), (keys & 7).astype(np.int8)
         sizes = self.sizes[variables]
         has = [parts & 2 > 0, parts & 1 > 0, (parts > 0) & (parts < 4)]
-        strides = [_strides(np.where(own, sizes, 1)) for own in has]
+        strides = [_strides(np.where(present, sizes, 1)) for present in has]
         self.cost += int(sizes.prod(axis=0).sum())
         order = np.argsort(-parts, axis=0, kind="stable") * len(steps.left)
         order += np.arange(len(steps.left))
@@ -191,8 +202,8 @@ class Stacks:
         tensors = steps.left, steps.right, np.arange(first, first + len(steps.left))
         for members, shape, padded in _alike(kinds, sizes.take(order)):
             cells, operands = order[: len(shape)].take(members, 1), []
-            for own, stride, numbers in zip(has, strides, tensors, strict=True):
-                axes = np.flatnonzero(own.take(cells[:, 0]))
+            for present, stride, numbers in zip(has, strides, tensors, strict=True):
+                axes = np.flatnonzero(present.take(cells[:, 0]))
                 chosen = numbers[members].astype(np.int32)
                 operands.append(Operand(chosen, tuple(axes.tolist()), stride.take(cells[axes])))
             result = operands.pop()
@@ -202,6 +213,7 @@ class Stacks:
         return np.where(has[2], sizes, 1).prod(axis=0)
 
     def _loads(self, leaves: LeafTable, source: Source, used: np.ndarray) -> Iterator[LeafLoad]:
+        """The stacks that copy the `used` leaves of one source into the pool."""
         tensors = np.flatnonzero(used[leaves.spans[source]]) + leaves.spans[source].start
         axes = self.axes.take(tensors, 1)
         axes[self.gone[axes]] = self._filler
@@ -210,20 +222,23 @@ class Stacks:
         sizes = self.sizes[variables]
         strides = np.take_along_axis(self.strides.take(tensors, 1), order, 0), _strides(sizes)
         for members, shape, padded in _alike((sizes > 1).sum(axis=0), sizes):
-            rank, own = len(shape), tensors[members].astype(np.int32)
-            given, pooled = (Operand(own, (*range(rank),), x[:rank, members]) for x in strides)
+            rank, loaded = len(shape), tensors[members].astype(np.int32)
+            given, pooled = (Operand(loaded, (*range(rank),), x[:rank, members]) for x in strides)
             yield LeafLoad(
                 source, StepStack(variables[:rank, members], shape, padded, (given,), pooled)
             )
 
     def are_faster(self, rows: int) -> bool:
-        """Whether stacks are faster than single steps, which so many rows may keep busy enough."""
+        """Whether stacks beat single steps, which many rows make long enough already."""
         return rows * self.entries < _BUSY_ENTRIES * len(self.volumes)
 
     @cached_property
     def places(self) -> np.ndarray:
-        """For each entry of the task's marginals, its place among these: the states of all
-        variables and of the filler, one entry for padding, and the marginals of the rest."""
+        """For each entry of the task's marginals, its place in the array that the pool fills.
+
+        That array has the states of all variables and of the filler, one entry for padding, and
+        then the marginals of the rest.
+        """
         lengths = self.sizes[self.outputs].astype(int)
         size_of = self.sizes.tolist().__getitem__
         others = [math.prod(map(size_of, scope)) for scope in self.rest_task.outputs]
@@ -233,8 +248,11 @@ class Stacks:
         return ranges(starts, lengths)
 
     def _above(self, asked: np.ndarray, leaves: int) -> np.ndarray:
-        """Marks on the first so many leaves, on the tensors at which the `asked` variables'
-        marginals are read, and on all that is made from those."""
+        """For each tensor, whether the backward pass needs its adjoint.
+
+        It does for the first `leaves` tensors, for those at which the marginals of the `asked`
+        variables are read, and for all that are made from those.
+        """
         needed = np.arange(len(self.volumes)) < leaves
         for stack in self.stacks:
             for axis in range(stack.dropped):
@@ -260,7 +278,7 @@ class Stacks:
 
 
 def _strides(sizes: np.ndarray) -> np.ndarray:
-    """Of arrays in C order, whose shapes are the columns of `sizes`."""
+    """The strides, in entries, of arrays in C order whose shapes are the columns of `sizes`."""
     strides = np.ones_like(sizes)
     for axis in reversed(range(1, len(sizes))):
         strides[axis - 1] = strides[axis] * sizes[axis]
@@ -275,12 +293,12 @@ def _alike(kinds: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, S
     order = kinds.argsort(kind="stable")
     pending = np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1) if len(order) else []
     while pending:
-        own = sizes.take(members := pending.pop(), 1)
-        shape = own.max(axis=1).tolist()
-        padding = len(members) * math.prod(shape) - int(own.prod(axis=0).sum())
+        group = sizes.take(members := pending.pop(), 1)
+        shape = group.max(axis=1).tolist()
+        padding = len(members) * math.prod(shape) - int(group.prod(axis=0).sum())
         if padding <= _PADDING:
             yield members, tuple([size for size in shape if size > 1]), padding > 0
         else:
-            means = own.mean(axis=1)
+            means = group.mean(axis=1)
             axis = np.argmax(shape / means)
-            pending += members[own[axis] <= means[axis]], members[own[axis] > means[axis]]
+            pending += members[group[axis] <= means[axis]], members[group[axis] > means[axis]]

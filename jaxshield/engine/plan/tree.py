@@ -38,9 +38,10 @@ class Work(NamedTuple):
 
 
 class Tree:
-    """Tensors are numbered: first the leaves, then the result of each step.
+    """An order of pairwise contractions. Each drops the variables that no other tensor still has.
 
-    Every connected part ends in a scalar of its own, a root. Their product is the total mass.
+    Tensors are numbered: first the leaves, then the result of each step. Every connected part ends
+    in a scalar of its own, a *root*. The product of the roots is the total mass.
 
     Args:
         path: as opt_einsum's optimisers give it.
@@ -91,6 +92,7 @@ class Tree:
         self.roots += [contract(contract(tensor, NOTHING), NOTHING) for tensor in unused.values()]
 
     def volume(self, scope: Collection[int]) -> int:
+        """The number of joint states of some variables."""
         return math.prod(map(self.sizes.__getitem__, scope))
 
     @cached_property
@@ -101,6 +103,7 @@ class Tree:
 
     @cached_property
     def step_costs(self) -> list[int]:
+        """The multiply-adds of each step."""
         volumes, size_of = self.volumes, self.sizes.__getitem__
         return [volumes[s.result] * math.prod(map(size_of, s.dropped)) for s in self.steps]
 
@@ -135,6 +138,7 @@ class Tree:
 
 
 def _numbered(path: Path, leaves: int) -> Iterator[list[int]]:
+    """A path in opt_einsum's positions, as one in lasting numbers."""
     left = list(range(leaves))
     for result, places in enumerate(path, leaves):
         yield [left[place] for place in places]

@@ -9,7 +9,10 @@ V = TypeVar("V")
 
 
 class Cache(Generic[V]):
-    """Keeps the `most` values used last, and fewer if their `nbytes` add up to over `room`."""
+    """A least-recently-used cache of at most `most` values. None counts as no value.
+
+    It keeps fewer if the values' `nbytes` add up to more than `room`, but always the newest.
+    """
 
     def __init__(self, most: int, room: float | None = None) -> None:
         self._most, self._room = most, room

@@ -1,4 +1,4 @@
-"""Rows in parts: chunks on several threads, groups with the same blanks, and repeats."""
+"""Running a table of rows in parts: chunks on threads, groups with equal blanks, and repeats."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ RowNumbers = slice | np.ndarray
 
 
 def in_threads(work: Callable[[Item], T], items: Sequence[Item], threads: int) -> Iterator[T]:
-    """`map`, in order. An error or Ctrl-C drops the work that has not begun."""
+    """`map(work, items)` on several threads. An error or Ctrl-C drops the work not yet begun."""
     if threads == 1 or len(items) == 1:
         yield from map(work, items)
         return
@@ -33,7 +33,7 @@ def in_threads(work: Callable[[Item], T], items: Sequence[Item], threads: int) -
 
 
 def even_chunks(rows: int, most: int, grain: int, threads: int) -> list[slice]:
-    """Runs of at most `most` rows, multiples of `grain`, that give all threads equal work."""
+    """Chunks of at most `most` rows, in multiples of `grain`, that give all threads equal work."""
     rounds = math.ceil(rows / (most * threads))
     length = min(most, math.ceil(rows / (rounds * threads * grain)) * grain)
     return chunk_slices(rows, length)
@@ -66,14 +66,14 @@ def run_in_parts(
     threads: int = 1,
     progress: tuple[bool | None, float] = (False, 0.0),
 ) -> Result:
-    """The result of all rows from `each_part`, written in place by the threads."""
+    """The result of all rows, from `each_part`. The threads write their parts straight into it."""
     summed, real = plan.task.kind == "derivatives", plan.task.kind == "marginals"
     shape = plan.entries * rows.draws, rows.length
     values = np.zeros(plan.entries) if summed else np.empty(shape, dtype if real else np.int32)
     log_mass = np.empty(rows.length, dtype)
 
-    def work(number: int, own: Rows) -> Result:
-        part = run(number, own)
+    def work(number: int, part_rows: Rows) -> Result:
+        part = run(number, part_rows)
         log_mass[parts[number]] = part.log_mass
         if not summed:
             values[:, parts[number]] = part.values
@@ -98,7 +98,7 @@ def equal_rows(matrix: np.ndarray) -> list[np.ndarray]:
 
 
 def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The position of one row of each kind, and the kind of each row."""
+    """The position of one copy of each distinct row, and for each row which of those it equals."""
     if not matrix.shape[1]:
         return np.zeros(1, int), np.zeros(len(matrix), int)
     whole = np.ascontiguousarray(matrix).view(f"V{matrix.shape[1] * matrix.itemsize}").ravel()
@@ -107,9 +107,10 @@ def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def merge_repeats(rows: Rows, share: float) -> tuple[Rows, np.ndarray | None]:
-    """Each kind of row once, with the weights summed, and the kind of each row.
+    """Each distinct row once, with its weights summed, and for each row which of those it equals.
 
-    Nothing is merged, and the kinds are None, unless a sample has under `share` of distinct rows.
+    The rows are returned as they are, with None, if they have soft factors or if at least `share`
+    of a sample of them are distinct.
     """
     codes = concrete(rows.codes)
     sample = codes[:: rows.length // 2048 + 1]

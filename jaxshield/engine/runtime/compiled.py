@@ -26,7 +26,14 @@ def _place(arrays: Any, device: Device) -> Any:
 
 
 class Executable:
-    """It compiles once for each device. The tables are an argument, so other values reuse it."""
+    """A kernel for chunks of one shape, which is compiled for each device on first use.
+
+    The graph's values are an argument of the code, so graphs with one structure share it.
+
+    Attributes:
+        blank: the codes of one row without evidence, (the plan's columns + 1, 1).
+        lines: for each variable, its line among those codes.
+    """
 
     def __init__(self, setup: Setup, kernel: CircuitKernel | DenseKernel) -> None:
         self.setup, self.kernel, self.chunk, plan = setup, kernel, setup.chunk, setup.plan
@@ -52,14 +59,19 @@ class Executable:
         count: Any = None,
         seeds: Any = None,
     ) -> Any:
-        """`floats` has a line for each soft entry, and then one of weights, which pads with 0."""
+        """The function that is compiled. Its arrays have the rows on their last axis.
+
+        Args:
+            floats: a line for each soft entry, and then one of weights, which are 0 for padding.
+            count: how many of the chunk's rows are not padding.
+        """
         lanes, dtype = self.setup.lanes, self.setup.precision.dtype
 
         def take(start: Any) -> list[Any]:
             cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=lanes, axis=1)
-            seen, own, keys = jax.tree.map(cut, (codes, floats, seeds))
-            last = keys if own is None or keys is not None else own[-1:]
-            return [values, seen, own, None, None, last]
+            seen, reals, keys = jax.tree.map(cut, (codes, floats, seeds))
+            last = keys if reals is None or keys is not None else reals[-1:]
+            return [values, seen, reals, None, None, last]
 
         results = self.kernel(
             code,
@@ -85,7 +97,7 @@ class Executable:
             return partial(self._functions[device], values)
 
     def for_cases(self, graph: FactorGraph) -> Callable[[np.ndarray], jax.Array]:
-        """For one row of marginals: from codes like `blank` to the log mass and then the result."""
+        """A function from one row's codes, shaped like `blank`, to its log mass and marginals."""
         return self._bind(graph, self.devices[0], [self.blank])
 
     def run(self, graph: FactorGraph, number: int, rows: Rows) -> Result:
@@ -113,7 +125,9 @@ class Executable:
                 with own_settings(), jax.ensure_compile_time_eval():
                     found = to_host(found)
             found = [*map(np.asarray, found)] if isinstance(found, list) else np.asarray(found)
-        except Exception:  # It may come from the caller's JAX settings, slow to lift each time.
+        # A JAX setting of the caller's, such as a transfer guard, may be the cause. Lifting those
+        # is too slow to do on every call, so it is done only now. Any other error recurs.
+        except Exception:
             with own_settings():
                 found = jax.device_get(function(*arguments))
         log_mass, values = found if isinstance(found, list) else (found[:1, None], found[1:, None])

@@ -14,12 +14,16 @@ from jaxshield.engine.types import Rows
 _HEAVY_STEP = 1000
 """The multiply-adds from which a contraction repays its start."""
 _HEAVY_CORE = 1e5
+"""The multiply-adds below which a core is not worth having."""
 _CIRCUIT_SHARE, _CIRCUIT_TERMS, _FEW_STEPS = 0.1, 6e6, 100
-"""On a GPU each step of a core is compiled. So the circuit keeps this share of the work, or more
-where the core would have more than a few steps, but never over so many forward terms."""
+"""On a GPU each step of a core is compiled, so light steps are better left in the circuit. It keeps
+`_CIRCUIT_SHARE` of the work, or more if the core would have over `_FEW_STEPS` steps, but never over
+`_CIRCUIT_TERMS` forward terms.
+"""
 _SAMPLED_ROWS = 8
+"""The rows from which `Cores.share` is estimated."""
 _UNSEEN_EVIDENCE = 0.2
-"""The share of the variables that may be blank which a traced row is taken to observe."""
+"""A traced row is assumed to observe this share of the variables that may be blank."""
 
 
 class Cores:
@@ -31,7 +35,12 @@ class Cores:
         self._made_up: Cache[Rows] = Cache(8)
 
     def of(self, plan: Plan, on_cpu: bool, entries: float, cost: float) -> Core | None:
-        """A heavy plan's core, within `entries` at a time and `cost` in all. A GPU's may be cut."""
+        """A plan's core, or None if it has none worth having within the limits.
+
+        Args:
+            entries: the most numbers that one row may need at a time. A GPU's core is cut to fit.
+            cost: the most multiply-adds that cutting may lead to.
+        """
         if plan.tree.cost <= _HEAVY_CORE:
             return None
         core = self._cores.fetch((plan, on_cpu), _core, plan, on_cpu)
@@ -65,7 +74,7 @@ class Cores:
 
 
 def _made_up_rows(plan: Plan) -> Rows:
-    """Rows that the zeros of the conditional tables allow, in place of ones that are traced."""
+    """Random rows that the conditional tables' zeros allow, to stand in for traced rows."""
     structure, random = plan.structure, np.random.default_rng(0)
     tables = {structure.scopes[f][-1]: f for f in plan.factors if structure.conditional[f]}
     parents = {variable: structure.scopes[f][:-1] for variable, f in tables.items()}
@@ -80,6 +89,7 @@ def _made_up_rows(plan: Plan) -> Rows:
 
 
 def _core(plan: Plan, on_cpu: bool) -> Core:
+    """A plan's core, with the threshold for a heavy step that suits the device."""
     if on_cpu:
         return Core(plan, _HEAVY_STEP)
     costs = np.sort(np.array(plan.tree.step_costs, float))

@@ -1,7 +1,8 @@
-"""The one table of costs, and what it says of each way to run a plan.
+"""The one table of costs, and the time and memory that it predicts for each way to run a plan.
 
-Times are seconds on one core of a current server. They are estimates from shapes, never read from
-a clock, so that a given series of calls always takes the same routes.
+Times are seconds on one core of a current server. They are estimates from shapes, never read from a
+clock, so that a given series of calls always takes the same routes. A *term* is one multiply-add,
+and a name such as `BUILD_A_TERM` reads "seconds to build, for each term".
 """
 
 import math
@@ -38,38 +39,50 @@ RATES = {
     "dense, on a GPU": Rate(5e-6, 4.5e-12, 8),
 }
 PLAN_A_FACTOR = 4e-5
+"""Seconds of planning for each factor."""
 PLAN_A_STACKED_LEAF = 2e-6
+"""The same for each leaf of a plan with stacks."""
 CALLS_A_STACK = 20
+"""Running a stack takes as long to start as so many single contractions."""
 TERMS_A_STACKED_TERM = 12, 2
 """A multiply-add in a stack takes as long as so many others: plain ones, and with exponents."""
 COMPILE = 0.15
+"""Seconds to compile a circuit's kernel."""
 COMPILE_A_CONTRACTION = 0.03
+"""Further seconds for each step of a core on a GPU."""
 COMPILE_ROW_BY_ROW = 1.2
+"""Further seconds for a core on a CPU."""
 TERMS_A_BOUNDARY_ENTRY = 2, 20
-"""Row by row, an entry of a core's boundary takes as long as so many terms: a row, and a block."""
+"""On a CPU, handling one entry of a core's boundary takes as long as so many terms: for each row,
+and for each block.
+"""
 TERMS_A_WORKSPACE_ENTRY = 5
-"""The same for a block and each entry that a row needs, as several times as many are cleared."""
+"""Likewise for clearing the workspace, for each block and each entry that a row needs."""
 DRAW_A_STEP = 3e-8
-"""For one sample, on NumPy."""
+"""Seconds for one step of one sample's traceback, on NumPy."""
 BUILD_A_FACTOR = 6e-4
+"""Seconds to build a circuit, for each factor."""
 BUILD_A_TERM = 2.5e-7
-"""Of a circuit's forward pass, with its share of the backward one. So is `BUILD_BYTES_A_TERM`."""
+"""The same for each term of the forward pass, with its share of the backward pass."""
 BUILD_BYTES_A_TERM = 200
+"""The memory that building takes, for each such term."""
 MERGE_A_CODE = 8e-9
-"""To find repeated rows, which no further core or GPU makes faster."""
+"""Seconds for each cell of a table to find its repeated rows. More cores or a GPU do not help."""
 START_A_THREAD = 6e-4
+"""The seconds of work that repay one more thread."""
 NOT_WORTH_CHOOSING = 3e-4
-"""A case this short gains less from a better route than the choice takes."""
+"""A case that takes fewer seconds gains less from a better route than choosing one takes."""
 
 
 class ScanRates(NamedTuple):
-    """The same for a slice that is repeated over time."""
+    """The costs of a slice that is repeated over time, in seconds unless said otherwise."""
 
     call: float = 3e-6
     """For one operation of one pass on NumPy. Rescaling and looping count as `own_operations`."""
     own_operations: int = 5
     term: float = 1e-9
     wide: float = 4
+    """How many times as long a pass takes with exponents."""
     compile: float = 0.2
     compile_an_operation: float = 0.015
     noticed: float = 0.01
@@ -87,15 +100,20 @@ SCAN = ScanRates()
 FEW_ROWS = 8
 """Below this many rows, a CPU does not fill its vectors."""
 GPU_ROWS = 256
-"""Below this many rows, the trip to a GPU outweighs its speed,"""
+"""Below this many rows, the trip to a GPU outweighs its speed."""
 GPU_SECONDS = 2.0
-"""unless they would take this long on the CPU."""
+"""Fewer rows go to a GPU all the same if they would take this long on the CPU."""
 
 _CACHE_BYTES = 2**21
+"""The size assumed for one core's cache."""
 _SHARED_CACHE_BYTES = 2**24
-_FRESH_BYTE = 2e-10  # The seconds to map and clear it.
+"""The size assumed for the cache that the cores share."""
+_FRESH_BYTE = 2e-10
+"""Seconds to map and clear a byte of new memory."""
 _NUMPY_CHUNK_BYTES = 2**29
+"""The most working memory of one chunk on NumPy."""
 _SOFT_CHUNK_BYTES = 2**23
+"""The most bytes of soft factors in one chunk of compiled code."""
 
 
 def planning_by_factors(structure: GraphStructure) -> float:
@@ -111,8 +129,13 @@ def planning_seconds(plan: Plan) -> float:
 
 
 class Setup(NamedTuple):
-    """A kernel for a plan, on `lanes` rows side by side. A circuit has `terms` and `slots`,
-    which leave out those of its `core`."""
+    """One way to run a plan. Its time and memory follow from it, and compiled code is kept by it.
+
+    Attributes:
+        lanes: the rows of a block, which run side by side.
+        terms, slots: the size of the circuit, if the kernel has one, without the core.
+        core: the heavy steps that are left out of the circuit, if any.
+    """
 
     kernel: Kernel
     plan: Plan
@@ -124,7 +147,11 @@ class Setup(NamedTuple):
     core: Core | None = None
 
     def sized(self, rows: int, memory: float, cores: int, embedded: bool = False) -> "Setup":
-        """This with the best number of lanes. `embedded` is in a program of the caller's."""
+        """This setup with the best number of lanes for so many rows, within `memory` if possible.
+
+        Args:
+            embedded: the kernel will be part of a program that the caller compiles.
+        """
         each = self._replace(lanes=1).bytes
         if self.kernel == "numpy":
             # Enough rows to dwarf the cost of the calls to NumPy, and few enough to stay in cache.
@@ -143,8 +170,12 @@ class Setup(NamedTuple):
         return self._replace(lanes=2 ** int(math.log2(max(lanes, 1))))
 
     def _serial_lanes(self, rows: int, memory: float, embedded: bool) -> int:
-        """LLVM unrolls a short loop into scalar code: one over the lanes is wholly vectorised from
-        40 on, or under a caller's compiler options from 80 on, and in part from 16 or 32 on."""
+        """The most lanes that fit in `memory`, among the numbers that compile well for a CPU.
+
+        LLVM unrolls a short loop over the lanes into scalar code. It vectorises the whole loop from
+        40 lanes on and a part from 16 on. Under a caller's compiler options those numbers are 80
+        and 32.
+        """
         if embedded:
             choices, memory = [128, 80, 32, 16, 8], memory / 3
         elif rows < (2 if self.core else FEW_ROWS):
@@ -184,7 +215,7 @@ class Setup(NamedTuple):
 
     @property
     def core_work(self) -> Work:
-        """Contractions and multiply-adds of one slice of the core, and of all slices."""
+        """The contractions of one slice of the core, and the multiply-adds of all its slices."""
         if self.core is None:
             return Work(0, 0)
         passes = 3 if self.plan.outputs else 1
@@ -192,6 +223,7 @@ class Setup(NamedTuple):
 
     @property
     def core_compiling(self) -> float:
+        """The seconds that the core adds to compiling."""
         if self.core and self.kernel == "serial":
             return COMPILE_ROW_BY_ROW
         return COMPILE_A_CONTRACTION * self.core_work.contractions
@@ -218,7 +250,11 @@ class Setup(NamedTuple):
         return RATES["dense, on a GPU" if on_gpu else self.kernel]
 
     def seconds(self, rows: int, cores: int = 1, share: float = 1.0) -> float:
-        """A rough estimate of the time for so many rows, which need that `share` of the core."""
+        """A rough estimate of the time for so many rows on so many processor cores.
+
+        Args:
+            share: the share of the core's terms that these rows need, from `Cores.share`.
+        """
         (call, term, wide), blocks = self.rate, math.ceil(rows / self.lanes)
         slower = wide if self.precision.wide else 1
         if self.kernel == "numpy":

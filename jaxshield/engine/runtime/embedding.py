@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 
 def embed(context: Any, *arguments: Any, function: "TracedKernel") -> Any:
-    """The primitive's rule for lowering. Only now are the derivative and the platform known."""
+    """The primitive's lowering rule: choose a route, and emit its code into the caller's program.
+
+    The choice waits until now, because only now are the platform and the derivatives known.
+    """
     solver, (platform, *others) = function.solver, context.module_context.platforms
     count, planner = context.avals_in[CODES].shape[0], solver.planner
     if others or not isinstance(count, int):
@@ -59,7 +62,7 @@ def embed(context: Any, *arguments: Any, function: "TracedKernel") -> Any:
 
 
 def _joined(traced: jax.Array, bits: jax.Array) -> jax.Array:
-    """Traced entries and then concrete ones, in float64."""
+    """Traced entries and then concrete ones, which come from `as_bits`, as one float64 array."""
     wide = traced.astype(np.float64)
     if traced.dtype == np.float32:  # The cast takes subnormal numbers for 0.
         exact = lax.bitcast_convert_type(traced, np.int32).astype(np.float64) * 2.0**-149
@@ -70,22 +73,23 @@ def _joined(traced: jax.Array, bits: jax.Array) -> jax.Array:
 def _run(
     kernel: CircuitKernel | DenseKernel, lanes: int, function: "TracedKernel", *arguments: jax.Array
 ) -> list[Array]:
+    """Call a kernel on the primitive's arguments, which have their rows first."""
     operands, real, total = list(arguments), arguments[VALUES].dtype, len(arguments[CODES])
     operands[VALUES] = operands[KNOWN_VALUES] = _joined(operands[VALUES], operands[KNOWN_VALUES])
     order = np.array([function.columns.index(variable) for variable in kernel.plan.columns], int)
 
     def take(start: Any) -> list[Any]:
         cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=lanes)
-        own = [cut(x) if x.ndim > 1 else x for x in operands]
-        own[SOFT] = _joined(own[SOFT], own[KNOWN_SOFT])
-        own[CODES] = pick(own[CODES].T, order).T.astype(np.int32)
-        return [x.T for x in own]
+        block = [cut(x) if x.ndim > 1 else x for x in operands]
+        block[SOFT] = _joined(block[SOFT], block[KNOWN_SOFT])
+        block[CODES] = pick(block[CODES].T, order).T.astype(np.int32)
+        return [x.T for x in block]
 
     return kernel(kernel.code, operands, RowBlocks(total, total, lanes, take, 0, real))
 
 
 def _by_autodiff(run: Callable[..., Any], derivative: Derivative, *arguments: Any) -> list[Array]:
-    """The derivative of a kernel that is not a circuit."""
+    """A derivative of a kernel that is not a circuit, by JAX's own `vjp`."""
     wanted, seeded = derivative.operands, derivative.seeded
     given, seeds = arguments[: -len(seeded)], arguments[-len(seeded) :]
 
@@ -109,7 +113,7 @@ def _through_host(
     floats = [_joined(values, known), _joined(soft, known_soft)]
     floats += [weights.astype(np.float64) for weights in last if function.derivatives]
     bits = [lax.bitcast_convert_type(array, np.uint32) for array in floats]
-    shapes = [jax.ShapeDtypeStruct((*own, 2), np.uint32) for own in ((len(codes), 1), shape)]
+    shapes = [jax.ShapeDtypeStruct((*axes, 2), np.uint32) for axes in ((len(codes), 1), shape)]
     seeds = last[0] if last and not function.derivatives else None
     host = partial(_on_host, function)
     found = jax.pure_callback(host, shapes, codes.astype(np.int32), seeds, *bits)
@@ -123,14 +127,15 @@ def _through_host(
 def _on_host(
     function: "TracedKernel", codes: Array, seeds: Array | None, *bits: Array
 ) -> list[np.ndarray]:
+    """The callback of `_through_host`: make a graph and rows of the arguments, and solve them."""
     given, soft, *weights = (np.array(array).view(np.float64)[..., 0] for array in bits)
     structure, task = function.solver.planner.structure, function.solver.planner.task
     logs, traced, blocks = structure.logs, structure.traced, []
     values = np.nan_to_num(np.concatenate([np.exp(given[:logs]), given[logs:]]))
     for scope, log in zip(function.pattern.soft, function.pattern.logs, strict=True):
         shape = [structure.sizes[variable] for variable in scope]
-        own, soft = np.hsplit(soft, [math.prod(shape)])
-        blocks.append(RowFactors.of(scope, own.reshape(-1, *shape), log))
+        table, soft = np.hsplit(soft, [math.prod(shape)])
+        blocks.append(RowFactors.of(scope, table.reshape(-1, *shape), log))
     sizes = np.array([structure.sizes[variable] for variable in function.columns], np.int32)
     rows = Rows(function.columns, np.clip(np.asarray(codes), -1, sizes - 1), tuple(blocks))
     if weights:
@@ -142,7 +147,8 @@ def _on_host(
     log_mass, found = function.solve(FactorGraph.of_values(structure, values), rows, task, options)
     if weights:
         found = np.concatenate([(found * values)[:logs], found[logs:traced]])
-    # An entry below the range of floats was taken as 0, which only a tiny mass would feel.
+    # An entry whose logarithm is below the range of floats has become 0. That can only matter to a
+    # tiny mass, so such rows get NaN.
     if ((given[:logs] > LEAST_LOG) & (values[:logs] < np.finfo(float).tiny)).any():
         unsure = log_mass < Precision("float64").floor(structure.headroom)
         log_mass = np.where(unsure, np.nan, log_mass)

@@ -13,8 +13,11 @@ import psutil
 from jaxshield.modes import forked, free_on_device
 
 _MOST_BY_DEFAULT = 4 * 2**30
-_ADDRESSES_FOR_JAX = 2**31  # Its threads reserve this much, and abort the process if they cannot.
+"""Bytes of working memory."""
+_ADDRESSES_FOR_JAX = 2**31
+"""Bytes of address space that JAX's threads reserve. They abort the process if they cannot."""
 _ADDRESSES_A_THREAD = 2**27
+"""Bytes of address space that each further thread reserves, for its stack and its heap."""
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -57,6 +60,7 @@ def default_limit() -> float:
 
 @lru_cache(maxsize=1)
 def _read(address_limit: float, forked: bool, second: int) -> Machine:
+    """Ask the system. `second` is not read: it only makes the cached answer expire."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quota, room = _container()
     addresses = address_limit
@@ -68,6 +72,7 @@ def _read(address_limit: float, forked: bool, second: int) -> Machine:
 
 
 def _address_limit() -> float:
+    """The bytes of address space that `ulimit -v` allows."""
     if os.name != "posix":
         return math.inf
     import resource

@@ -16,7 +16,8 @@ GPU_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 COMPILED: Cache[Any] = Cache(48)
 _COMPILING = threading.RLock()  # Threads that need the same code compile it once.
-_FEWEST_PINNED = 2**18  # Bytes.
+_FEWEST_PINNED = 2**18
+"""The bytes from which an array leaves a GPU through pinned memory."""
 
 
 def on_cpu() -> bool:
@@ -27,8 +28,8 @@ def run(function: Callable[..., Any], *arguments: Any, brief: bool = False, **st
     """`function(*arguments)` on the default device, from and to pytrees of NumPy arrays.
 
     Args:
-        brief: the work is small beside compiling. On a CPU that is then done in half the time,
-            for code that is half as fast.
+        brief: the work is small beside compiling. On a CPU, compiling then takes half the time, and
+            gives code that is half as fast.
         static: hashable keyword arguments, for which the code is compiled.
     """
     with own_settings():
@@ -38,7 +39,7 @@ def run(function: Callable[..., Any], *arguments: Any, brief: bool = False, **st
 def compiled(
     function: Callable[..., Any], *arguments: Any, brief: bool = False, **static: Any
 ) -> Callable[..., Any]:
-    """The code for arguments of these shapes and types. It needs `own_settings`."""
+    """The compiled code for arguments of these shapes and types. Use it under `own_settings`."""
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple([(np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves])
     key = function, structure, types, brief, chosen_device(), *static.items()

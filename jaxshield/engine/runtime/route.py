@@ -1,8 +1,9 @@
 """Choosing how a call runs: on NumPy, on code that is compiled already, or on new code.
 
-Code is compiled once the time that a pattern of evidence has taken, and is expected to take,
-reaches the time of compiling. Patterns that keep changing count towards the general pattern, whose
-code takes any evidence.
+Code is compiled for a pattern of evidence once the time that it is expected to take reaches the
+time of compiling. That expectation is the time of the present call, plus a multiple of the time
+that the pattern has taken so far. A call whose pattern differs from the last call's also counts
+towards the *general* pattern, whose code takes any evidence.
 """
 
 import math
@@ -26,18 +27,30 @@ from jaxshield.engine.runtime.machine import Machine
 from jaxshield.engine.types import Rows
 from jaxshield.errors import Intractable, TooLarge
 
-_TRACED_CALLS = 32  # How often a traced query is expected to run.
-_TRACED_ROWS = 8192  # Its plan is searched for as if for at most these, to keep compiling short.
-_FUTURE_PER_PAST = 4  # Time spent so far predicts this many times as much to come.
-_CLEAR_GAIN = 0.7  # New code must take less than this share of the time of the best so far.
-_CASE_AS_ROWS = 20  # One case takes as long as this many rows of a table.
+_TRACED_CALLS = 32
+"""How many times a traced query is expected to run."""
+_TRACED_ROWS = 8192
+"""The most rows that the search for a traced query's plan assumes, to keep tracing short."""
+_FUTURE_PER_PAST = 4
+"""A pattern is expected to take this many times as long in future as it has taken so far."""
+_CLEAR_GAIN = 0.7
+"""New code must take less than this share of the time of the best other route."""
+_CASE_AS_ROWS = 20
+"""A single case takes as long as this many rows of a table."""
 _SMALL_CIRCUIT = 1e6
+"""The most terms of a circuit for the general pattern that backend="jax" builds at once."""
 _FORCED_ROWS = 100
+"""The fewest rows that code is expected to run if backend="jax" asks for it."""
 _FORCED, _REPAID = 'backend="jax" asks for it', "the work done and expected repays compiling"
 
 
 class Call(NamedTuple):
-    """What is to be run. For a traced call, `derivatives` says which derivative, and () is none."""
+    """What is to be run.
+
+    Attributes:
+        derivatives: None for a plain call. For a traced call, the derivatives to take, each of the
+            one before, and () for none.
+    """
 
     planner: Planner
     rows: Rows
@@ -58,7 +71,7 @@ class Call(NamedTuple):
 
     @property
     def passes(self) -> int:
-        """The rows of a compiled kernel, which draws one sample for each."""
+        """The rows that a compiled kernel runs. It draws one sample a row, so each draw counts."""
         return self.rows.length * self.rows.draws
 
 
@@ -66,10 +79,11 @@ class Route(NamedTuple):
     """How a call runs, and why.
 
     Attributes:
+        seconds: the estimated time.
         by_pattern: each pattern of blanks gets a plan of its own.
         sliced: one case does not fit in memory, so it runs in slices.
-        budget: if not 0, the route is not final: it needs the size of the plan's circuit, which is
-            worth building up to this many terms.
+        budget: if not 0, the route is not final. The choice needs the size of the plan's circuit,
+            so the caller should try to build that, up to this many terms, and then choose again.
     """
 
     setup: Setup
@@ -92,7 +106,12 @@ class Route(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """Code for a pattern, which is expected to run so many rows and may take so long to make."""
+    """A pattern that may be worth compiling code for.
+
+    Attributes:
+        rows: how many rows that code is expected to run.
+        seconds: how long building it may take.
+    """
 
     pattern: Pattern
     rows: float
@@ -101,12 +120,13 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Usage:
-    """What earlier calls of one task on one structure have left.
+    """What earlier calls of one task on one structure have left, which the next choice depends on.
 
     Attributes:
         compiled: code, by its `Setup`.
-        circuits: (terms, slots) by (plan, core, derivatives). No slots means over that many terms.
-        spent: (seconds, rows) for each pattern, since it was last compiled.
+        circuits: the (terms, slots) of each circuit that was tried, by (plan, core, derivatives).
+            With 0 slots, building was given up at that many terms.
+        spent: the estimated (seconds, rows) that each pattern has taken since it was last compiled.
         last: the pattern of the last call.
     """
 
@@ -137,6 +157,7 @@ class Usage:
 
 
 def check_work(cost: float, options: Options) -> None:
+    """Refuse a case of `cost` multiply-adds if that is over the caller's `work_limit`."""
     if cost > options.work_limit:
         raise Intractable(
             f"Exact inference needs {cost:.3g} multiply-adds a case, and the limit is "
@@ -146,6 +167,7 @@ def check_work(cost: float, options: Options) -> None:
 
 
 def plan_traced(planner: Planner, pattern: Pattern, rows: int) -> Plan:
+    """The plan for a traced call of so many rows, which is expected to run many times."""
     return planner.plan(pattern, min(_TRACED_CALLS * rows, _TRACED_ROWS))
 
 
@@ -239,6 +261,7 @@ def _for_sampling(call: Call, machine: Machine, usage: Usage, may_compile: bool)
 
 
 def _timed(setup: Setup, call: Call, machine: Machine, usage: Usage, reason: str) -> Route:
+    """The route of a compiled setup, with its estimated time for this call."""
     rows = call.rows if call.derivatives is None else None
     share = usage.cores.share(setup.core, rows) if setup.kernel == "serial" else 1.0
     return Route(setup, setup.seconds(call.passes, machine.cores, share), reason)
@@ -259,10 +282,12 @@ def _compiled(call: Call, machine: Machine, usage: Usage) -> Route | None:
 
 
 def _on_numpy(call: Call, machine: Machine, rival: float, known: bool = False) -> Route:
-    """Dense arrays on NumPy. `rival` is the time of the best other route.
+    """The best route on NumPy: one plan, a plan for each pattern of blanks, or slices.
 
-    A large plan that is `known` from the last call is not charged for planning, which takes longer
-    than running it.
+    Args:
+        rival: the seconds of the best other route, or inf if there is none.
+        known: the last call had this pattern. A plan with stacks is then not charged for planning,
+            which takes longer than running it.
     """
     planner, rows, options = call.planner, call.rows, call.options
     memory, plan = call.memory(machine), planner.plan_for(rows, call.pattern)
@@ -283,7 +308,14 @@ def _on_numpy(call: Call, machine: Machine, rival: float, known: bool = False) -
 
 
 def _by_pattern(call: Call, rival: float, planning: float) -> float:
-    """The time with a plan for each pattern of blanks, or inf if that is clearly no gain."""
+    """The seconds with a plan for each pattern of blanks, or inf if that is clearly no gain.
+
+    It is estimated from the plans of three of the patterns.
+
+    Args:
+        rival: the seconds to beat.
+        planning: the seconds to make one plan.
+    """
     planner, rows, (start, term, _) = call.planner, call.rows, costs.RATES["numpy"]
     alike = rows.length == 1 or call.pattern.masked <= planner.unsliceable
     if alike or rival < 0.05 or call.derivatives is not None:
@@ -302,8 +334,7 @@ def _by_pattern(call: Call, rival: float, planning: float) -> float:
 
 
 class _NewCode:
-    """The choice of a kernel to compile for a candidate: a circuit, with or without a core, or
-    dense steps.
+    """Chooses the kernel to compile for a candidate: a circuit, with or without a core, or dense.
 
     Args:
         reason: why code is being compiled, for `Route.reason`.

@@ -1,6 +1,7 @@
 """Cutset conditioning: fix some variables to each of their joint states in turn, and combine.
 
-The joint states become extra rows of evidence, so the plan runs as any other does.
+Those variables are the *cut*. A row with one joint state of the cut added to its evidence is a
+*piece*. Pieces are rows like any others, so the smaller plan runs as any other does.
 """
 
 import math
@@ -28,20 +29,22 @@ Run = Callable[[Rows], Result]
 Pieces = Callable[[], Iterator[tuple[np.ndarray, Rows]]]
 
 _ROWS_AT_ONCE = 4096
+"""The most pieces in one run."""
 _MOST_CUTS = 40  # More variables than this have too many joint states to run.
 _BYTES_A_TERM = 48  # About the most that a step holds, for each of its multiply-adds.
-_STACKS_SHARE = 0.7  # Of the memory. A plan whose stacks need more runs step by step.
+_STACKS_SHARE = 0.7
+"""A plan whose stacks need more than this share of the memory runs step by step instead."""
 
 
 def sliced_plan(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
-    """The plan with `cut` sliced out, economised if it is still too large."""
+    """The plan with `cut` sliced out. It recomputes large tensors if it still exceeds `memory`."""
     for some in [(), *zip(cut)]:
         plan = _sliced(plan, some, wide, memory)
     return plan
 
 
 def _sliced(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
-    """One step of `sliced_plan`. The tree starts from the same order, and adapts to what is left."""
+    """One step of `sliced_plan`. The tree starts from the same order, and is then annealed."""
     sliced, masked = plan.pattern.sliced.union(cut), plan.pattern.masked.difference(cut)
     pattern = plan.pattern._replace(sliced=sliced, masked=masked)
     worth = plan.worth * plan.tree.volume(cut)
@@ -54,7 +57,14 @@ def _sliced(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
 
 
 def fit_memory(plan: Plan, wide: bool, memory: float, limit: float, barred: set[int]) -> Scope:
-    """Variables to slice so that a row fits in `memory` at least cost. `barred` ones cannot be."""
+    """The variables to slice so that a row fits in `memory` at the least cost.
+
+    The cut grows greedily, by the variable in the heaviest steps and largest tensors.
+
+    Args:
+        limit: the multiply-adds of a case beyond which no further variable is tried.
+        barred: variables that cannot be sliced.
+    """
     cut: list[int] = []
     if plan.task.kind == "max":
         barred = barred | set(range(len(plan.sizes))).difference(*plan.task.outputs)
@@ -123,51 +133,52 @@ def _pieces(plan: Plan, cut: Scope, rows: Rows, at_once: int) -> Iterator[tuple[
         origin, *places = np.unravel_index(numbers, shape)
         codes = np.stack([kept[place] for kept, place in zip(states, places, strict=True)], axis=1)
         allowed = np.ones(len(origin), bool)
-        for own, variable in zip(codes.T, cut, strict=True):
+        for column, variable in zip(codes.T, cut, strict=True):
             if variable in rows.columns:
                 seen = rows.codes[origin, rows.columns.index(variable)]
-                allowed &= (seen < 0) | (seen == own)
+                allowed &= (seen < 0) | (seen == column)
         if allowed.any():
             piece = rows.take(origin[allowed])
             codes = np.hstack([piece.codes[:, others], codes[allowed]], dtype=np.int32)
             yield origin[allowed], piece._replace(columns=columns, codes=codes)
 
 
-# Each of these fills in `log_mass` and returns the values.
+# One way to combine the pieces for each task. Each fills in `log_mass` and returns the values.
 
 
 def _average(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
     """Marginals, weighted by the masses of their pieces."""
     values = np.zeros((plan.entries, rows.length))
     for origin, piece in pieces():
-        part, (own, starts) = run(piece), np.unique(origin, return_index=True)
-        before = log_mass[own]
+        part, (touched, starts) = run(piece), np.unique(origin, return_index=True)
+        before = log_mass[touched]
         np.logaddexp.at(log_mass, origin, part.log_mass)
         shares = np.exp(part.log_mass - log_mass[origin])
         weighted = np.where(shares > 0, part.values * shares, 0)
-        values[:, own] *= np.nan_to_num(np.exp(before - log_mass[own]))
-        values[:, own] += np.add.reduceat(weighted, starts, axis=1)
+        values[:, touched] *= np.nan_to_num(np.exp(before - log_mass[touched]))
+        values[:, touched] += np.add.reduceat(weighted, starts, axis=1)
     return values
 
 
 def _best(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
+    """The states of each row's piece with the largest mass."""
     states = np.zeros((len(plan.task.outputs), rows.length), np.int32)
     for origin, piece in pieces():
         part = run(piece)
         np.maximum.at(log_mass, origin, part.log_mass)
         best = np.flatnonzero(part.log_mass == log_mass[origin])
-        own, first = np.unique(origin[best], return_index=True)
-        states[:, own] = part.values[:, best[first]]
+        touched, first = np.unique(origin[best], return_index=True)
+        states[:, touched] = part.values[:, best[first]]
     return states
 
 
 def row_seeds(random: np.random.Generator, rows: int) -> np.ndarray:
-    """What `Rows.seeds` takes."""
+    """Random words for `Rows.seeds`, (rows, 2)."""
     return random.integers(2**32, size=(rows, 2), dtype=np.uint32)
 
 
 def _draw(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
-    """Each piece in turn takes over each draw, with a chance of its share of the mass so far."""
+    """Samples: each piece takes over each draw, with its share of the mass so far as chance."""
     random = np.random.default_rng([*concrete(rows.seeds).ravel(), 1])
     states = np.zeros((len(plan.task.outputs), rows.draws, rows.length), np.int32)
     for origins, piece in pieces():

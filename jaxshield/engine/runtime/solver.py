@@ -64,6 +64,7 @@ class Solver:
 
     @property
     def nbytes(self) -> int:
+        """A rough size of what it keeps, for the cache of solvers."""
         planned = 2000 * len(self.planner.structure.scopes) * (len(self.planner.plans) + 1)
         circuits = sum(circuit.nbytes for circuit, _ in self._circuits.values())
         return planned + circuits + sum(each.nbytes for each in self.usage.compiled.values())
@@ -79,6 +80,7 @@ class Solver:
         return machine.on(default_platform())
 
     def _is_heavy(self, call: Call) -> bool:
+        """Whether a call with few rows has enough work for a GPU, and no code for the CPU yet."""
         if any(setup.platform == "cpu" for setup in self.usage.compiled.keys()):  # noqa: SIM118
             return False
         try:
@@ -127,6 +129,8 @@ class Solver:
     def _circuit(
         self, plan: Plan, core: Core | None, derivatives: tuple[Derivative, ...], budget: float
     ) -> BuiltCircuit:
+        """A plan's circuit with derivatives taken. Beyond `budget` it raises `OverBudget`."""
+
         def build() -> BuiltCircuit:
             if not derivatives:
                 return build_circuit(plan, budget, core)
@@ -161,6 +165,7 @@ class Solver:
         return self.follow(graph, call, route, machine)
 
     def follow(self, graph: FactorGraph, call: Call, route: Route, machine: Machine) -> Result:
+        """Run a call by a given route, in chunks and on threads where that is faster."""
         setup, rows, options = route.setup, call.rows, call.options
         memory, plan, threads = call.memory(machine), setup.plan, 1
         if route.sliced:
@@ -171,8 +176,10 @@ class Solver:
         if route.by_pattern:
             quiet = call._replace(options=replace(options, backend="numpy", progress=False))
 
-            def run_alike(_: int, own: Rows) -> Result:
-                return self.run(graph, quiet._replace(rows=own, pattern=self.planner.pattern(own)))
+            def run_alike(_: int, alike: Rows) -> Result:
+                return self.run(
+                    graph, quiet._replace(rows=alike, pattern=self.planner.pattern(alike))
+                )
 
             run, parts = run_alike, rows_by_pattern(rows)
         else:
@@ -188,6 +195,7 @@ class Solver:
         return run_in_parts(run, plan, rows, parts, call.precision.dtype, threads, progress)
 
     def executable(self, setup: Setup) -> Executable:
+        """The code for a setup, which is made if it is new."""
         with self._lock:
             if (executable := self.usage.compiled.get(setup)) is None:
                 executable = self.usage.compiled.put(setup, Executable(setup, self.kernel(setup)))
@@ -195,7 +203,9 @@ class Solver:
             return executable
 
     def without_choosing(self, rows: Rows) -> Executable | None:
-        """The code that one or two such rows took before, if it is too fast for a choice."""
+        """The code that one or two such rows took before, if a new choice would take longer than
+        it.
+        """
         if rows.length > 2 or forked():
             return None
         observable = max(rows.columns, default=0) < self.planner.structure.observable
@@ -228,6 +238,8 @@ class Solver:
                 advance(piece.length)
                 return part
 
+            # A piece below the floor counts as 0, so a row's mass must be far above all such pieces
+            # together.
             margin = graph.headroom + math.log(pieces / np.finfo(precision.dtype).eps)
             floor = precision.floor(graph.headroom) + margin
             log_mass, values = run_sliced(plan, cut, rows, run, floor, memory / 8)
@@ -236,6 +248,7 @@ class Solver:
 
 
 def _blanks(rows: Rows) -> tuple[Scope, int, bytes]:
+    """A key for the rows' columns and the places of their blanks."""
     return rows.columns, rows.length, (rows.codes < 0).tobytes()
 
 
@@ -247,6 +260,7 @@ def _one_draw_each(rows: Rows) -> Rows:
 
 
 def _on_numpy(setup: Setup, graph: FactorGraph, number: int, rows: Rows) -> Result:
+    """Run a chunk on NumPy. Its `number` is not needed, as there is no device to pick."""
     arithmetic, floor = setup.precision.arithmetic(np), setup.precision.floor(graph.headroom)
     with np.errstate(all="ignore"):
         done = DensePass(setup.plan, arithmetic, graph.values, rows, rows.soft_entries().T, floor)

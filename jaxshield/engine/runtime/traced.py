@@ -32,7 +32,7 @@ from jaxshield.tracing import constant, is_traced
 
 @dataclass(frozen=True, repr=False)
 class TracedKernel:
-    """What the primitive computes.
+    """What the primitive computes. It is the primitive's one static parameter.
 
     Its arguments are a kernel's operands, with the rows first: traced values, codes, traced soft
     entries, and then the concrete values and soft entries as raw bits, which no cast can round.
@@ -59,6 +59,7 @@ class TracedKernel:
         return _PRIMITIVE.bind(*arguments, function=self)
 
     def adjoint(self, arguments: Any, wanted: list[int], seeded: list[int]) -> "TracedKernel":
+        """The vector-Jacobian product by the `wanted` arguments, for the `seeded` results."""
         derivative = Derivative(tuple([(i, arguments[i].shape[-1]) for i in wanted]), tuple(seeded))
         return replace(self, derivatives=(*self.derivatives, derivative), tangent_of=None)
 
@@ -93,7 +94,10 @@ def solve_traced(
 
 
 def _varying_alike(arrays: list[Any]) -> list[Any]:
-    """Under `shard_map`, all vary over the devices if one does, so that gradients are summed."""
+    """Under `shard_map`, mark all the arrays as varying over each mesh axis that any varies over.
+
+    JAX then sums the gradients of shared arrays over the devices.
+    """
     axes = [jax.typeof(array).mat.varying for array in arrays]
     lacking = [tuple(frozenset().union(*axes) - own) for own in axes]
     return [
@@ -103,6 +107,7 @@ def _varying_alike(arrays: list[Any]) -> list[Any]:
 
 
 def _shapes(*operands: Any, function: TracedKernel) -> list[Any]:
+    """The primitive's abstract evaluation: the shapes and types of its results."""
     task = function.solver.planner.task
     rows = operands[CODES].shape[0]
     real = operands[VALUES].dtype
@@ -118,13 +123,17 @@ def _shapes(*operands: Any, function: TracedKernel) -> list[Any]:
 
 
 def _eagerly(*arguments: Any, function: TracedKernel) -> Any:
+    """The primitive outside `jit`, as under a bare `grad`: compile it on its own, and keep that."""
     with jax.disable_jit(False):
         return function.solver.traced.fetch(function, jax.jit, partial(function))(*arguments)
 
 
 def _jvp(primals: Any, tangents: Any, *, function: TracedKernel) -> Any:
-    """A vector-Jacobian product is linear in the vector, and its own derivative by that vector is
-    the Jacobian-vector product. Neither circuit is built unless the result is used."""
+    """The primitive's forward derivative, as the adjoint of its adjoint.
+
+    A vector-Jacobian product is linear in the vector, and its own derivative by that vector is the
+    Jacobian-vector product. Neither circuit is built unless the result is used.
+    """
     results = function(*primals)
     wanted = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.size]
     if not wanted:
@@ -155,7 +164,7 @@ def _transpose(cotangents: Any, *arguments: Any, function: TracedKernel) -> list
 
 
 def _batch(arguments: Any, axes: Any, *, function: TracedKernel) -> Any:
-    """A batch of rows becomes one longer table. Any other batch is run member by member."""
+    """The rule for `vmap`. A batch of rows becomes one longer table; others run one by one."""
     mapped = {i: jnp.moveaxis(arguments[i], x, 0) for i, x in enumerate(axes) if x is not None}
     size, shapes = len(next(iter(mapped.values()))), [np.shape(x) for x in arguments]
     shapes = [mapped[i].shape[1:] if i in mapped else shape for i, shape in enumerate(shapes)]
