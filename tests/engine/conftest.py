@@ -1,9 +1,25 @@
+import jax
 import pytest
 
 from jaxshield.engine.runtime.programs import GPU_OPTIONS
 
+# The programs here are small and run once, so optimising or splitting them would only take time.
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+
+
+@pytest.fixture
+def optimised():
+    """A test that asks for this has its `jit` compiled as a user's would be."""
+
 
 @pytest.fixture(autouse=True)
-def quick_compiling(monkeypatch):
-    """A GPU's kernels run on a CPU here, where optimising them would only take time."""
-    monkeypatch.setitem(GPU_OPTIONS, "xla_backend_optimization_level", 0)
+def quick_compiling(request, monkeypatch):
+    """LLVM does not optimise traced calls, nor a GPU's kernels, which run on a CPU here."""
+    for name, value in QUICK.items():
+        monkeypatch.setitem(GPU_OPTIONS, name, value)
+    flag, quick = "jax_disable_most_optimizations", "optimised" not in request.fixturenames
+    before = jax.config.values[flag]
+    jax.config.update(flag, quick)
+    monkeypatch.setenv(flag.upper(), str(quick))  # For the tests that start a process.
+    yield
+    jax.config.update(flag, before)

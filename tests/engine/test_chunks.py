@@ -1,10 +1,14 @@
 from types import SimpleNamespace
 
 import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 import jaxshield as js
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.runtime import solver
+from jaxshield.engine.runtime.chunks import equal_rows, even_chunks
 from jaxshield.engine.runtime.costs import Setup
 from jaxshield.engine.types import MASS
 from tests import oracle
@@ -29,3 +33,21 @@ def test_rows_with_large_soft_factors_get_short_chunks():
         return Setup("serial", plan, Precision("float64"), lanes=40).chunk
 
     assert chunk(100_000) == 40 and chunk(10) > 10_000
+
+
+@given(st.integers(1, 500), st.integers(1, 8), st.integers(1, 8), st.integers(1, 5))
+def test_chunks_hold_each_row_once(rows, blocks, grain, threads):
+    chunks = [range(rows)[x] for x in even_chunks(rows, blocks * grain, grain, threads)]
+    assert [row for chunk in chunks for row in chunk] == list(range(rows))
+    assert max(map(len, chunks)) <= blocks * grain
+    assert not any(len(chunk) % grain for chunk in chunks[:-1])
+
+
+@given(
+    arrays(np.int8, st.tuples(st.integers(1, 30), st.integers(0, 3)), elements=st.integers(-1, 1))
+)
+def test_equal_rows_are_grouped(matrix):
+    expected = {}
+    for number, row in enumerate(matrix.tolist()):
+        expected.setdefault(tuple(row), []).append(number)
+    assert sorted(group.tolist() for group in equal_rows(matrix)) == sorted(expected.values())

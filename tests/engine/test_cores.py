@@ -193,7 +193,7 @@ def test_the_gradient_by_a_weight_of_zero(device):
     np.testing.assert_allclose(slopes, prior / prior[1], atol=1e-9)
 
 
-def test_rows_that_underflow_under_jit(device, routes):
+def test_rows_that_underflow_under_jit(device, routes, optimised):
     net = layers()
     cases, expected = table_of(net, 12)
     # A likelihood is tiny on the one state that the row leaves, which changes no belief.

@@ -131,10 +131,10 @@ def test_values_and_gradients(kernel, as_logits):
     )
 
 
+@pytest.mark.parametrize("kernel", KERNELS[:-1], indirect=True)
 def test_second_derivatives(kernel):
-    if kernel != "numpy":
-        seed = KERNELS.index(kernel)
-        Problem(20 + seed).check(forward_over_reverse, as_logits=seed % 2, posterior=seed < 4)
+    seed = KERNELS.index(kernel)
+    Problem(20 + seed).check(forward_over_reverse, as_logits=seed % 2, posterior=seed < 4)
 
 
 @pytest.mark.parametrize("kernel", ["serial"], indirect=True)
@@ -143,7 +143,7 @@ def test_the_other_orders_of_two_derivatives(kernel, transform):
     Problem(30).check(transform, as_logits=True, posterior=True)
 
 
-def test_a_third_derivative():
+def test_a_third_derivative(optimised):
     def log_evidence(p):
         nodes = [
             js.Node("A", [0, 1], table=[p, 1 - p]),

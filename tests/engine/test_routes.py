@@ -1,11 +1,14 @@
 """Every route through the engine gives what enumeration gives."""
 
+from functools import cache
+
 import jax
 import numpy as np
 import pytest
 
 import jaxshield as js
 from jaxshield.engine.kernels.arithmetic import Precision
+from jaxshield.engine.kernels.serial import COMPILER_OPTIONS
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.memory import choose_recomputed
@@ -20,6 +23,7 @@ from jaxshield.engine.types import RowFactors, Rows, Task
 from jaxshield.lowering.graphs import lower
 from jaxshield.modes import default_platform
 from tests import oracle
+from tests.engine.conftest import QUICK
 
 PLAIN, WIDE = Precision("float64"), Precision("float64", wide=True)
 
@@ -44,14 +48,13 @@ class Problem:
         weights, seeds = rng.random(rows), row_seeds(rng, rows)
         self.rows = Rows(tuple(columns.tolist()), codes, soft, weights, seeds)
         self.graph = lower(net, self.rows, range(9)).graph
-        self.tables = np.stack([self.table(net, row) for row in range(rows)])
+        joint = oracle.joint(net)
+        self.tables = np.stack([self.table(net, joint, row) for row in range(rows)])
         self.mass = self.tables.reshape(rows, -1).sum(axis=1)
 
-    def table(self, net, row):
+    def table(self, net, joint, row):
         seen = zip(self.rows.columns, self.rows.codes[row], strict=True)
-        table = oracle.enter(
-            net, oracle.joint(net), {net.names[v]: f"s{c}" for v, c in seen if c >= 0}
-        )
+        table = oracle.enter(net, joint, {net.names[v]: f"s{c}" for v, c in seen if c >= 0})
         if self.likelihood is not None:
             table = table * oracle.spread(net, [net.names[4]], self.likelihood[row])
         return table
@@ -196,11 +199,21 @@ ROUTES = UNCOMPILED | CIRCUITS | ROW_BY_ROW | OTHERS
 MARGINALS = Task("marginals", (*((v,) for v in range(9)), (7, 2)))
 
 
+problem_of = cache(Problem)
+
+
 def problems(route, turn):
     """Compiling is slow, so compiled routes take their problems in turns, half for each task."""
     if route in UNCOMPILED:
-        return map(Problem, range(24))
-    return map(Problem, ((0, 3) if "wide" in route else (0, 1, 3, 2))[turn::2])
+        return map(problem_of, range(24))
+    return map(problem_of, ((0, 3) if "wide" in route else (0, 1, 3, 2))[turn::2])
+
+
+@pytest.fixture
+def unoptimised_serial(monkeypatch):
+    """`test_marginals` runs each of a CPU's kernels under its real options. The others need not."""
+    for name, value in QUICK.items():
+        monkeypatch.setitem(COMPILER_OPTIONS, name, value)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -210,7 +223,7 @@ def test_marginals(route):
 
 
 @pytest.mark.parametrize("route", UNCOMPILED | CIRCUITS | ROW_BY_ROW)
-def test_derivatives(route):
+def test_derivatives(route, unoptimised_serial):
     task = Task("derivatives")
     for problem in problems(route, 1):
         problem.check_derivatives(task, ROUTES[route](problem, task))
@@ -218,7 +231,7 @@ def test_derivatives(route):
 
 @pytest.mark.parametrize("scope", [range(9), (6, 1, 3)])
 @pytest.mark.parametrize("route", [*UNCOMPILED, *CIRCUITS, "backend jax", "traced"])
-def test_best_states(route, scope):
+def test_best_states(route, scope, unoptimised_serial):
     task = Task("max", tuple((variable,) for variable in scope))
     for problem in problems(route, int(len(scope) < 9)):
         problem.check_best(task, ROUTES[route](problem, task))

@@ -42,13 +42,13 @@ def test_a_prior_below_the_range_of_float32_still_counts(as_argument):
     np.testing.assert_allclose(found, [1, 1e-20 / 0.81], rtol=1e-4)
 
 
-@pytest.mark.parametrize("logit", [-88.0, -300.0, -5000.0])
-def test_logits_of_any_size_keep_their_gradient(logit):
+def test_logits_of_any_size_keep_their_gradient(optimised):
     net = js.Network([js.Node("A", YN, table=[0.5, 0.5])])
     score = jax.value_and_grad(lambda x: js.log_evidence(js.from_logits(net, x), {"A": "no"}))
-    value, gradient = jax.jit(score)({"A": jnp.array([0, logit])})
-    assert value == pytest.approx(logit)
-    np.testing.assert_allclose(gradient["A"], [-1, 1], rtol=1e-6)
+    for logit in -88.0, -300.0, -5000.0:
+        value, gradient = jax.jit(score)({"A": jnp.array([0, logit])})
+        assert value == pytest.approx(logit)
+        np.testing.assert_allclose(gradient["A"], [-1, 1], rtol=1e-6)
 
 
 def test_a_shield_on_extreme_logits():
@@ -248,22 +248,23 @@ def test_a_tiny_marginal_of_an_improbable_row_keeps_its_logarithm():
     np.testing.assert_allclose([value, *gradient], [110 * np.log(5), 1, -1])
 
 
-@pytest.mark.parametrize("low", [-800.0, -1e9])
-def test_a_masked_logit_is_harmless(size, low):
+def test_a_masked_logit_is_harmless(size):
     sign = js.Node("B", YN, ["A"], [[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]])
     net = js.Network([js.Node("A", range(3), table=[1 / 3] * 3), sign])
     score = jax.value_and_grad(
         lambda x: js.log_evidence(js.from_logits(net, {"A": x}), {"B": "yes"})
     )
-    value, gradient = score(jnp.array([low, 0, 0]))
-    np.testing.assert_allclose([value, *gradient], [np.log(0.4), 0, -0.25, 0.25], atol=1e-6)
+    for low in -800.0, -1e9:
+        value, gradient = score(jnp.array([low, 0, 0]))
+        np.testing.assert_allclose([value, *gradient], [np.log(0.4), 0, -0.25, 0.25], atol=1e-6)
 
 
-@pytest.mark.parametrize("weights", [[2e-22, 3e17], [1e-40, 1], [1e-37, 100]])
-def test_float32_weights_of_any_range(weights):
+def test_float32_weights_of_any_range(optimised):
     net = js.Network([js.Node("A", YN, table=[1, 1e-60])])
-    found = jax.jit(lambda w: js.log_evidence(net, {"A": js.Likelihood(w)}))(np.float32(weights))
-    assert found == pytest.approx(np.log(weights[0] + 1e-60 * weights[1]), rel=1e-5)
+    score = jax.jit(lambda weights: js.log_evidence(net, {"A": js.Likelihood(weights)}))
+    for weights in [2e-22, 3e17], [1e-40, 1], [1e-37, 100]:
+        expected = np.log(weights[0] + 1e-60 * weights[1])
+        assert score(np.float32(weights)) == pytest.approx(expected, rel=1e-5)
 
 
 def test_what_cannot_run_is_refused_before_the_program_starts():

@@ -132,10 +132,10 @@ class Allocation:
         # A stack of the free lines.
         free, height = np.empty(len(written), np.int32), 0
         for number in range(count):
-            own = written[taken[number] : taken[number + 1]]
-            reused = min(height, len(own))
-            lines[own[:reused]] = np.sort(free[height - reused : height])
-            self.give_new_lines(own[reused:])
+            new = written[taken[number] : taken[number + 1]]
+            reused = min(height, len(new))
+            lines[new[:reused]] = np.sort(free[height - reused : height])
+            self.give_new_lines(new[reused:])
             dead, height = dying[freed[number] : freed[number + 1]], height - reused
             free[height : height + len(dead)] = lines[dead][::-1]
             height += len(dead)
