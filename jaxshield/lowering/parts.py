@@ -12,6 +12,7 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph, GraphStructure
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.pruning import needed_factors
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.engine.runtime.chunks import each_part
 from jaxshield.engine.runtime.distributed import share_rows
 from jaxshield.engine.seen import always_seen, ever_seen, with_columns
@@ -20,7 +21,6 @@ from jaxshield.engine.types import Factor, Result, Rows, Scope, Task
 from jaxshield.errors import Intractable
 from jaxshield.model.network import reach
 from jaxshield.progress import progress_bar
-from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.tracing import is_traced, namespace
 
 _A_FACTOR = 1e4

@@ -11,13 +11,13 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.kernels.arithmetic import ROW, Plain, broadcastable
 from jaxshield.engine.options import Options
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.engine.seen import with_columns
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Factor, RowFactors, Rows, Scope, Task
 from jaxshield.inference.decisions.relevance import Request, Seen
 from jaxshield.lowering.diagrams import LoweredDiagram, Worth
 from jaxshield.packing import unpack
-from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.tracing import Array, constant, is_traced, namespace
 
 _FEW_TIED = 2**10  # Joint states of all outputs' variables, up to which one task takes them.

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.engine.types import Scope
 from jaxshield.shielding.exact.anti_factor import anti_factor
 from jaxshield.shielding.exact.chunks import too_many_states
 from jaxshield.shielding.exact.hidden_state import closed_form, count_form
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.shielding.groups.gadget import Form, Gadget
 from jaxshield.shielding.groups.pieces import joined, split
 from jaxshield.shielding.groups.problem import MOST_STATES, Problem

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from jaxshield.display import MOST_ITEMS, Sheet, more
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.errors import listing
 from jaxshield.model.binding import bind
 from jaxshield.model.expansion import expand_noisy, has_compact
@@ -14,7 +15,6 @@ from jaxshield.model.findings import shown_findings
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.network import Network, reach
 from jaxshield.model.records import ShieldRecord
-from jaxshield.shielding.exact.choice import plan_cost
 from jaxshield.shielding.exact.shields import Shields
 from jaxshield.shielding.export.cover import cover
 from jaxshield.shielding.export.nodes import Export, with_record

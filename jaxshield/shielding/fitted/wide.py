@@ -14,6 +14,7 @@ from itertools import islice
 import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Factor, Task
 from jaxshield.errors import TooLarge
@@ -34,7 +35,6 @@ from jaxshield.shielding.fitted.parts import Parts, Sample
 from jaxshield.shielding.fitted.sums import Probes, Sums, counters, fit_together, hidden_root
 from jaxshield.shielding.fitted.terms import Terms, neighbours
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.shielding.groups.gadget import Form, Gadget
 from jaxshield.shielding.groups.problem import UNCOMPILED, Problem
 from jaxshield.shielding.groups.room import reserve, work_limit

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import DEFAULTS
-from jaxshield.engine.plan.tree import find_tree
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.engine.solve import explain
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, IndicatorForm, Recast, Scope
 from jaxshield.errors import TooLarge
@@ -191,14 +191,6 @@ class Enforcement:
         # Several yes/no variables share one step, so each needs less memory than a larger one.
         memory = float(widths @ np.minimum(2 * np.square(sizes), _BYTES_A_STATE)[order])
         return _Sweep(graph, order, float(widths.max().round()), memory, cost)
-
-
-def plan_cost(shapes: tuple[tuple[int, ...], tuple[Scope, ...]]) -> float:
-    """Multiply-adds to sum out all the variables, given their sizes and the factors' scopes."""
-    try:
-        return find_tree(shapes[1], shapes[0]).cost
-    except TooLarge:
-        return math.inf
 
 
 def _split(rules: Sequence[Rule]) -> tuple[list[Tally], list[Rule]]:
