@@ -19,6 +19,7 @@ from jaxshield.inference.results.shown import Shown
 from jaxshield.lowering.graphs import Model, solve_model
 from jaxshield.model.findings import given_findings
 from jaxshield.progress import progress_bar
+from jaxshield.segments import chunk_slices
 from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
@@ -135,6 +136,6 @@ def _parts(query: Query, rows: Rows, count: int, states: int) -> Iterator[slice]
     each = 8 * (len(rows.columns) + 3 * rows.take(slice(1)).soft_entries().size + 4 * states + 4)
     step = int(min(_BYTES_AT_ONCE, (query.options.memory_limit or default_limit()) / 4) // each) + 1
     with progress_bar(count, query.options.progress, 0.5 * (count > step)) as advance:
-        for start in range(0, count, step):
-            yield slice(start, start + step)
-            advance(min(step, count - start))
+        for span in chunk_slices(count, step):
+            yield span
+            advance(span.stop - span.start)

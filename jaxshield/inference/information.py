@@ -16,6 +16,7 @@ from jaxshield.inference.query import Query, check_model, own_nodes, refuse_trac
 from jaxshield.inference.results.beliefs import Selection
 from jaxshield.lowering.graphs import Lowered, Model
 from jaxshield.model.findings import given_findings
+from jaxshield.segments import chunk_slices
 from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
@@ -109,8 +110,7 @@ def _nats(query: Query, target: int, selection: Selection) -> Result:
     if count > 1 and options.memory_limit:
         options = replace(options, memory_limit=room / 2)
     step = int(min(_ENTRIES_AT_ONCE, room / 2 / _BYTES_AN_ENTRY)) // (entries + 1) + 1
-    for start in range(0, count, step):
-        span = slice(start, start + step)
+    for span in chunk_slices(count, step):
         by_state = _given_each_state(
             query.lowered, query.rows.take(span), target, selection, options
         )

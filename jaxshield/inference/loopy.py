@@ -20,6 +20,7 @@ from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.labels import plain
 from jaxshield.model.network import Network
+from jaxshield.reductions import relative_weights
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.problem import Problem, log_table
 from jaxshield.text import tell
@@ -184,8 +185,7 @@ def _group_table(problem: Problem, nodes: int, excluding: bool) -> Factor:
         )
     logs = log_table(problem.graph, NO_EVIDENCE, own).reshape(problem.volume, -1)
     xp = namespace(logs)
-    top = logs.max(axis=1, keepdims=True)
-    table = xp.exp(logs - xp.where(top == -np.inf, 0, top))
+    table, top = relative_weights(logs, axis=1)
     if not excluding:
         # These parent states cannot occur, but propagation may not see that. A row of zeros would
         # then be evidence against them, so they get a mixture of the other rows.

@@ -9,6 +9,7 @@ import numpy as np
 from jaxshield.engine.options import Options
 from jaxshield.errors import OptionError
 from jaxshield.inference.sampling.dice import Dice, Throw
+from jaxshield.reductions import inverse_cdf, relative_weights
 from jaxshield.shielding.groups.gadget import log_of
 
 Likelihoods = Mapping[int, np.ndarray]
@@ -53,9 +54,7 @@ class Batch:
         if node in self.seen:
             by_state += self.seen[node][:, None]
         shares, totals = _normalise(by_state)
-        cumulative = shares.cumsum(axis=0)
-        heights = cumulative[-1] * (1 - self.random.random(len(self)))
-        self.states[node] = (cumulative[:-1] < heights).sum(axis=0)
+        self.states[node] = inverse_cdf(shares, self.random.random(len(self)))
         self.log_weights += totals
 
 
@@ -77,9 +76,8 @@ class Step(Protocol):
 
 def _normalise(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Columns of log weights as distributions, uniform where all are 0, and ln of their sums."""
-    top = logs.max(axis=0)
-    with np.errstate(invalid="ignore"):
-        weights = np.exp(np.where(top > -np.inf, logs - top, 0))
+    weights, (top,) = relative_weights(logs, axis=0)
+    weights[:, top == -np.inf] = 1
     totals = weights.sum(axis=0)
     return weights / totals, np.log(totals) + top
 

@@ -15,6 +15,7 @@ from jaxshield.inference.sampling.forward import steps_of
 from jaxshield.inference.sampling.group_step import GroupStep
 from jaxshield.inference.sampling.summed import SummedGroup, with_sums
 from jaxshield.lowering.graphs import Model
+from jaxshield.reductions import relative_weights
 from jaxshield.shielding.groups.room import room
 
 _TRIAL = 512  # Samples that compare two ways to draw.
@@ -90,9 +91,9 @@ class _Drawing(NamedTuple):
 
 def _worth(batch: Batch) -> float:
     """How many unweighted samples a batch is worth."""
-    if (top := batch.log_weights.max()) == -np.inf:
+    weights, top = relative_weights(batch.log_weights)
+    if top == -np.inf:
         return 0.0
-    weights = np.exp(batch.log_weights - top)
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
