@@ -18,18 +18,27 @@ from jaxshield.engine.plan.tree import NOTHING
 MOST_TERMS = 2048
 """A step with more multiply-adds runs no faster in a stack than alone."""
 
-_LOW = 2**32 - 1  # A sort key has what is compared in its high half, and a place in its low half.
-_FEWEST_STEPS = 16  # A round takes as long as so many single steps,
-_LEAST_SHARE = 1 / 200  # and as one for this share of the tensors that are left.
-_GOOD_SHARE = 1 / 8  # With steps for this share of the tensors, few rounds are needed.
-_MANY_LEFT = 1000  # Fewer tensors do not repay a try at their loops.
+_LOW_HALF = 2**32 - 1
+"""A mask. A sort key has what is compared in its high half, and a place in its low half."""
+_FEWEST_STEPS = 16
+"""The fixed time of a round, in single steps. A round with fewer steps is not worth having."""
+_LEAST_SHARE = 1 / 200
+"""Its further time, in single steps for each tensor that is left."""
+_GOOD_SHARE = 1 / 8
+"""A round with steps for this share of the tensors needs no steps that cost extra."""
+_MANY_LEFT = 1000
+"""Fewer remaining tensors than this do not repay trying to contract their loops."""
 
 
-class Steps(NamedTuple):
-    """Contractions side by side, along the last axis of each array.
+class Round(NamedTuple):
+    """Independent contractions, side by side along the last axis of each array.
 
     Attributes:
-        variables: those of both operands, (axes, steps). The next three say more of each.
+        left, right: the operands, (steps,).
+        maximise: whether each step takes a maximum and not a sum, (steps,).
+        variables: those of both operands, (axes, steps).
+        in_left, in_right, dropped: for each of those variables, which operands have it, and whether
+            the step eliminates it.
     """
 
     left: np.ndarray
@@ -40,8 +49,8 @@ class Steps(NamedTuple):
     in_right: np.ndarray
     dropped: np.ndarray
 
-    def take(self, chosen: np.ndarray) -> "Steps":
-        return Steps(*[array.take(chosen, -1) for array in self])
+    def take(self, chosen: np.ndarray) -> "Round":
+        return Round(*[array.take(chosen, -1) for array in self])
 
 
 class Rounds:
@@ -71,7 +80,7 @@ class Rounds:
         most_extra: float,
     ) -> None:
         self.numbers, self.scopes, self.shallow = numbers, scopes, False
-        self.steps: list[Steps] = []
+        self.steps: list[Round] = []
         self._sizes, self._held, self._maximised = sizes, held, maximised
         self._filler, self._most_extra = len(sizes) - 1, min(most_extra, MOST_TERMS)
         self._random = np.random.default_rng(0)
@@ -85,6 +94,7 @@ class Rounds:
                 self.numbers, self.scopes, self.shallow, self.steps = safe
 
     def _run(self, loops: bool) -> None:
+        """Add rounds until one has too few steps to repay it. `loops` allows larger results."""
         while len(self.numbers):
             self.scopes = _trimmed(self.scopes, self._filler)
             (steps, extra), fewest = self._choose(loops), _LEAST_SHARE * len(self.numbers)
@@ -93,9 +103,11 @@ class Rounds:
             self._apply(steps)
             self.shallow |= extra
 
-    def _choose(self, loops: bool) -> tuple[Steps, bool]:
-        """The next round, with operands given by their places among the scopes, and whether
-        any of its steps serves only to save rounds."""
+    def _choose(self, loops: bool) -> tuple[Round, bool]:
+        """The next round, and whether any of its steps serves only to save rounds.
+
+        Its operands are given by their places among `scopes`.
+        """
         scopes, size_of, count = self.scopes, self._sizes.take, len(self.numbers)
         holders = np.bincount(scopes.ravel(), minlength=len(self._held)) + self._held
         holders[self._filler] = 0
@@ -131,8 +143,11 @@ class Rounds:
         return np.where(volumes[pairs[0]] < volumes[pairs[1]], pairs[::-1], pairs)
 
     def _candidates(self, holders: np.ndarray, volumes: np.ndarray) -> np.ndarray:
-        """Tensors with a variable of their own, pairs with equal scopes, and each variable's
-        largest holder with its smallest: (2, pairs), with the larger of each first."""
+        """Pairs that are likely to be cheap to contract, (2, pairs), with the larger of each first.
+
+        They are a tensor with a variable that no other has, paired with NOTHING; tensors with equal
+        scopes; and for each variable, the largest tensor that has it with the smallest.
+        """
         scopes, places = self.scopes, np.arange(len(volumes))
         alone = np.flatnonzero((holders.take(scopes) == 1).any(axis=0))
         hashes = self._hashes.take(scopes).sum(axis=0, dtype=np.int64)
@@ -144,11 +159,11 @@ class Rounds:
             np.maximum.at(most, variables, keys)
             np.minimum.at(least, variables, keys)
         shared = np.flatnonzero(least[:-1] < most[:-1])
-        extremes = np.array([most[shared], least[shared]]) & _LOW
+        extremes = np.array([most[shared], least[shared]]) & _LOW_HALF
         return np.hstack([[alone, np.full(len(alone), NOTHING)], alike, extremes])
 
-    def _join(self, holders: np.ndarray, left: np.ndarray, right: np.ndarray) -> Steps:
-        """What each pair would drop, by the rule of `Tree`."""
+    def _join(self, holders: np.ndarray, left: np.ndarray, right: np.ndarray) -> Round:
+        """The steps for some pairs, which drop variables by the rule of `Tree`."""
         filler, scopes = self._filler, self.scopes
         a, b = scopes.take(left, 1), np.where(right == NOTHING, filler, scopes.take(right, 1))
         same = a[:, None] == b
@@ -160,10 +175,10 @@ class Rounds:
         maximise = np.logical_and.reduce(last | ~real)
         unshared = holders.take(variables) == 1 + (in_left & in_right).view(np.int8)
         dropped = unshared & (maximise | ~last)
-        return Steps(left, right, maximise, variables, in_left, in_right, dropped)
+        return Round(left, right, maximise, variables, in_left, in_right, dropped)
 
-    def _match(self, steps: Steps, allowed: np.ndarray, taken: np.ndarray) -> np.ndarray:
-        """As many allowed steps as share no operand, in random order. Theirs become `taken`."""
+    def _match(self, steps: Round, allowed: np.ndarray, taken: np.ndarray) -> np.ndarray:
+        """A random maximal set of `allowed` steps that share no operand. Marks those as `taken`."""
         pending, chosen = self._random.permutation(np.flatnonzero(allowed)), [np.zeros(0, int)]
         while len(pending := pending[~(taken[steps.left[pending]] | taken[steps.right[pending]])]):
             left, right, turns = steps.left[pending], steps.right[pending], np.arange(len(pending))
@@ -176,7 +191,7 @@ class Rounds:
             chosen.append(pending[wins])
         return np.concatenate(chosen)
 
-    def _apply(self, steps: Steps) -> None:
+    def _apply(self, steps: Round) -> None:
         """Record a round, and put its results in the place of its operands. Scalars drop out."""
         filler, numbers = self._filler, np.append(self.numbers, NOTHING)
         results = np.sort(np.where(steps.dropped, filler, steps.variables), axis=0)
@@ -199,4 +214,4 @@ def _trimmed(scopes: np.ndarray, filler: int) -> np.ndarray:
 def _runs(keys: np.ndarray) -> np.ndarray:
     """The low halves of sorted keys that are neighbours and have equal high halves, (2, pairs)."""
     equal = np.flatnonzero(keys[1:] >> 32 == keys[:-1] >> 32)
-    return np.array([keys[equal], keys[equal + 1]]) & _LOW
+    return np.array([keys[equal], keys[equal + 1]]) & _LOW_HALF

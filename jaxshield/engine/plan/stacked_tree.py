@@ -1,4 +1,4 @@
-"""The whole tree of a plan that has stacks, for those who read it step by step."""
+"""The whole tree of a plan that has stacks, for code that reads a tree step by step."""
 
 # pyright: reportIncompatibleVariableOverride=false
 
@@ -7,7 +7,7 @@ from itertools import repeat
 from operator import attrgetter
 
 from jaxshield.collector import collector_paused
-from jaxshield.engine.plan.leaves import Leaves
+from jaxshield.engine.plan.leaves import LeafTable
 from jaxshield.engine.plan.stacks import Stacks
 from jaxshield.engine.plan.tree import NOTHING, Contraction, Tree
 
@@ -15,13 +15,13 @@ from jaxshield.engine.plan.tree import NOTHING, Contraction, Tree
 class StackedTree(Tree):
     """The steps of some stacks and then those of the `rest`, written out only when asked for."""
 
-    def __init__(self, leaves: Leaves, stacks: Stacks, rest: Tree) -> None:
+    def __init__(self, leaves: LeafTable, stacks: Stacks, rest: Tree) -> None:
         self.sizes, self.cost = rest.sizes, stacks.cost + rest.cost
         self._leaves, self._stacks, self._rest = leaves, stacks, rest
 
     @cached_property
     def _numbers(self) -> list[int]:
-        """In the whole tree, of each tensor of the rest. NOTHING picks the last."""
+        """For each tensor of the rest, its number in the whole tree. NOTHING stays NOTHING."""
         first = len(self._stacks.volumes)
         return [*self._stacks.remaining, *range(first, first + len(self._rest.steps)), NOTHING]
 

@@ -1,7 +1,8 @@
 """The first steps of a large tree, held as arrays, and grouped so that many run as one.
 
-A *stack* is a set of steps of one round and of about one shape. The tensors that stacks use lie end
-to end in a *pool*, each with its variables in rising order.
+A *stack* is a set of steps, its *members*, of one round and of about one shape. One call to NumPy
+runs them all. The tensors that stacks use lie end to end in one array, the *pool*, each with its
+variables in rising order. As in `rounds`, scopes are padded with a *filler* variable of one state.
 """
 
 import math
@@ -13,13 +14,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.plan.leaves import Leaf, Leaves, Source
-from jaxshield.engine.plan.rounds import MOST_TERMS, Rounds, Steps
+from jaxshield.engine.plan.leaves import Leaf, LeafTable, Source
+from jaxshield.engine.plan.rounds import MOST_TERMS, Round, Rounds
+from jaxshield.engine.plan.tree import Work
 from jaxshield.engine.types import Scope, Task
+from jaxshield.segments import chunk_slices, ranges, starts_of
 
 _MOST_AXES = 6
-_BUSY = 2000  # With so many entries in all its rows, copying a tensor costs more than a call.
-_PADDING = 4096  # So many multiply-adds on zeros take as long as another stack takes to start.
+"""A leaf with more axes takes no part in stacks."""
+_BUSY_ENTRIES = (
+    2000  # With so many entries in all its rows, copying a tensor costs more than a call.
+)
+"""With so many entries over all rows, copying a tensor into the pool costs more than a call."""
+_PADDING = 4096
+"""The most multiply-adds that a stack may waste on padding. Starting another takes as long."""
 
 
 class Operand(NamedTuple):
@@ -38,8 +46,8 @@ class Operand(NamedTuple):
         return Operand(self.tensors[members], self.axes, self.strides[:, members])
 
 
-class Stack(NamedTuple):
-    """Steps whose axes play the same parts. The first `dropped` axes are summed or maximised.
+class StepStack(NamedTuple):
+    """Steps with one pattern of axes. The first `dropped` axes are summed or maximised.
 
     Attributes:
         variables: (axes, members).
@@ -55,10 +63,10 @@ class Stack(NamedTuple):
     dropped: int = 0
     maximise: bool = False
 
-    def in_parts(self, terms: int) -> Iterator["Stack"]:
-        """Stacks of at most so many multiply-adds, or of one member, with the same members."""
+    def in_parts(self, terms: int) -> Iterator["StepStack"]:
+        """This stack split into stacks of at most `terms` multiply-adds, or else of one member."""
         length, count = max(1, terms // math.prod(self.shape)), self.variables.shape[1]
-        for part in [slice(start, start + length) for start in range(0, count, length)]:
+        for part in chunk_slices(count, length):
             yield self._replace(
                 variables=self.variables[:, part],
                 operands=tuple([operand.take(part) for operand in self.operands]),
@@ -70,11 +78,11 @@ class Stack(NamedTuple):
         return len(self.operands) - 1 if axis in self.operands[-1].axes else 0
 
 
-class Load(NamedTuple):
+class LeafLoad(NamedTuple):
     """Leaves of one source, as a stack that copies them from there into the pool."""
 
     source: Source
-    stack: Stack
+    stack: StepStack
 
 
 class Stacks:
@@ -100,7 +108,7 @@ class Stacks:
 
     def __init__(
         self,
-        leaves: Leaves,
+        leaves: LeafTable,
         sizes: tuple[int, ...],
         states: Mapping[int, np.ndarray],
         task: Task,
@@ -108,26 +116,26 @@ class Stacks:
     ) -> None:
         filler = self._filler = len(sizes)
         self.sizes = np.array([*sizes, 1], np.int32)
-        self.gone, self.sliced = self._marks(leaves.gone), self._marks(leaves.sliced)
+        self.gone, self.sliced = self._mask_of(leaves.gone), self._mask_of(leaves.sliced)
         self.state = np.zeros_like(self.sizes)
         self.state[list(states)] = [kept[0] for kept in states.values()]
         self.state *= self.gone
         self.outputs = np.array([s[0] if len(s) == 1 else filler for s in task.outputs], np.int32)
-        asked = self._marks(self.outputs)
+        asked = self._mask_of(self.outputs)
 
-        used, held = self._read(leaves, self._marks(states.keys()) & ~self.gone)
+        used, held = self._read(leaves, self._mask_of(states.keys()) & ~self.gone)
         scopes = np.sort(np.where(self.gone[self.axes], filler, self.axes), axis=0)
         numbers = np.flatnonzero(used & (scopes[0] != filler))
         last = asked & (task.kind == "max")
         found = Rounds(numbers, scopes[:, numbers], len(leaves), self.sizes, held, last, most_extra)
         used[found.numbers[found.numbers < len(leaves)]] = False
 
-        self.shallow, self.stacks, self.cost = found.shallow, list[Stack](), 0
+        self.shallow, self.stacks, self.cost = found.shallow, list[StepStack](), 0
         volumes = [np.where(used, self.sizes[scopes].prod(axis=0), 0)]
         for steps in found.steps:
             volumes.append(self._add(steps, sum(map(len, volumes))))
         self.volumes = np.concatenate(volumes)
-        self.starts, self.entries = self.volumes.cumsum() - self.volumes, int(self.volumes.sum())
+        self.starts, self.entries = starts_of(self.volumes), int(self.volumes.sum())
         self.roots = np.flatnonzero(self.volumes == 1)
         self.loads = [load for source in leaves.spans for load in self._loads(leaves, source, used)]
 
@@ -146,19 +154,22 @@ class Stacks:
         tables = leaves.spans[Source.TABLE].stop * (task.kind == "derivatives")
         self.adjoints = self._above(asked & (task.kind == "marginals"), tables)
 
-    def _marks(self, variables: Collection[int] | np.ndarray) -> np.ndarray:
+    def _mask_of(self, variables: Collection[int] | np.ndarray) -> np.ndarray:
         marks = np.zeros(len(self.sizes), bool)
         marks[variables if isinstance(variables, np.ndarray) else list(variables)] = True
         return marks
 
-    def _read(self, leaves: Leaves, pruned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Set `numbers`, `axes` and `strides`. Returns which leaves are fit for stacks, and how
-        many of the others hold each variable."""
+    def _read(self, leaves: LeafTable, pruned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Set `numbers`, `axes` and `strides` from the leaves.
+
+        Returns which leaves can take part in stacks, and for each variable how many of the other
+        leaves have it.
+        """
         self.numbers = np.array(leaves.numbers, np.int32)
         ranks = np.fromiter(map(len, leaves.axes), int, len(leaves))
         variables = np.fromiter(chain.from_iterable(leaves.axes), np.int32)
         owners = np.arange(len(leaves)).repeat(ranks)
-        places = np.arange(len(owners)) - (ranks.cumsum() - ranks)[owners]
+        places = np.arange(len(owners)) - starts_of(ranks)[owners]
         fit = ranks <= _MOST_AXES
         self.axes = np.full((ranks[fit].max(initial=1), len(leaves)), self._filler, np.int32)
         self.axes[places[fit[owners]], owners[fit[owners]]] = variables[fit[owners]]
@@ -169,8 +180,12 @@ class Stacks:
         fit[leaves.spans[Source.ONES]] = False
         return fit, np.bincount(variables[~fit[owners]], minlength=len(self.sizes))
 
-    def _add(self, steps: Steps, first: int) -> np.ndarray:
-        """Group a round's steps. Returns the volumes of the results, numbered from `first`."""
+    def _add(self, steps: Round, first: int) -> np.ndarray:
+        """Group a round's steps into stacks. Returns the volumes of the results, from tensor
+        `first`.
+        """
+        # A variable's part in a step has three bits: dropped, in the left operand, in the right.
+        # Steps can share a stack if their variables, sorted by part, have the same parts.
         left, right, dropped = (x.view(np.uint8) for x in steps[-3:])
         parts = 4 * dropped + 2 * left + right
         # Each variable with its part in the step, sorted, and the fillers cut off.
@@ -179,7 +194,7 @@ class Stacks:
         variables, parts = (keys >> 3).astype(np.int32), (keys & 7).astype(np.int8)
         sizes = self.sizes[variables]
         has = [parts & 2 > 0, parts & 1 > 0, (parts > 0) & (parts < 4)]
-        strides = [_strides(np.where(own, sizes, 1)) for own in has]
+        strides = [_strides(np.where(present, sizes, 1)) for present in has]
         self.cost += int(sizes.prod(axis=0).sum())
         order = np.argsort(-parts, axis=0, kind="stable") * len(steps.left)
         order += np.arange(len(steps.left))
@@ -187,17 +202,18 @@ class Stacks:
         tensors = steps.left, steps.right, np.arange(first, first + len(steps.left))
         for members, shape, padded in _alike(kinds, sizes.take(order)):
             cells, operands = order[: len(shape)].take(members, 1), []
-            for own, stride, numbers in zip(has, strides, tensors, strict=True):
-                axes = np.flatnonzero(own.take(cells[:, 0]))
+            for present, stride, numbers in zip(has, strides, tensors, strict=True):
+                axes = np.flatnonzero(present.take(cells[:, 0]))
                 chosen = numbers[members].astype(np.int32)
                 operands.append(Operand(chosen, tuple(axes.tolist()), stride.take(cells[axes])))
             result = operands.pop()
             used = tuple([operand for operand in operands if operand.axes])
             how = len(shape) - len(result.axes), bool(steps.maximise[members[0]])
-            self.stacks.append(Stack(variables.take(cells), shape, padded, used, result, *how))
+            self.stacks.append(StepStack(variables.take(cells), shape, padded, used, result, *how))
         return np.where(has[2], sizes, 1).prod(axis=0)
 
-    def _loads(self, leaves: Leaves, source: Source, used: np.ndarray) -> Iterator[Load]:
+    def _loads(self, leaves: LeafTable, source: Source, used: np.ndarray) -> Iterator[LeafLoad]:
+        """The stacks that copy the `used` leaves of one source into the pool."""
         tensors = np.flatnonzero(used[leaves.spans[source]]) + leaves.spans[source].start
         axes = self.axes.take(tensors, 1)
         axes[self.gone[axes]] = self._filler
@@ -206,29 +222,37 @@ class Stacks:
         sizes = self.sizes[variables]
         strides = np.take_along_axis(self.strides.take(tensors, 1), order, 0), _strides(sizes)
         for members, shape, padded in _alike((sizes > 1).sum(axis=0), sizes):
-            rank, own = len(shape), tensors[members].astype(np.int32)
-            given, pooled = (Operand(own, (*range(rank),), x[:rank, members]) for x in strides)
-            yield Load(source, Stack(variables[:rank, members], shape, padded, (given,), pooled))
+            rank, loaded = len(shape), tensors[members].astype(np.int32)
+            given, pooled = (Operand(loaded, (*range(rank),), x[:rank, members]) for x in strides)
+            yield LeafLoad(
+                source, StepStack(variables[:rank, members], shape, padded, (given,), pooled)
+            )
 
-    def pay(self, rows: int) -> bool:
-        """Whether stacks are faster than single steps, which so many rows may keep busy enough."""
-        return rows * self.entries < _BUSY * len(self.volumes)
+    def are_faster(self, rows: int) -> bool:
+        """Whether stacks beat single steps, which many rows make long enough already."""
+        return rows * self.entries < _BUSY_ENTRIES * len(self.volumes)
 
     @cached_property
     def places(self) -> np.ndarray:
-        """For each entry of the task's marginals, its place among these: the states of all
-        variables and of the filler, one entry for padding, and the marginals of the rest."""
+        """For each entry of the task's marginals, its place in the array that the pool fills.
+
+        That array has the states of all variables and of the filler, one entry for padding, and
+        then the marginals of the rest.
+        """
         lengths = self.sizes[self.outputs].astype(int)
         size_of = self.sizes.tolist().__getitem__
         others = [math.prod(map(size_of, scope)) for scope in self.rest_task.outputs]
         lengths[self._in_rest] = others
-        starts = (self.sizes.cumsum() - self.sizes)[self.outputs]
-        starts[self._in_rest] = self.sizes.sum() + 1 + np.cumsum(others) - others
-        return (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
+        starts = starts_of(self.sizes)[self.outputs]
+        starts[self._in_rest] = self.sizes.sum() + 1 + starts_of(others)
+        return ranges(starts, lengths)
 
     def _above(self, asked: np.ndarray, leaves: int) -> np.ndarray:
-        """Marks on the first so many leaves, on the tensors at which the `asked` variables'
-        marginals are read, and on all that is made from those."""
+        """For each tensor, whether the backward pass needs its adjoint.
+
+        It does for the first `leaves` tensors, for those at which the marginals of the `asked`
+        variables are read, and for all that are made from those.
+        """
         needed = np.arange(len(self.volumes)) < leaves
         for stack in self.stacks:
             for axis in range(stack.dropped):
@@ -239,7 +263,7 @@ class Stacks:
         return needed
 
     @property
-    def work(self) -> tuple[int, int]:
+    def work(self) -> Work:
         """As `Plan.work`."""
         adjoints, contractions, cost = self.adjoints, 0, 0
         for stack in self.stacks:
@@ -250,11 +274,11 @@ class Stacks:
                 read = stack.operands[stack.smallest_with(axis)].tensors
                 read = read[adjoints[read]]
                 contractions, cost = contractions + len(read), cost + int(self.volumes[read].sum())
-        return contractions, cost
+        return Work(contractions, cost)
 
 
 def _strides(sizes: np.ndarray) -> np.ndarray:
-    """Of arrays in C order, whose shapes are the columns of `sizes`."""
+    """The strides, in entries, of arrays in C order whose shapes are the columns of `sizes`."""
     strides = np.ones_like(sizes)
     for axis in reversed(range(1, len(sizes))):
         strides[axis - 1] = strides[axis] * sizes[axis]
@@ -269,12 +293,12 @@ def _alike(kinds: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, S
     order = kinds.argsort(kind="stable")
     pending = np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1) if len(order) else []
     while pending:
-        own = sizes.take(members := pending.pop(), 1)
-        shape = own.max(axis=1).tolist()
-        padding = len(members) * math.prod(shape) - int(own.prod(axis=0).sum())
+        group = sizes.take(members := pending.pop(), 1)
+        shape = group.max(axis=1).tolist()
+        padding = len(members) * math.prod(shape) - int(group.prod(axis=0).sum())
         if padding <= _PADDING:
             yield members, tuple([size for size in shape if size > 1]), padding > 0
         else:
-            means = own.mean(axis=1)
+            means = group.mean(axis=1)
             axis = np.argmax(shape / means)
-            pending += members[own[axis] <= means[axis]], members[own[axis] > means[axis]]
+            pending += members[group[axis] <= means[axis]], members[group[axis] > means[axis]]

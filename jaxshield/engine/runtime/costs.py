@@ -1,17 +1,20 @@
-"""The one table of costs, and what it says of each way to run a plan.
+"""The one table of costs, and the time and memory that it predicts for each way to run a plan.
 
-Times are seconds on one core of a current server. They are estimates from shapes, never read from
-a clock, so that a given series of calls always takes the same routes.
+Times are seconds on one core of a current server. They are estimates from shapes, never read from a
+clock, so that a given series of calls always takes the same routes. A *term* is one multiply-add,
+and a name such as `BUILD_A_TERM` reads "seconds to build, for each term".
 """
 
 import math
 from typing import Literal, NamedTuple
 
+from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.kernels.possible import MOST_LANES
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.memory import peak_bytes
 from jaxshield.engine.plan.plan import Plan
+from jaxshield.engine.plan.tree import Work
 
 Kernel = Literal["numpy", "serial", "tiled", "dense"]
 
@@ -36,38 +39,50 @@ RATES = {
     "dense, on a GPU": Rate(5e-6, 4.5e-12, 8),
 }
 PLAN_A_FACTOR = 4e-5
+"""Seconds of planning for each factor."""
 PLAN_A_STACKED_LEAF = 2e-6
+"""The same for each leaf of a plan with stacks."""
 CALLS_A_STACK = 20
+"""Running a stack takes as long to start as so many single contractions."""
 TERMS_A_STACKED_TERM = 12, 2
 """A multiply-add in a stack takes as long as so many others: plain ones, and with exponents."""
 COMPILE = 0.15
+"""Seconds to compile a circuit's kernel."""
 COMPILE_A_CONTRACTION = 0.03
+"""Further seconds for each step of a core on a GPU."""
 COMPILE_ROW_BY_ROW = 1.2
+"""Further seconds for a core on a CPU."""
 TERMS_A_BOUNDARY_ENTRY = 2, 20
-"""Row by row, an entry of a core's boundary takes as long as so many terms: a row, and a block."""
+"""On a CPU, handling one entry of a core's boundary takes as long as so many terms: for each row,
+and for each block.
+"""
 TERMS_A_WORKSPACE_ENTRY = 5
-"""The same for a block and each entry that a row needs, as several times as many are cleared."""
+"""Likewise for clearing the workspace, for each block and each entry that a row needs."""
 DRAW_A_STEP = 3e-8
-"""For one sample, on NumPy."""
+"""Seconds for one step of one sample's traceback, on NumPy."""
 BUILD_A_FACTOR = 6e-4
+"""Seconds to build a circuit, for each factor."""
 BUILD_A_TERM = 2.5e-7
-"""Of a circuit's forward pass, with its share of the backward one. So is `BUILD_BYTES_A_TERM`."""
+"""The same for each term of the forward pass, with its share of the backward pass."""
 BUILD_BYTES_A_TERM = 200
+"""The memory that building takes, for each such term."""
 MERGE_A_CODE = 8e-9
-"""To find repeated rows, which no further core or GPU makes faster."""
+"""Seconds for each cell of a table to find its repeated rows. More cores or a GPU do not help."""
 START_A_THREAD = 6e-4
+"""The seconds of work that repay one more thread."""
 NOT_WORTH_CHOOSING = 3e-4
-"""A case this short gains less from a better route than the choice takes."""
+"""A case that takes fewer seconds gains less from a better route than choosing one takes."""
 
 
 class ScanRates(NamedTuple):
-    """The same for a slice that is repeated over time."""
+    """The costs of a slice that is repeated over time, in seconds unless said otherwise."""
 
     call: float = 3e-6
     """For one operation of one pass on NumPy. Rescaling and looping count as `own_operations`."""
     own_operations: int = 5
     term: float = 1e-9
     wide: float = 4
+    """How many times as long a pass takes with exponents."""
     compile: float = 0.2
     compile_an_operation: float = 0.015
     noticed: float = 0.01
@@ -85,26 +100,42 @@ SCAN = ScanRates()
 FEW_ROWS = 8
 """Below this many rows, a CPU does not fill its vectors."""
 GPU_ROWS = 256
-"""Below this many rows, the trip to a GPU outweighs its speed,"""
+"""Below this many rows, the trip to a GPU outweighs its speed."""
 GPU_SECONDS = 2.0
-"""unless they would take this long on the CPU."""
+"""Fewer rows go to a GPU all the same if they would take this long on the CPU."""
 
 _CACHE_BYTES = 2**21
+"""The size assumed for one core's cache."""
 _SHARED_CACHE_BYTES = 2**24
-_FRESH_BYTE = 2e-10  # The seconds to map and clear it.
+"""The size assumed for the cache that the cores share."""
+_FRESH_BYTE = 2e-10
+"""Seconds to map and clear a byte of new memory."""
 _NUMPY_CHUNK_BYTES = 2**29
+"""The most working memory of one chunk on NumPy."""
 _SOFT_CHUNK_BYTES = 2**23
+"""The most bytes of soft factors in one chunk of compiled code."""
+
+
+def planning_by_factors(structure: GraphStructure) -> float:
+    """The seconds to make a plan that has no stacks."""
+    return PLAN_A_FACTOR * len(structure.scopes)
 
 
 def planning_seconds(plan: Plan) -> float:
+    """The seconds that it takes to make a plan like this one."""
     if not plan.stacks:
-        return PLAN_A_FACTOR * len(plan.structure.scopes)
+        return planning_by_factors(plan.structure)
     return PLAN_A_FACTOR * len(plan.rest.leaves) + PLAN_A_STACKED_LEAF * len(plan.leaves)
 
 
 class Setup(NamedTuple):
-    """A kernel for a plan, on `lanes` rows side by side. A circuit has `terms` and `slots`,
-    which leave out those of its `core`."""
+    """One way to run a plan. Its time and memory follow from it, and compiled code is kept by it.
+
+    Attributes:
+        lanes: the rows of a block, which run side by side.
+        terms, slots: the size of the circuit, if the kernel has one, without the core.
+        core: the heavy steps that are left out of the circuit, if any.
+    """
 
     kernel: Kernel
     plan: Plan
@@ -116,11 +147,15 @@ class Setup(NamedTuple):
     core: Core | None = None
 
     def sized(self, rows: int, memory: float, cores: int, embedded: bool = False) -> "Setup":
-        """This with the best number of lanes. `embedded` is in a program of the caller's."""
+        """This setup with the best number of lanes for so many rows, within `memory` if possible.
+
+        Args:
+            embedded: the kernel will be part of a program that the caller compiles.
+        """
         each = self._replace(lanes=1).bytes
         if self.kernel == "numpy":
             # Enough rows to dwarf the cost of the calls to NumPy, and few enough to stay in cache.
-            enough = 40_000 * (self.numpy_work[0] + 1) // (self.plan.rest.work[1] + 1)
+            enough = 40_000 * (self.numpy_work.contractions + 1) // (self.plan.rest.work.cost + 1)
             fitting = min(memory / cores, _NUMPY_CHUNK_BYTES) // each
             most = min(fitting, 16384, rows if self.plan.stacks else math.inf)
             return self._replace(lanes=int(max(1, min(enough * (enough >= 16), most))))
@@ -135,8 +170,12 @@ class Setup(NamedTuple):
         return self._replace(lanes=2 ** int(math.log2(max(lanes, 1))))
 
     def _serial_lanes(self, rows: int, memory: float, embedded: bool) -> int:
-        """LLVM unrolls a short loop into scalar code: one over the lanes is wholly vectorised from
-        40 on, or under a caller's compiler options from 80 on, and in part from 16 or 32 on."""
+        """The most lanes that fit in `memory`, among the numbers that compile well for a CPU.
+
+        LLVM unrolls a short loop over the lanes into scalar code. It vectorises the whole loop from
+        40 lanes on and a part from 16 on. Under a caller's compiler options those numbers are 80
+        and 32.
+        """
         if embedded:
             choices, memory = [128, 80, 32, 16, 8], memory / 3
         elif rows < (2 if self.core else FEW_ROWS):
@@ -150,14 +189,14 @@ class Setup(NamedTuple):
         return next((x for x in choices if self._replace(lanes=x).bytes <= memory), 1)
 
     @property
-    def numpy_work(self) -> tuple[int, int]:
+    def numpy_work(self) -> Work:
         """The plan's work, with its stacks counted as the single steps that take as long."""
-        if not (stacks := self.plan.stacks) or not stacks.pay(self.lanes):
+        if not (stacks := self.plan.stacks) or not stacks.are_faster(self.lanes):
             return self.plan.work
         contractions, cost = self.plan.rest.work
-        stacked = (self.plan.work[1] - cost) * TERMS_A_STACKED_TERM[self.precision.wide]
+        stacked = (self.plan.work.cost - cost) * TERMS_A_STACKED_TERM[self.precision.wide]
         calls = CALLS_A_STACK * (len(stacks.stacks) + len(stacks.loads))
-        return contractions + calls, cost + stacked
+        return Work(contractions + calls, cost + stacked)
 
     @property
     def bytes(self) -> int:
@@ -168,26 +207,26 @@ class Setup(NamedTuple):
         if self.core is None:
             return self.lanes * self.slots * width
         if self.kernel == "tiled":  # A contraction may hold rearranged copies of its operands.
-            return (
-                self.lanes * (self.slots + self.core.entries + 2 * max(self.core.volumes)) * width
-            )
-        return (
-            self.lanes * (self.slots + 6 * self.core.starts[-1]) + self.core.entries * 5 // 4
-        ) * width
+            a_lane = self.slots + self.core.entries + 2 * max(self.core.volumes)
+            return self.lanes * a_lane * width
+        # Row by row, each lane has copies of the boundary, and all lanes share one workspace.
+        a_lane = self.slots + 6 * self.core.starts[-1]
+        return (self.lanes * a_lane + self.core.entries * 5 // 4) * width
 
     @property
-    def core_work(self) -> tuple[int, int]:
-        """Contractions and multiply-adds of one slice of the core, and of all slices."""
+    def core_work(self) -> Work:
+        """The contractions of one slice of the core, and the multiply-adds of all its slices."""
         if self.core is None:
-            return 0, 0
+            return Work(0, 0)
         passes = 3 if self.plan.outputs else 1
-        return passes * len(self.core.steps), passes * self.core.cost
+        return Work(passes * len(self.core.steps), passes * self.core.cost)
 
     @property
     def core_compiling(self) -> float:
+        """The seconds that the core adds to compiling."""
         if self.core and self.kernel == "serial":
             return COMPILE_ROW_BY_ROW
-        return COMPILE_A_CONTRACTION * self.core_work[0]
+        return COMPILE_A_CONTRACTION * self.core_work.contractions
 
     @property
     def chunk(self) -> int:
@@ -211,7 +250,11 @@ class Setup(NamedTuple):
         return RATES["dense, on a GPU" if on_gpu else self.kernel]
 
     def seconds(self, rows: int, cores: int = 1, share: float = 1.0) -> float:
-        """A rough estimate of the time for so many rows, which need that `share` of the core."""
+        """A rough estimate of the time for so many rows on so many processor cores.
+
+        Args:
+            share: the share of the core's terms that these rows need, from `Cores.share`.
+        """
         (call, term, wide), blocks = self.rate, math.ceil(rows / self.lanes)
         slower = wide if self.precision.wide else 1
         if self.kernel == "numpy":
@@ -219,30 +262,32 @@ class Setup(NamedTuple):
             calls = contractions * (1 if rows == 1 else 2 * blocks) * min(slower, 3)
             return calls * call + rows * (cost + 4 * len(self.plan.leaves)) * term * slower
         if self.kernel == "dense":
-            return blocks * (
-                self.plan.work[0] * call + self.lanes * self.plan.work[1] * term * slower
-            )
+            contractions, cost = self.plan.work
+            return blocks * (contractions * call + self.lanes * cost * term * slower)
         if self.lanes == 2:  # Two lanes share each instruction.
             term *= 0.6
         work = blocks * self.lanes * self.terms * term * slower
-        contractions, cost = self.core_work
-        if self.core and self.kernel == "tiled":
-            start, term, wide = RATES["dense, on a GPU"]
-            work += blocks * self.core.slices * contractions * start
-            work += blocks * self.lanes * cost * term * (wide if self.precision.wide else 1)
-        elif self.core:
-            start, term, wide = RATES["core, row by row"]
-            a_row, a_block = (self.core.starts[-1] * terms for terms in TERMS_A_BOUNDARY_ENTRY)
-            a_block += share * self.core.entries * TERMS_A_WORKSPACE_ENTRY
-            terms = rows * (share * cost + a_row) + blocks * a_block
-            work += rows * contractions * start + terms * term * (
-                wide if self.precision.wide else 1
-            )
+        if self.core:
+            work += self._core_seconds(self.core, rows, blocks, share)
         if self.kernel == "tiled":
             return blocks * call + work
         if self.plan.task.kind == "marginals":  # Even one row clears the results of a whole chunk.
             call += max(8 * self.chunk * self.plan.entries - _CACHE_BYTES, 0) * _FRESH_BYTE
         return call * (blocks if self.lanes < FEW_ROWS else 1) + work / min(cores, blocks or 1)
+
+    def _core_seconds(self, core: Core, rows: int, blocks: int, share: float) -> float:
+        """The part of `seconds` that the core takes, on one processor."""
+        start, term, wide = RATES[
+            "dense, on a GPU" if self.kernel == "tiled" else "core, row by row"
+        ]
+        contractions, cost = self.core_work
+        if self.kernel == "tiled":
+            calls, terms = blocks * core.slices * contractions, blocks * self.lanes * cost
+        else:
+            a_row, a_block = (core.starts[-1] * terms for terms in TERMS_A_BOUNDARY_ENTRY)
+            a_block += share * core.entries * TERMS_A_WORKSPACE_ENTRY
+            calls, terms = rows * contractions, rows * (share * cost + a_row) + blocks * a_block
+        return calls * start + terms * term * (wide if self.precision.wide else 1)
 
     def threads(self, rows: int, memory: float, cores: int) -> int:
         """How many chunks to run at a time: as many as the work repays and the memory holds."""

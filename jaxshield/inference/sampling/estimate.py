@@ -20,6 +20,7 @@ from jaxshield.inference.sampling.forward import steps_of
 from jaxshield.inference.sampling.group_step import GroupStep
 from jaxshield.inference.sampling.summed import SummedGroup, with_summed_groups
 from jaxshield.lowering.graphs import Model
+from jaxshield.reductions import relative_weights
 from jaxshield.shielding.groups.room import room
 
 _TRIAL_SAMPLES = 512
@@ -100,9 +101,9 @@ class _Proposal(NamedTuple):
 
 def _effective_size(batch: SampleBatch) -> float:
     """Kish's effective sample size: (sum of w)^2 / (sum of w^2)."""
-    if (top := batch.log_weights.max()) == -np.inf:
+    weights, top = relative_weights(batch.log_weights)
+    if top == -np.inf:
         return 0.0
-    weights = np.exp(batch.log_weights - top)
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
