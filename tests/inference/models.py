@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import jaxshield as js
 from tests import oracle
@@ -90,6 +91,26 @@ def possible_case(net, seed, soft=True):
     if soft:
         case[net.names[third]] = js.Likelihood(5 * rng.random(table.shape[third]))
     return case
+
+
+def check_best(net, case, names, states, log_probability):
+    """Compare a most probable state of the nodes `names` with enumeration."""
+    table, log_evidence = oracle.posterior(net, case)
+    scores = oracle.project(net, table, names)
+    chosen = tuple(net.variables[name].index(states[name]) for name in names)
+    assert_allclose(scores[chosen], scores.max())
+    assert_allclose(log_probability, np.log(scores.max()) + log_evidence, atol=1e-12)
+
+
+def check_best_of_rows(net, rows, nodes):
+    """The same for each row of a table, where an impossible row must be blank."""
+    found = js.most_probable(net, rows, nodes=nodes, impossible="nan")
+    for number, row in enumerate(rows):
+        states = {name: labels[number] for name, labels in found.states.items()}
+        if oracle.posterior(net, row)[1] == -np.inf:
+            assert set(states.values()) == {None}
+        else:
+            check_best(net, row, found.names, states, found.log_probability[number])
 
 
 def binary(name, parents, chance):

@@ -15,7 +15,7 @@ from jaxshield.inference.diagnosis import best, covering
 from jaxshield.lowering.noisy import blanks, leaves, sweep
 from jaxshield.lowering.noisy.reuse import Reused
 from tests import oracle
-from tests.inference.test_explanation import check_best
+from tests.inference.models import check_best, check_best_of_rows
 
 KINDS = ["roots", "zeros", "parents", "constraint", "findings"]
 DISEASES = [f"D{i}" for i in range(5)]
@@ -111,14 +111,7 @@ def test_the_best_state_agrees_with_enumeration(kind, seed, way, by_case, monkey
         monkeypatch.setattr(best, "_MOST_ENTRIES", 0)
     choices = [["D3", "D0"]] if way == "chains" else [None, DISEASES, ["F2", "D1", "F4"]]
     for nodes in choices:
-        rows = rows_for(net, seed, 3)
-        found = js.most_probable(net, rows, nodes=nodes, impossible="nan")
-        for number, row in enumerate(rows):
-            states = {name: labels[number] for name, labels in found.states.items()}
-            if oracle.posterior(net, row)[1] == -np.inf:
-                assert set(states.values()) == {None}
-            else:
-                check_best(net, row, found.names, states, found.log_probability[number])
+        check_best_of_rows(net, rows_for(net, seed, 3), nodes)
 
 
 @pytest.mark.parametrize("seed", range(4))

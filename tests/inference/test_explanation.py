@@ -6,15 +6,16 @@ from numpy.testing import assert_allclose
 
 import jaxshield as js
 from tests import oracle
-from tests.inference.models import MODELS, binary, each, model, possible_case, wide_group
-
-
-def check_best(net, case, names, states, log_probability):
-    table, log_evidence = oracle.posterior(net, case)
-    scores = oracle.project(net, table, names)
-    chosen = tuple(net.variables[name].index(states[name]) for name in names)
-    assert_allclose(scores[chosen], scores.max())
-    assert_allclose(log_probability, np.log(scores.max()) + log_evidence, atol=1e-12)
+from tests.inference.models import (
+    MODELS,
+    binary,
+    check_best,
+    check_best_of_rows,
+    each,
+    model,
+    possible_case,
+    wide_group,
+)
 
 
 @each(MODELS)
@@ -26,14 +27,7 @@ def test_agrees_with_enumeration(kind, seed, nodes):
     assert list(found.states) == names
     check_best(net, case, names, found.states, found.log_probability)
 
-    rows = oracle.random_rows(seed, net, 8)
-    found = js.most_probable(net, rows, nodes=nodes, impossible="nan")
-    for number, row in enumerate(rows):
-        states = {name: labels[number] for name, labels in found.states.items()}
-        if oracle.posterior(net, row)[1] == -np.inf:
-            assert set(states.values()) == {None}
-        else:
-            check_best(net, row, names, states, found.log_probability[number])
+    check_best_of_rows(net, oracle.random_rows(seed, net, 8), nodes)
 
 
 def test_the_best_state_of_one_node_is_not_its_part_of_the_best_pair():

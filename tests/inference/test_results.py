@@ -1,7 +1,9 @@
-"""The memory that results take, and the findings that they name."""
+"""The memory that results take, the findings that they name, and their passage through JAX."""
 
+import pickle
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
@@ -47,3 +49,31 @@ def test_printed_results_name_the_findings():
     net = NET.replace(findings={"N9": 2})
     for result in js.sample(net, 3), js.mutual_information(net, "Hub", cases(2)):
         assert "findings N9=2" in str(result)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        *[
+            lambda data, method=method: js.marginals(NET, data, method=method, backend="numpy")
+            for method in ("exact", "cutset", "loopy", "sampling")
+        ],
+        lambda data: js.joint(NET, ["N2", "N3"], data),
+        lambda data: js.most_probable(NET, data),
+        lambda data: js.mutual_information(NET, "Hub", data),
+    ],
+)
+def test_a_result_keeps_all_its_parts_through_jax_and_pickle(ask):
+    result = ask(cases(2))
+    for copy in jax.tree.map(np.copy, result), pickle.loads(pickle.dumps(result)):
+        assert type(copy) is type(result) and repr(copy) == repr(result)
+        assert jax.tree.structure(copy) == jax.tree.structure(result)
+        assert copy.to_frame().equals(result.to_frame())
+    printed = []
+    traced = jax.eval_shape(lambda inside: printed.append(repr(inside)) or inside, result)
+    assert type(traced) is type(result) and printed[0]
+
+
+def test_whole_floats_serve_as_counts():
+    assert len(js.sensitivity(NET, "Hub", 0, {"N0": 1}).swings(top=2.0)[1]) == 2
+    assert js.marginals(NET, method="loopy", max_iterations=1e10, backend="numpy").converged

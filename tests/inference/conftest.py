@@ -1,0 +1,3 @@
+from tests.engine.conftest import optimised, quick_compiling
+
+__all__ = ["optimised", "quick_compiling"]
