@@ -151,9 +151,8 @@ def most_probable(
         return most_probable_paths(net, evidence, nodes, impossible, options)
     model = check_model(net)
     model_nodes = own_nodes(model)
-    maximised = (
-        model_nodes if nodes is None else tuple(dict.fromkeys(model.variables.select(nodes)))
-    )
+    asked = model_nodes if nodes is None else model.variables.select(nodes)
+    maximised = tuple(dict.fromkeys(asked))
     query = Query(model, evidence, None, options)
     if model.traced or query.rows.traced:
         query.lower(maximised)

@@ -159,7 +159,7 @@ def test_jit_and_vmap_give_the_ordinary_answers(kind):
 def test_the_gradient_of_log_partition_gives_the_marginals_of_the_factors():
     net = model("markov", 1)
     with jax.enable_x64(True):
-        slopes = jax.tree.leaves(jax.grad(js.log_partition)(net))
+        slopes = jax.tree.leaves(jax.jit(jax.grad(js.log_partition))(net))
     for (names, table), slope in zip(net.factors, slopes, strict=True):
         expected = oracle.project(net, oracle.posterior(net)[0], names)
         assert_allclose(table * np.asarray(slope), expected, atol=1e-12)

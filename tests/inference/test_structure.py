@@ -122,4 +122,6 @@ def test_a_plan_gives_the_cost_that_the_limit_of_work_applies_to():
     assert js.marginals(net, work_limit=cost).exact
     with pytest.raises(js.TooLarge):
         js.marginals(net, work_limit=cost - 1)
-    assert js.plan(grid(26)).cost > 1e9
+    states = dict.fromkeys("abcde", range(100))
+    pairs = [(pair, np.ones((100, 100))) for pair in combinations(states, 2)]
+    assert js.plan(js.MarkovNetwork(states, pairs)).cost > 1e9

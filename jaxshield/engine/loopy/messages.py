@@ -37,7 +37,7 @@ DAMPING = 0.3
 """The default share of the old message, in logarithms, that a step keeps on a graph with loops."""
 MAX_ITERATIONS = 500
 _TERMS_AT_ONCE = 2**21
-"""The most terms times rows of a wide chunk on a CPU, so that it stays in cache."""
+"""The most terms times rows for which a CPU takes chunks of 128 rows."""
 _BYTES_A_TERM = 48
 """Working memory for each term of each row."""
 _OVERHEAD_TERMS = 3000

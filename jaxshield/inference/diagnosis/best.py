@@ -56,12 +56,11 @@ class _LeafTerms:
         self.entries = concrete(rest.entries)
         numbers = links.of_nodes(self.owners)
         term = np.arange(len(self.owners)).repeat(links.link_count[self.owners])
+        # Each link's cause is in its settled state, and a leak in its only one.
         states = np.append(codes[:-1], 0)[links.cause[numbers]]
         numbers, term, states = numbers[states >= 0], term[states >= 0], states[states >= 0]
-        thresholds, heights = (
-            links.thresholds(numbers, self.ranks[term]),
-            links.sizes[links.cause[numbers]],
-        )
+        thresholds = links.thresholds(numbers, self.ranks[term])
+        heights = links.sizes[links.cause[numbers]]
         less, equal = (x[starts_of(heights) + states] for x in thresholds.chances(self.entries))
         self.log_at_most = np.bincount(term, np.log(less + equal), len(self.owners))
         self.push = np.bincount(term, push_of(less, equal), len(self.owners))

@@ -130,5 +130,5 @@ def _markov_steps(model: MarkovNetwork) -> list[SamplingStep]:
     steps = [FactorStep(model, node) for node in range(len(model.names))]
     for names, table in model.factors:
         scope = model.variables.select(names)
-        steps[max(scope, default=0)].add(scope, table)
+        steps[max(scope, default=0)].add(scope, concrete(table))
     return list(steps)
