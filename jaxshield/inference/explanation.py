@@ -1,11 +1,14 @@
-"""The most probable joint state of all nodes, or of some with the others summed out."""
+"""The most probable joint state: of all nodes (MPE), or of some with the rest summed (marginal
+MAP).
+
+`maximised` and `model_nodes` are as in `max_task`.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,6 +28,7 @@ from jaxshield.inference.maximising import max_task
 from jaxshield.inference.options import QueryOptions, SequenceOptions
 from jaxshield.inference.query import Query, check_model, own_nodes
 from jaxshield.inference.results.labels import labels_of
+from jaxshield.inference.results.pytree import result, static
 from jaxshield.inference.sequences.paths import most_probable_paths
 from jaxshield.inference.sequences.results import SequenceExplanation
 from jaxshield.inference.wide_count import best_under_count
@@ -34,6 +38,7 @@ from jaxshield.lowering.noisy.solving import dearest_first
 from jaxshield.lowering.parts import solve_by_rows
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.findings import given_findings, shown_findings
+from jaxshield.model.network import Network
 from jaxshield.model.variables import Variables
 from jaxshield.modes import numpy_rules
 from jaxshield.progress import progress_bar
@@ -43,41 +48,30 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class Explanation:
     """A most probable joint state, for one case or for each row.
 
     Attributes:
         names: the nodes that it covers, observed ones too.
         codes: their state positions, (names,) or (rows, names). -1 in an impossible row.
-        log_probability: ln P(states, evidence), given the findings.
+        log_probability: ln P(states, evidence given the findings): a number, or (rows,). NaN in an
+            impossible row.
         exact: whether the answer is exact.
-        index: the index of the pandas frame that this answers, or None.
     """
 
-    def __init__(
-        self,
-        variables: Variables,
-        numbers: tuple[int, ...],
-        codes: Array,
-        log_probability: Array,
-        exact: bool,
-        index: "pd.Index | None" = None,
-        findings: str = "",
-    ) -> None:
-        self._variables, self.names = variables, tuple([variables.names[n] for n in numbers])
-        self.codes, self.log_probability, self.exact = codes, log_probability, exact
-        self.index, self._findings = index, findings
+    names: tuple[str, ...] = static()
+    codes: Array
+    log_probability: Array
+    exact: bool = static()
+    _variables: Variables = static()
+    _row_index: RowIndex = static()
+    _findings: str = static()
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        static = self._variables, self.names, self.exact, RowIndex(self.index), self._findings
-        return (self.codes, self.log_probability), static
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "Explanation":
-        variables, names, exact, index, findings = static
-        index = index.of(len(leaves[0])) if getattr(leaves[0], "ndim", 0) == 2 else None
-        return cls(variables, variables.select(names), leaves[0], leaves[1], exact, index, findings)
+    @property
+    def index(self) -> "pd.Index | None":
+        """The index of the pandas frame that this answers, if it does."""
+        return self._row_index.of(len(self.codes)) if self.codes.ndim == 2 else None
 
     @cached_property
     def states(self) -> dict[str, Any]:
@@ -132,114 +126,146 @@ def most_probable(
 ) -> Explanation | SequenceExplanation:
     """The joint state with the highest posterior probability. Among equals, any one.
 
-    Works under `jax.jit` and `vmap`, and `log_probability` under `grad`. A `DynamicNetwork` gives
-    the most probable path of each sequence, as a `SequenceExplanation`.
+    Works under `jax.jit` and `vmap`, and `log_probability` under `grad`.
 
     Args:
         nodes: a name or a list of names. All others are summed out (marginal MAP), which can cost
             far more than maximising over all. By default all nodes but the helpers.
+        evidence: as in `marginals`, and so are the other arguments.
 
-    The other arguments are those of `marginals`.
+    Returns:
+        An `Explanation`, whose `.codes` is (nodes,) for one case and (rows, nodes) for a table. A
+        `DynamicNetwork` gives the most probable path of each sequence, as a `SequenceExplanation`.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> wet = js.Node("Wet", yn, ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([js.Node("Rain", yn, table=[0.2, 0.8]), wet])
+        >>> best = js.most_probable(net, {"Wet": "yes"})
+        >>> best.states
+        {'Rain': 'yes', 'Wet': 'yes'}
+        >>> print(np.exp(best.log_probability).round(3))
+        0.18
     """
     if isinstance(net, DynamicNetwork):
         return most_probable_paths(net, evidence, nodes, impossible, options)
     model = check_model(net)
-    own = own_nodes(model)
-    numbers = own if nodes is None else tuple(dict.fromkeys(model.variables.select(nodes)))
+    model_nodes = own_nodes(model)
+    asked = model_nodes if nodes is None else model.variables.select(nodes)
+    maximised = tuple(dict.fromkeys(asked))
     query = Query(model, evidence, None, options)
     if model.traced or query.rows.traced:
-        query.lower(numbers)
-        codes, log_mass = _traced(query, numbers, own)
+        query.lower(maximised)
+        codes, log_mass = _best_traced(query, maximised, model_nodes)
     else:
-        query.prepare(numbers)
-        log_mass, values = query.answer(lambda part: _best(part, numbers, own))
+        query.prepare(maximised)
+        log_mass, values = query.answer(lambda part: _best(part, maximised, model_nodes))
         codes = values.T
         if len(refused := query.impossible_rows(log_mass, impossible)):
             codes[refused], log_mass[refused] = BLANK, np.nan
-    found = query.unbatch(codes), query.log_evidence(log_mass)
     return Explanation(
-        model.variables, numbers, *found, query.lowered.exact, query.index, shown_findings(model)
+        tuple(map(model.names.__getitem__, maximised)),
+        query.unbatch(codes),
+        query.log_evidence(log_mass),
+        query.lowered.exact,
+        model.variables,
+        RowIndex(query.index),
+        shown_findings(model),
     )
 
 
-def _traced(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> tuple[Array, Array]:
+def _best_traced(
+    query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]
+) -> tuple[Array, Array]:
     """The best states, and their log mass from a second pass, which JAX can differentiate."""
     graph, rows = query.graph, query.rows
-    best, values = query.run(max_task(graph, numbers, own, ()))
-    others = [place for place, variable in enumerate(rows.columns) if variable not in numbers]
+    best, values = query.run(max_task(graph, maximised, model_nodes, ()))
+    others = [place for place, variable in enumerate(rows.columns) if variable not in maximised]
     with numpy_rules():
-        codes, possible = values[: len(numbers)].T, jnp.isfinite(best)
+        codes, possible = values[: len(maximised)].T, jnp.isfinite(best)
         given = jnp.hstack([codes, rows.codes[:, np.array(others, int)].astype(codes.dtype)])
-        columns = (*numbers, *[rows.columns[place] for place in others])
-        rows = Rows(columns, given, rows.soft, complete=frozenset(numbers))
+        columns = (*maximised, *[rows.columns[place] for place in others])
+        rows = Rows(columns, given, rows.soft, complete=frozenset(maximised))
         log_mass = solve(graph, rows, MASS, query.options).log_mass
         return jnp.where(possible[:, None], codes, BLANK), jnp.where(possible, log_mass, np.nan)
 
 
-def _best(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:
+def _best(query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]) -> Result:
+    """Each row's log mass and best states, (maximised, rows), by the method that suits the model.
+
+    Wide counts, wide noisy-ors and networks with many noisy leaves each have a search of their own.
+    """
     if (leaves := query.lowered.leaves) is None:
-        if found := best_under_count(query, numbers, own):
+        if found := best_under_count(query, maximised, model_nodes):
             return found
         wide = not query.lowered.chunks and wide_ors(query.model, query.rows.columns)
-        log_mass, values = (_row_by_row if wide else _all_rows)(query, numbers, own)
-        return Result(log_mass, values[: len(numbers)])
+        log_mass, values = (_row_by_row if wide else _all_rows)(query, maximised, model_nodes)
+        return Result(log_mass, values[: len(maximised)])
     if not query.rows.length:
-        return Result(np.zeros(0), np.zeros((len(numbers), 0), np.int32))
+        return Result(np.zeros(0), np.zeros((len(maximised), 0), np.int32))
     rest = query.lowered.rest(leaves)
 
     def run(row: Rows, options: Options) -> Result:
-        return best_case(rest, row, numbers, own, options)
+        return best_case(rest, row, maximised, model_nodes, options)
 
     return solve_by_rows(query.rows, partial(dearest_first, rest), run, query.options)
 
 
-def _all_rows(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:
+def _all_rows(query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]) -> Result:
+    """By one task of the engine for all rows, or if that is too large, row by row."""
     graph, rows = query.graph, query.rows
     seen = frozenset[int]()
-    if len(numbers) < len(own) < len(graph.sizes) and rows.length:
+    if len(maximised) < len(model_nodes) < len(graph.sizes) and rows.length:
         seen = always_seen(rows)
-    task = graph.memo.fetch(("max", numbers, seen), max_task, graph, numbers, own, seen)
+    task = graph.memo.fetch(("max", maximised, seen), max_task, graph, maximised, model_nodes, seen)
     try:
         return query.lowered.solve(rows, task, query.options)
     except TooLarge:
-        if query.lowered.chunks or len(task.outputs) == len(numbers) + len(graph.sizes) - len(own):
+        # One row at a time can help only if some helper is still summed.
+        if query.lowered.chunks or len(task.outputs) == len(maximised) + len(graph.sizes) - len(
+            model_nodes
+        ):
             raise
-    return _row_by_row(query, numbers, own)
+    return _row_by_row(query, maximised, model_nodes)
 
 
-def _row_by_row(query: Query, numbers: tuple[int, ...], own: tuple[int, ...]) -> Result:
-    """Evidence can leave helpers one state, as a noisy-or that is off does all of its own."""
-    model: Any = query.model
-    graph, rows = query.graph, query.rows
-    found = Result(np.empty(rows.length), np.empty((len(numbers), rows.length), np.int32))
+def _row_by_row(query: Query, maximised: tuple[int, ...], model_nodes: tuple[int, ...]) -> Result:
+    """By a task for each row, in which more helpers can be maximised in place of summed.
+
+    A row's evidence can leave a helper one possible state, as a noisy-or that is off does for all
+    of its own. A wide noisy-or whose parents are independent without it is left to `WideOr`.
+    """
+    model, graph, rows = query.model, query.graph, query.rows
+    found = Result(np.empty(rows.length), np.empty((len(maximised), rows.length), np.int32))
     options = replace(query.options, progress=False, distributed=False)
-    places = {variable: place for place, variable in enumerate(numbers)}
+    places = {variable: place for place, variable in enumerate(maximised)}
 
     def maximise(graph: FactorGraph, rows: Rows, settled: Collection[int]) -> Result:
-        return solve(graph, rows, max_task(graph, numbers, own, settled), options)
+        return solve(graph, rows, max_task(graph, maximised, model_nodes, settled), options)
 
     def best(row: Rows) -> Result:
         cells = [*zip(row.columns, row.codes[0], strict=True), *graph.fixed.items()]
         known = {variable: np.array([code]) for variable, code in cells if code >= 0}
-        settled = _settled(graph, known)
+        settled = _with_one_state(graph, known)
         for node in wide_ors(model, known):
-            if {node, *model.structure.parents[node]} <= {*numbers, *known}:
+            assert isinstance(model, Network)
+            if {node, *model.structure.parents[node]} <= {*maximised, *known}:
                 wide = graph.memo.fetch(("wide", node), WideOr, model, graph, node)
                 if wide.helpers <= settled:
                     continue
-                if wide.separates(row, cut := _settled(wide.graph, known)):
+                if wide.separates(row, cut := _with_one_state(wide.graph, known)):
                     return wide.best(row, cut, maximise, places)
         return maximise(graph, row, settled)
 
     with progress_bar(rows.length, query.options.progress) as advance:
         for row in range(rows.length):
             log_mass, values = best(rows.take([row]))
-            found.log_mass[row], found.values[:, row] = log_mass[0], values[: len(numbers), 0]
+            found.log_mass[row], found.values[:, row] = log_mass[0], values[: len(maximised), 0]
             advance(1)
     return found
 
 
-def _settled(graph: FactorGraph, known: dict[int, np.ndarray]) -> set[int]:
+def _with_one_state(graph: FactorGraph, known: dict[int, np.ndarray]) -> set[int]:
     """The variables that the `known` states and the tables' zeros leave one state."""
     left = possible_states(graph.structure, range(len(graph.factors)), known)
     return {variable for variable in left if len(left[variable]) == 1}

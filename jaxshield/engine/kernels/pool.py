@@ -1,6 +1,6 @@
 """The part of a dense pass on NumPy that runs a plan's stacks, each as one contraction.
 
-A stack's members lie along the axis of rows, so the arithmetic does not know of them.
+A stack's members are merged with the rows into one axis, so the arithmetic sees only more rows.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,13 @@ import numpy as np
 from jaxshield.engine.kernels.arithmetic import ROW, Plain, Tensor, Wide, broadcastable, each
 from jaxshield.engine.plan.leaves import Leaf, Source
 from jaxshield.engine.plan.plan import Plan
-from jaxshield.engine.plan.stacks import Load, Operand, Stack, Stacks
+from jaxshield.engine.plan.stacks import LeafLoad, Operand, Stacks, StepStack
 from jaxshield.engine.types import Rows, Scope
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, concrete
 
-_TERMS_AT_ONCE = 1 << 16  # Few enough to stay in cache.
+_TERMS_AT_ONCE = 1 << 16
+"""The most multiply-adds of one contraction: few enough for its operands to stay in cache."""
 
 
 class Pool:
@@ -26,7 +28,7 @@ class Pool:
     stands for all padding.
 
     Args:
-        values, soft: as for `Pass`.
+        values, soft: as for `DensePass`.
 
     Attributes:
         logs: of the stacks' roots, (roots, rows).
@@ -54,7 +56,9 @@ class Pool:
         )
         for load in stacks.loads:
             for part in self._parts(load.stack):
-                self._write(self._places(part, part.result), self._leaves(Load(load.source, part)))
+                self._write(
+                    self._places(part, part.result), self._leaves(LeafLoad(load.source, part))
+                )
         for stack in stacks.stacks:
             for part in self._parts(stack):
                 operands = [self._get(self._places(part, x), x.axes) for x in part.operands]
@@ -64,10 +68,12 @@ class Pool:
         self._roots = stacks.starts[stacks.roots]
         self.logs = arithmetic.log(self._get(self._roots, ())[0]).reshape(-1, rows.length)
 
-    def _parts(self, stack: Stack) -> Iterator[Stack]:
+    def _parts(self, stack: StepStack) -> Iterator[StepStack]:
         return stack.in_parts(_TERMS_AT_ONCE // self.count)
 
-    def _offsets(self, stack: Stack, operand: Operand, starts: np.ndarray, end: int) -> np.ndarray:
+    def _offsets(
+        self, stack: StepStack, operand: Operand, starts: np.ndarray, end: int
+    ) -> np.ndarray:
         """The place of each entry of an operand, (*shape, members), or `end` for padding."""
         places = starts
         for axis, strides in zip(operand.axes[::-1], operand.strides[::-1], strict=True):
@@ -78,15 +84,18 @@ class Pool:
             places = places + steps
         return np.minimum(places, end) if stack.padded else places
 
-    def _places(self, stack: Stack, operand: Operand) -> np.ndarray:
+    def _places(self, stack: StepStack, operand: Operand) -> np.ndarray:
+        """Where the entries of an operand lie in the pool, (*shape, members)."""
         starts = self.stacks.starts.take(operand.tensors)
         return self._offsets(stack, operand, starts, self.stacks.entries)
 
     def _get(self, places: np.ndarray, axes: Scope) -> Tensor:
+        """The tensor at some places, with members and rows merged into its last axis."""
         shape = *places.shape[:-1], places.shape[-1] * self.count
         return each(lambda pool: pool.take(places, 0).reshape(shape), self._pool), (*axes, ROW)
 
     def _put(self, places: np.ndarray, axes: Scope, tensor: Tensor) -> None:
+        """The reverse of `_get`."""
         self._write(places, each(lambda x: self._unfolded(x, tensor[1], axes), tensor[0]))
 
     def _unfolded(self, array: Array, own: Scope, axes: Scope) -> np.ndarray:
@@ -103,7 +112,7 @@ class Pool:
 
         each(write, self._pool, value)
 
-    def _origins(self, load: Load, end: int) -> np.ndarray:
+    def _origins(self, load: LeafLoad, end: int) -> np.ndarray:
         """The place of each leaf's entries in their source, (*shape, members, rows or 1)."""
         stacks, (operand,) = self.stacks, load.stack.operands
         starts = np.zeros(len(operand.tensors), int)
@@ -121,7 +130,8 @@ class Pool:
         tables, soft = self.plan.structure.start_array, np.array(self.plan.soft_starts)
         return {Source.TABLE: tables, Source.SOFT: soft}
 
-    def _leaves(self, load: Load) -> Any:
+    def _leaves(self, load: LeafLoad) -> Any:
+        """The values of the leaves that a load copies, (*shape, members, rows or 1)."""
         numbers, lift = self.stacks.numbers[load.stack.result.tensors], self.arithmetic.lift
         if load.source is Source.MASK:
             codes = self._codes.take(numbers, 0)
@@ -143,13 +153,13 @@ class Pool:
         return each(np.copy, self._view(leaf))
 
     def hand_back(self, leaf: Leaf, adjoint: Tensor) -> None:
-        """Take the adjoint of such a leaf."""
+        """Store the adjoint of a leaf of the rest of the tree, for the stacks' backward pass."""
         scope = leaf.scope + (ROW,) * len(self._rows)
         aligned = each(lambda array: broadcastable(array, adjoint[1], scope), adjoint[0])
         each(np.copyto, self._view(leaf), aligned)
 
-    def _backward(self) -> Iterator[tuple[Stack, int, Tensor, Tensor]]:
-        """Each needed operand, by its stack and its place there, with its value and its adjoint."""
+    def _backward(self) -> Iterator[tuple[StepStack, int, Tensor, Tensor]]:
+        """For each operand whose adjoint is needed: its stack, side, value and adjoint."""
         needed, arithmetic = self.stacks.adjoints, self.arithmetic
         self._put(self._roots, (), (arithmetic.inverse(self._get(self._roots, ())[0]), (ROW,)))
         for stack in reversed(self.stacks.stacks):
@@ -167,7 +177,7 @@ class Pool:
     def marginals(self, rest: np.ndarray) -> np.ndarray:
         """All the task's marginals, (entries, rows), given those of the rest of the plan."""
         stacks, arithmetic = self.stacks, self.arithmetic
-        firsts, end = stacks.sizes.cumsum() - stacks.sizes, int(stacks.sizes.sum())
+        firsts, end = starts_of(stacks.sizes), int(stacks.sizes.sum())
         beliefs = np.zeros((end + 1 + len(rest), self.count), arithmetic.dtype)
         beliefs[end + 1 :] = rest
         gone = np.flatnonzero(stacks.gone)
@@ -175,8 +185,8 @@ class Pool:
         for stack, side, value, adjoint in self._backward():
             for axis in range(stack.dropped):
                 if stack.smallest_with(axis) == side:
-                    found, own = arithmetic.contract(value, adjoint, frozenset([axis]))
-                    found = self._unfolded(arithmetic.lower(found), own, (axis,))
+                    found, scope = arithmetic.contract(value, adjoint, frozenset([axis]))
+                    found = self._unfolded(arithmetic.lower(found), scope, (axis,))
                     variables = stack.variables[axis]
                     states = Operand(variables, (axis,), np.ones((1, 1), int))
                     # The sums are 1 up to rounding. Dividing makes a certain state exactly 1.
@@ -186,19 +196,19 @@ class Pool:
         return beliefs.take(stacks.places, 0)
 
     def add_derivatives(self, total: np.ndarray, weights: np.ndarray) -> None:
-        """Add those by the tables in the pool. Rows of weight 0 may hold anything."""
+        """Add the derivatives by the pool's tables to `total`. Rows of weight 0 may hold NaN."""
         for _ in self._backward():
             pass
         for source, stack in self.stacks.loads:
             for part in self._parts(stack) if source is Source.TABLE else ():
-                value, own = self._get(self._places(part, part.result), part.result.axes)
-                slopes = self._unfolded(self.arithmetic.lower(value), own, part.result.axes)
+                value, scope = self._get(self._places(part, part.result), part.result.axes)
+                slopes = self._unfolded(self.arithmetic.lower(value), scope, part.result.axes)
                 terms = np.where(weights != 0, slopes * weights, 0)
-                places = self._origins(Load(source, part), len(total) - 1)
+                places = self._origins(LeafLoad(source, part), len(total) - 1)
                 terms = terms if places.shape == terms.shape else terms.sum(axis=-1)
                 np.add.at(total, places.ravel(), terms.ravel())
 
-    def given(self, stack: Stack, states: np.ndarray, origin: np.ndarray) -> list[Tensor]:
+    def given(self, stack: StepStack, states: np.ndarray, origin: np.ndarray) -> list[Tensor]:
         """A stack's two operands over the axes that it drops, at the `states` of the others.
 
         Args:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshield.engine.circuit.allocation import Allocation, Program
+from jaxshield.engine.circuit.allocation import Allocation, EncodedCircuit
 from jaxshield.engine.circuit.circuit import SPARE, ZERO
 from jaxshield.engine.kernels.loops import as_one_function, get, loop, put, sum_of_products
+from jaxshield.segments import starts_of
 
 # At level 3 LLVM unrolls a loop over a few lanes before it can vectorise it, and leaves it scalar.
 COMPILER_OPTIONS: dict[str, Any] = {
@@ -17,10 +18,12 @@ COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 _LEAST_GAIN = 4500, 0.04
-"""What a further form must save to repay its compiling: reads a row, and a share of all reads."""
+"""What a further form must save to repay compiling it: so many reads for each row, and this share
+of all reads.
+"""
 
 
-class Form(NamedTuple):
+class InstructionForm(NamedTuple):
     """A kind of instruction: `c = d + a * b + ...`, written as the lines (c, d, a, b, ...).
 
     Attributes:
@@ -39,15 +42,19 @@ class Form(NamedTuple):
 
 
 _FORMS = [
-    Form(n, scalar, adds) for adds in (True, False) for scalar in (False, True) for n in range(1, 5)
+    InstructionForm(n, scalar, adds)
+    for adds in (True, False)
+    for scalar in (False, True)
+    for n in range(1, 5)
 ]
 
 
-def encode(allocation: Allocation, most_forms: int) -> Program:
-    """A stage's code is an array of instructions for each form, and then a schedule.
+def encode(allocation: Allocation, most_forms: int) -> EncodedCircuit:
+    """A circuit as instructions for `run`, in at most `most_forms` forms.
 
-    Each line of the schedule ends a round, in which the forms take turns to run up to the
-    instructions that it names.
+    A stage's code is an array of instructions for each form, and a schedule. The stage runs in
+    rounds, in each of which the forms take turns. Line r of the schedule has each form's first
+    instruction of round r.
     """
     batches, sums = allocation.batches, allocation.sums
     first_sums = sums.searchsorted(batches)
@@ -57,10 +64,10 @@ def encode(allocation: Allocation, most_forms: int) -> Program:
     allocation.place_sums()
     code, stages = [], []
     for start, stop in pairwise(batches.searchsorted(allocation.stages)):
-        own, arrays, schedule = chosen[start:stop], [], []
-        turns = np.append(np.flatnonzero(np.diff(own, prepend=len(_FORMS)) < 0), len(own))
-        for form in (forms := np.unique(own)):
-            alike = np.flatnonzero((own == form).repeat(np.diff(first_sums[start : stop + 1])))
+        in_stage, arrays, schedule = chosen[start:stop], [], []
+        turns = np.append(np.flatnonzero(np.diff(in_stage, prepend=len(_FORMS)) < 0), len(in_stage))
+        for form in (forms := np.unique(in_stage)):
+            alike = np.flatnonzero((in_stage == form).repeat(np.diff(first_sums[start : stop + 1])))
             instructions, heads = _pack(allocation, _FORMS[form], first_sums[start] + alike)
             arrays.append(instructions)
             schedule.append(heads.searchsorted(batches[start + turns]))
@@ -70,7 +77,10 @@ def encode(allocation: Allocation, most_forms: int) -> Program:
 
 
 def _choose_forms(allocation: Allocation, first_sums: np.ndarray, most: int) -> np.ndarray:
-    """The form of each batch. Each form in use takes time to compile, so they are few."""
+    """The form of each group of terms, as its place in `_FORMS`.
+
+    Each form in use takes time to compile, so they are added greedily, by the reads that they save.
+    """
     starts, lengths = first_sums[:-1], np.diff(allocation.sums).astype(np.int32)
     if not len(starts):
         return np.zeros(0, int)
@@ -80,10 +90,10 @@ def _choose_forms(allocation: Allocation, first_sums: np.ndarray, most: int) -> 
     growing = np.logical_or.reduceat(growing, starts)
     counts = {n: np.add.reduceat((lengths + (n - 1)) // n, starts) for n in range(1, 5)}
     reads = np.full((len(_FORMS), len(starts)), np.inf)
-    for own, form in zip(reads, _FORMS, strict=True):
+    for by_group, form in zip(reads, _FORMS, strict=True):
         fits = form.adds | ((counts[form.products] == np.diff(first_sums)) & ~growing)
         fits &= constant | (not form.scalar)
-        own[fits] = counts[form.products][fits] * form.reads
+        by_group[fits] = counts[form.products][fits] * form.reads
     forms = [int(reads.sum(axis=1).argmin())]
     while len(forms) < most:
         best = reads[forms].min(axis=0)
@@ -94,12 +104,14 @@ def _choose_forms(allocation: Allocation, first_sums: np.ndarray, most: int) -> 
     return np.array(forms)[reads[forms].argmin(axis=0)]
 
 
-def _pack(allocation: Allocation, form: Form, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _pack(
+    allocation: Allocation, form: InstructionForm, sums: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The instructions of some sums, and the first term of each."""
     lines, n = allocation.lines, form.products
     starts, stops = allocation.sums[sums], allocation.sums[sums + 1]
     counts = (stops - starts + (n - 1)) // n
-    first = counts.cumsum() - counts
+    first = starts_of(counts)
     heads = np.arange(0, n * counts.sum(), n) + (starts - n * first).repeat(counts)
     written = allocation.target[starts]
     packed = np.empty((len(heads), 2 + 2 * n), np.uint32)
@@ -114,11 +126,11 @@ def _pack(allocation: Allocation, form: Form, sums: np.ndarray) -> tuple[np.ndar
     return packed, heads
 
 
-def run(lines: Any, constants: Any, code: Any, forms: list[Form], maximise: bool) -> Any:
+def run(lines: Any, constants: Any, code: Any, forms: list[InstructionForm], maximise: bool) -> Any:
     """The lines, (lines, lanes), after one stage."""
 
     def stage(lines: Any, constants: Any, instructions: list[Any], schedule: Any) -> Any:
-        def step(form: Form, code: Any, number: Any, state: Any) -> Any:
+        def step(form: InstructionForm, code: Any, number: Any, state: Any) -> Any:
             # A result is stored one step late. Reads and the write are then separate loops over
             # separate memory, which is what lets the compiler vectorise them.
             lines, operands = put(*state), get(code, number)
@@ -132,8 +144,8 @@ def run(lines: Any, constants: Any, code: Any, forms: list[Form], maximise: bool
 
         def one_round(number: Any, state: Any) -> Any:
             starts, stops = get(schedule, number), get(schedule, number + 1)
-            for k, (form, own) in enumerate(zip(forms, instructions, strict=True)):
-                state = loop(starts[k], stops[k], partial(step, form, own), state)
+            for k, (form, of_form) in enumerate(zip(forms, instructions, strict=True)):
+                state = loop(starts[k], stops[k], partial(step, form, of_form), state)
             return state
 
         state = lines, np.uint32(SPARE), get(lines, np.uint32(ZERO))

@@ -12,20 +12,24 @@ import numpy as np
 from jaxshield.collector import collector_paused
 from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.plan.elimination import Elimination
-from jaxshield.engine.plan.leaves import Leaf, Leaves, Source
+from jaxshield.engine.plan.leaves import Leaf, LeafTable, Source
 from jaxshield.engine.plan.ordering import MinFill
 from jaxshield.engine.plan.pruning import needed_factors, possible_states
 from jaxshield.engine.plan.stacked_tree import StackedTree
 from jaxshield.engine.plan.stacks import Stacks
-from jaxshield.engine.plan.tree import NOTHING, Tree, find_tree
+from jaxshield.engine.plan.tree import NOTHING, Tree, Work, find_tree
 from jaxshield.engine.types import Rows, Scope, Task
 from jaxshield.reductions import by_column
 from jaxshield.tracing import SameArray, is_traced
 
-# Seconds a leaf to remove impossible states. A plan whose cost is worth less is not pruned.
 _WORTH_PRUNING = 3e-5
-_MANY_LEAVES = 3000  # With fewer, too few steps are alike to repay stacking them.
-_SAVED_A_STEP = 2e-6  # Seconds that stacking a step saves, to weigh against `worth`.
+"""The seconds for each leaf that removing impossible states takes. A plan that justifies less
+search than that is not pruned.
+"""
+_MANY_LEAVES = 3000
+"""With fewer leaves, too few steps are alike to repay stacking them."""
+_SAVED_A_STEP = 2e-6
+"""The seconds that running a step in a stack saves, to weigh against `worth`."""
 
 
 class Pattern(NamedTuple):
@@ -42,7 +46,7 @@ class Pattern(NamedTuple):
 
     @staticmethod
     def of(rows: Rows, unsliceable: frozenset[int]) -> "Pattern":
-        """The cheapest pattern that takes these rows."""
+        """The cheapest pattern that takes these rows. `unsliceable` variables are always masked."""
         columns, codes = frozenset(rows.columns), rows.codes
         soft = rows.soft_scopes
         logs = tuple([block.log for block in rows.soft for _ in block.scopes])
@@ -65,8 +69,11 @@ class Pattern(NamedTuple):
         )
 
 
-class Output(NamedTuple):
-    """An output is the product of `tensor` and its adjoint, summed down to `scope`."""
+class PlannedOutput(NamedTuple):
+    """Where an output is read: it is `tensor` times its adjoint, summed down to `scope`.
+
+    A tensor's *adjoint* is the derivative of the log mass by it.
+    """
 
     tensor: int
     """NOTHING if the output does not depend on the tree."""
@@ -76,7 +83,7 @@ class Output(NamedTuple):
 
 
 class Plan:
-    """Everything about running a task that does not depend on values, zeros aside.
+    """How to run a task for one pattern of evidence. Of the values, only the zeros matter to it.
 
     Args:
         worth: the seconds of planning that saving one multiply-add is worth.
@@ -85,6 +92,11 @@ class Plan:
         order: an elimination order to follow instead of searching.
         shallow: a large plan may spend multiply-adds so that more of its steps run side by side.
         stacked: a large plan gets stacks even with `optimize` or `order`, which serve for the rest.
+
+    Attributes:
+        factors: the numbers of the factors that the task needs. They are the first leaves.
+        sizes: the number of states that each variable has left after pruning.
+        leaves, tree: the tensors to start from, and their contractions.
     """
 
     recomputed: frozenset[int] = frozenset()
@@ -156,7 +168,7 @@ class Plan:
         for variable, states in self.states.items():
             self.sizes[variable] = len(states)
         gone = pattern.sliced.union([v for v, size in enumerate(self.sizes) if size == 1])
-        leaves, masked = Leaves(pattern.sliced, gone), sorted(pattern.masked)
+        leaves, masked = LeafTable(pattern.sliced, gone), sorted(pattern.masked)
         leaves.add(Source.TABLE, self.factors, [structure.scopes[f] for f in self.factors])
         leaves.add(Source.MASK, masked, [*zip(masked)])
         leaves.add(Source.SOFT, range(len(pattern.soft)), [*pattern.soft])
@@ -172,7 +184,7 @@ class Plan:
         self.tree = tree
         if (stacks := self.stacks) is None:
             return
-        assert isinstance(self.leaves, Leaves)
+        assert isinstance(self.leaves, LeafTable)
         rest = copy.copy(self)
         rest.stacks, rest._rest, rest.leaves, rest.task = None, None, stacks.rest, stacks.rest_task
         rest.factors = [leaf.number for leaf in rest.leaves if leaf.source is Source.TABLE]
@@ -192,9 +204,9 @@ class Plan:
         return Plan(*arguments, shallow=shallow, stacked=self.stacks is not None)
 
     def view(self, leaf: Leaf, array: SameArray) -> SameArray:
-        """An array with a leaf's `axes` first, cut down to its `scope` and then its `sliced`.
+        """A leaf's tensor, from an array whose first axes are the leaf's `axes`.
 
-        Any further axis stays last.
+        Pruned states are taken out. The axes are then `scope`, `sliced`, and any further ones.
         """
         wanted = leaf.scope + leaf.sliced
         if len(wanted) == len(leaf.axes) and self.states.keys().isdisjoint(leaf.axes):
@@ -229,18 +241,15 @@ class Plan:
         return [0, *accumulate([math.prod(map(size_of, scope)) for scope in self.pattern.soft])]
 
     @cached_property
-    def outputs(self) -> list[Output]:
+    def outputs(self) -> list[PlannedOutput]:
         """One for each output of marginals, or for each table leaf if derivatives are wanted."""
         if self.task.kind == "derivatives":
-            return [Output(t, self.leaves[t].scope) for t in range(len(self.factors))]
+            return [PlannedOutput(t, self.leaves[t].scope) for t in range(len(self.factors))]
         if self.task.kind != "marginals" or not self.task.outputs:
             return []
-        volumes, scopes = self.tree.volumes, self.tree.scopes
-        # Among equals the later tensor wins: it is nearer the root, so its adjoint comes sooner.
-        largest_first = sorted(range(len(scopes)), key=volumes.__getitem__, reverse=True)
-        smallest = {variable: tensor for tensor in largest_first for variable in scopes[tensor]}
+        smallest = self.tree.smallest_holders()
         joints = {
-            leaf.axes: Output(tensor, leaf.scope)
+            leaf.axes: PlannedOutput(tensor, leaf.scope)
             for tensor, leaf in enumerate(self.leaves[len(self.factors) :], len(self.factors))
             if leaf.source is Source.ONES
         }
@@ -249,16 +258,16 @@ class Plan:
             if len(axes) > 1:
                 outputs.append(joints[axes])
             elif axes and axes[0] in self.pattern.sliced:
-                outputs.append(Output(NOTHING, axes, Leaf(Source.MASK, axes[0], axes, axes)))
+                outputs.append(PlannedOutput(NOTHING, axes, Leaf(Source.MASK, axes[0], axes, axes)))
             elif axes and axes[0] in smallest:
-                outputs.append(Output(smallest[axes[0]], axes))
+                outputs.append(PlannedOutput(smallest[axes[0]], axes))
             else:
-                outputs.append(Output(NOTHING, ()))
+                outputs.append(PlannedOutput(NOTHING, ()))
         return outputs
 
     @cached_property
     def readers(self) -> dict[int, list[int]]:
-        """For each tensor that is read, the numbers of its outputs."""
+        """For each tensor at which outputs are read, the numbers of those outputs."""
         readers: dict[int, list[int]] = {}
         for number, output in enumerate(self.outputs):
             readers.setdefault(output.tensor, []).append(number)
@@ -271,7 +280,10 @@ class Plan:
 
     @cached_property
     def index_map(self) -> np.ndarray | None:
-        """For each entry of the marginals, its place among those computed, or -1 for a zero."""
+        """For each entry of the marginals, its place among those computed, or -1 if it is pruned.
+
+        None if no output has lost a state.
+        """
         outputs = self.task.outputs if self.task.kind == "marginals" else ()
         if self.states.keys().isdisjoint(chain.from_iterable(outputs)):
             return None
@@ -298,15 +310,15 @@ class Plan:
         return self.task.entries(self.structure.sizes)
 
     @cached_property
-    def work(self) -> tuple[int, int]:
+    def work(self) -> Work:
         """Contractions and multiply-adds for one case, forward and back."""
         if self.stacks:
-            (steps, cost), stacked = self.rest.work, self.stacks.work
-            return steps + stacked[0], cost + stacked[1]
+            rest, stacked = self.rest.work, self.stacks.work
+            return Work(rest.contractions + stacked.contractions, rest.cost + stacked.cost)
         tree, adjoints = self.tree, self.adjoints
         uses = [1 + (step.left in adjoints) + (step.right in adjoints) for step in tree.steps]
         read = sum(
             tree.volumes[output.tensor] for output in self.outputs if output.tensor != NOTHING
         )
         cost = sum(map(int.__mul__, uses, tree.step_costs))
-        return sum(uses) + len(self.outputs), cost + read
+        return Work(sum(uses) + len(self.outputs), cost + read)

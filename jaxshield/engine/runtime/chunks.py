@@ -1,44 +1,48 @@
-"""Rows in parts: chunks on several threads, groups with the same blanks, and repeats."""
+"""Running a table of rows in parts: chunks on threads, groups with equal blanks, and repeats."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.types import Result, Rows
 from jaxshield.progress import progress_bar
+from jaxshield.segments import chunk_slices
 from jaxshield.tracing import concrete
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+RowNumbers = slice | np.ndarray
 
 
-def in_threads(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> Iterator[T]:
-    """`map`, in order. An error or Ctrl-C drops the work that has not begun."""
+def in_threads(work: Callable[[Item], T], items: Sequence[Item], threads: int) -> Iterator[T]:
+    """`map(work, items)` on several threads. An error or Ctrl-C drops the work not yet begun."""
     if threads == 1 or len(items) == 1:
         yield from map(work, items)
         return
     with ThreadPoolExecutor(threads) as pool:
-        # With one item for each thread, this one takes the first: starting another is not free.
-        own = int(len(items) <= threads)
-        others = pool.map(work, items[own:])
-        yield from map(work, items[:own])
+        # Starting a thread takes as long as a short chunk does. So if no item has to wait for a
+        # free thread, the calling thread runs the first one instead of standing idle.
+        here = 1 if len(items) <= threads else 0
+        others = pool.map(work, items[here:])
+        yield from map(work, items[:here])
         yield from others
 
 
 def even_chunks(rows: int, most: int, grain: int, threads: int) -> list[slice]:
-    """Runs of at most `most` rows, multiples of `grain`, that give all threads equal work."""
+    """Chunks of at most `most` rows, in multiples of `grain`, that give all threads equal work."""
     rounds = math.ceil(rows / (most * threads))
     length = min(most, math.ceil(rows / (rounds * threads * grain)) * grain)
-    return [slice(start, start + length) for start in range(0, rows, length)]
+    return chunk_slices(rows, length)
 
 
 def each_part(
     run: Callable[[int, Rows], Result],
     rows: Rows,
-    parts: Sequence[Any],
+    parts: Sequence[RowNumbers],
     threads: int,
     progress: tuple[bool | None, float],
 ) -> Iterator[Result]:
@@ -57,19 +61,19 @@ def run_in_parts(
     run: Callable[[int, Rows], Result],
     plan: Plan,
     rows: Rows,
-    parts: Sequence[Any],
+    parts: Sequence[RowNumbers],
     dtype: str,
     threads: int = 1,
     progress: tuple[bool | None, float] = (False, 0.0),
 ) -> Result:
-    """The result of all rows from `each_part`, written in place by the threads."""
+    """The result of all rows, from `each_part`. The threads write their parts straight into it."""
     summed, real = plan.task.kind == "derivatives", plan.task.kind == "marginals"
     shape = plan.entries * rows.draws, rows.length
     values = np.zeros(plan.entries) if summed else np.empty(shape, dtype if real else np.int32)
     log_mass = np.empty(rows.length, dtype)
 
-    def work(number: int, own: Rows) -> Result:
-        part = run(number, own)
+    def work(number: int, part_rows: Rows) -> Result:
+        part = run(number, part_rows)
         log_mass[parts[number]] = part.log_mass
         if not summed:
             values[:, parts[number]] = part.values
@@ -83,13 +87,18 @@ def run_in_parts(
 
 def rows_by_pattern(rows: Rows) -> list[np.ndarray]:
     """The rows' numbers, grouped by which of their cells are blank."""
-    _, inverse = distinct_rows(np.packbits(rows.codes < 0, axis=1))
+    return equal_rows(np.packbits(rows.codes < 0, axis=1))
+
+
+def equal_rows(matrix: np.ndarray) -> list[np.ndarray]:
+    """The numbers of a matrix's rows, in groups of equal rows."""
+    _, inverse = distinct_rows(matrix)
     order = inverse.argsort(kind="stable")
     return np.split(order, np.flatnonzero(np.diff(inverse[order])) + 1)
 
 
 def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The position of one row of each kind, and the kind of each row."""
+    """The position of one copy of each distinct row, and for each row which of those it equals."""
     if not matrix.shape[1]:
         return np.zeros(1, int), np.zeros(len(matrix), int)
     whole = np.ascontiguousarray(matrix).view(f"V{matrix.shape[1] * matrix.itemsize}").ravel()
@@ -98,9 +107,10 @@ def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def merge_repeats(rows: Rows, share: float) -> tuple[Rows, np.ndarray | None]:
-    """Each kind of row once, with the weights summed, and the kind of each row.
+    """Each distinct row once, with its weights summed, and for each row which of those it equals.
 
-    Nothing is merged, and the kinds are None, unless a sample has under `share` of distinct rows.
+    The rows are returned as they are, with None, if they have soft factors or if at least `share`
+    of a sample of them are distinct.
     """
     codes = concrete(rows.codes)
     sample = codes[:: rows.length // 2048 + 1]

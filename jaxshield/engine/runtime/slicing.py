@@ -1,6 +1,7 @@
 """Cutset conditioning: fix some variables to each of their joint states in turn, and combine.
 
-The joint states become extra rows of evidence, so the plan runs as any other does.
+Those variables are the *cut*. A row with one joint state of the cut added to its evidence is a
+*piece*. Pieces are rows like any others, so the smaller plan runs as any other does.
 """
 
 import math
@@ -11,7 +12,13 @@ from functools import partial
 import numpy as np
 
 from jaxshield.engine.plan.annealing import TOUCH_UP
-from jaxshield.engine.plan.memory import CALL, economise, peak_bytes, repeated_work, stack_bytes
+from jaxshield.engine.plan.memory import (
+    TERMS_A_CALL,
+    choose_recomputed,
+    peak_bytes,
+    repeated_work,
+    stack_bytes,
+)
 from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.planner import annealed
 from jaxshield.engine.types import Result, Rows, Scope
@@ -22,20 +29,22 @@ Run = Callable[[Rows], Result]
 Pieces = Callable[[], Iterator[tuple[np.ndarray, Rows]]]
 
 _ROWS_AT_ONCE = 4096
+"""The most pieces in one run."""
 _MOST_CUTS = 40  # More variables than this have too many joint states to run.
 _BYTES_A_TERM = 48  # About the most that a step holds, for each of its multiply-adds.
-_STACKS_SHARE = 0.7  # Of the memory. A plan whose stacks need more runs step by step.
+_STACKS_SHARE = 0.7
+"""A plan whose stacks need more than this share of the memory runs step by step instead."""
 
 
-def without(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
-    """The plan with `cut` sliced out, economised if it is still too large."""
+def sliced_plan(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
+    """The plan with `cut` sliced out. It recomputes large tensors if it still exceeds `memory`."""
     for some in [(), *zip(cut)]:
         plan = _sliced(plan, some, wide, memory)
     return plan
 
 
 def _sliced(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
-    """One step of `without`. The tree starts from the same order, and adapts to what is left."""
+    """One step of `sliced_plan`. The tree starts from the same order, and is then annealed."""
     sliced, masked = plan.pattern.sliced.union(cut), plan.pattern.masked.difference(cut)
     pattern = plan.pattern._replace(sliced=sliced, masked=masked)
     worth = plan.worth * plan.tree.volume(cut)
@@ -43,36 +52,43 @@ def _sliced(plan: Plan, cut: Scope, wide: bool, memory: float) -> Plan:
     job = plan.structure, plan.task, pattern, worth
     smaller = annealed(Plan(*job, case=plan.case, order=plan.tree.order, stacked=stacked), TOUCH_UP)
     if peak_bytes(smaller, wide) > memory:
-        economise(smaller.rest, memory - stack_bytes(smaller, wide))
+        choose_recomputed(smaller.rest, memory - stack_bytes(smaller, wide))
     return smaller
 
 
 def fit_memory(plan: Plan, wide: bool, memory: float, limit: float, barred: set[int]) -> Scope:
-    """Variables to slice so that a row fits in `memory` at least cost. `barred` ones cannot be."""
+    """The variables to slice so that a row fits in `memory` at the least cost.
+
+    The cut grows greedily, by the variable in the heaviest steps and largest tensors.
+
+    Args:
+        limit: the multiply-adds of a case beyond which no further variable is tried.
+        barred: variables that cannot be sliced.
+    """
     cut: list[int] = []
     if plan.task.kind == "max":
         barred = barred | set(range(len(plan.sizes))).difference(*plan.task.outputs)
     best, least, smaller, before = None, math.inf, plan, math.inf
     while True:
         smaller, pieces = _sliced(smaller, tuple(cut[-1:]), wide, memory), plan.tree.volume(cut)
-        work = pieces * (CALL * smaller.rest.work[0] + smaller.work[1])
+        work = pieces * (TERMS_A_CALL * smaller.rest.work.contractions + smaller.work.cost)
         peak = peak_bytes(smaller, wide)
         if peak <= memory and (total := work + pieces * repeated_work(smaller)) < least:
             best, least = tuple(cut), total
-        tree, relief = smaller.rest.tree, Counter[int]()
+        tree, gains = smaller.rest.tree, Counter[int]()
         for step, cost in zip(tree.steps, tree.step_costs, strict=True):
             for variable in (tree.scopes[step.result] | step.dropped) - barred:
                 size = 0 if variable in step.dropped else tree.volumes[step.result]
-                relief[variable] += cost + size**2
+                gains[variable] += cost + size**2
         # More slices may still be cheaper than recomputing.
-        if not relief or work >= least or pieces * smaller.tree.cost > limit:
+        if not gains or work >= least or pieces * smaller.tree.cost > limit:
             break
         # Memory that is spread over very many small tensors hardly falls with each slice.
         gain = max(before - peak, _BYTES_A_TERM * max(tree.step_costs))
         if _MOST_CUTS * gain < peak - memory:
             break
         before = peak
-        cut.append(relief.most_common(1)[0][0])
+        cut.append(gains.most_common(1)[0][0])
     if best is None:
         raise Intractable(
             f"One case needs {peak_bytes(plan, wide):.3g} bytes, and slicing it down to the "
@@ -112,56 +128,57 @@ def _pieces(plan: Plan, cut: Scope, rows: Rows, at_once: int) -> Iterator[tuple[
     shape = [rows.length, *map(len, states)]
     others = [place for place, variable in enumerate(rows.columns) if variable not in cut]
     columns = (*(rows.columns[place] for place in others), *cut)
-    for start in range(0, math.prod(shape), at_once):
+    for start in range(0, math.prod(shape), at_once):  # Too many to list in advance.
         numbers = np.arange(start, min(start + at_once, math.prod(shape)))
         origin, *places = np.unravel_index(numbers, shape)
         codes = np.stack([kept[place] for kept, place in zip(states, places, strict=True)], axis=1)
         allowed = np.ones(len(origin), bool)
-        for own, variable in zip(codes.T, cut, strict=True):
+        for column, variable in zip(codes.T, cut, strict=True):
             if variable in rows.columns:
                 seen = rows.codes[origin, rows.columns.index(variable)]
-                allowed &= (seen < 0) | (seen == own)
+                allowed &= (seen < 0) | (seen == column)
         if allowed.any():
             piece = rows.take(origin[allowed])
             codes = np.hstack([piece.codes[:, others], codes[allowed]], dtype=np.int32)
             yield origin[allowed], piece._replace(columns=columns, codes=codes)
 
 
-# Each of these fills in `log_mass` and returns the values.
+# One way to combine the pieces for each task. Each fills in `log_mass` and returns the values.
 
 
 def _average(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
     """Marginals, weighted by the masses of their pieces."""
     values = np.zeros((plan.entries, rows.length))
     for origin, piece in pieces():
-        part, (own, starts) = run(piece), np.unique(origin, return_index=True)
-        before = log_mass[own]
+        part, (touched, starts) = run(piece), np.unique(origin, return_index=True)
+        before = log_mass[touched]
         np.logaddexp.at(log_mass, origin, part.log_mass)
         shares = np.exp(part.log_mass - log_mass[origin])
         weighted = np.where(shares > 0, part.values * shares, 0)
-        values[:, own] *= np.nan_to_num(np.exp(before - log_mass[own]))
-        values[:, own] += np.add.reduceat(weighted, starts, axis=1)
+        values[:, touched] *= np.nan_to_num(np.exp(before - log_mass[touched]))
+        values[:, touched] += np.add.reduceat(weighted, starts, axis=1)
     return values
 
 
 def _best(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
+    """The states of each row's piece with the largest mass."""
     states = np.zeros((len(plan.task.outputs), rows.length), np.int32)
     for origin, piece in pieces():
         part = run(piece)
         np.maximum.at(log_mass, origin, part.log_mass)
         best = np.flatnonzero(part.log_mass == log_mass[origin])
-        own, first = np.unique(origin[best], return_index=True)
-        states[:, own] = part.values[:, best[first]]
+        touched, first = np.unique(origin[best], return_index=True)
+        states[:, touched] = part.values[:, best[first]]
     return states
 
 
 def row_seeds(random: np.random.Generator, rows: int) -> np.ndarray:
-    """What `Rows.seeds` takes."""
+    """Random words for `Rows.seeds`, (rows, 2)."""
     return random.integers(2**32, size=(rows, 2), dtype=np.uint32)
 
 
 def _draw(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
-    """Each piece in turn takes over each draw, with a chance of its share of the mass so far."""
+    """Samples: each piece takes over each draw, with its share of the mass so far as chance."""
     random = np.random.default_rng([*concrete(rows.seeds).ravel(), 1])
     states = np.zeros((len(plan.task.outputs), rows.draws, rows.length), np.int32)
     for origins, piece in pieces():

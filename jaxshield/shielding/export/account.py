@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxshield.display import MOST_ITEMS, Sheet, more
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.errors import listing
 from jaxshield.model.binding import bind
 from jaxshield.model.expansion import expand_noisy, has_compact

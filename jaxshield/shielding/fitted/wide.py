@@ -14,6 +14,7 @@ from itertools import islice
 import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.plan.tree import plan_cost
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Factor, Task
 from jaxshield.errors import TooLarge
@@ -31,7 +32,6 @@ from jaxshield.shielding.fitted.parts import WeightedStates, WideParts
 from jaxshield.shielding.fitted.sums import GlobalSums, Probes, counters, fit_together, hidden_root
 from jaxshield.shielding.fitted.terms import LocalTerms, neighbours
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.shielding.groups.gadget import Gadget, ShieldForm
 from jaxshield.shielding.groups.problem import UNCOMPILED, Problem
 from jaxshield.shielding.groups.room import reserve, work_limit
