@@ -7,7 +7,7 @@ from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.pruning import needed_factors
 from jaxshield.engine.runtime.cache import Cache
-from jaxshield.engine.scan.types import ABSENT, Roles, Slice
+from jaxshield.engine.scan.types import ABSENT, Slice, SliceRoles
 from jaxshield.engine.types import Scope
 from jaxshield.lowering.parts import Subgraph
 from jaxshield.lowering.reachable import checked_initial, checked_transition
@@ -130,7 +130,7 @@ def _strands(
             places = tuple(
                 [part.place.get(v, ABSENT) if v is not None else ABSENT for v in variables]
             )
-            roles = Roles(
+            roles = SliceRoles(
                 places,
                 frozenset([p for p, (n, _) in zip(places, columns, strict=True) if n in sliced]),
                 part.scope([question.soft[place] for place in soft]),
@@ -179,7 +179,8 @@ def simulation(
         columns = part.scope(given)
         slices.append(
             Slice(
-                part.graph(), Roles(columns, frozenset(columns), (), (), (), (), part.scope(order))
+                part.graph(),
+                SliceRoles(columns, frozenset(columns), (), (), (), (), part.scope(order)),
             )
         )
     return tuple(slices), order

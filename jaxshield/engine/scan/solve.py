@@ -1,4 +1,4 @@
-"""The entry point for a slice that is repeated over time, and the route of a plain call."""
+"""The entry point of a scan, and for concrete arrays the choice of NumPy or compiled code."""
 
 import math
 import threading
@@ -18,46 +18,54 @@ from jaxshield.engine.runtime.machine import Machine, this_machine
 from jaxshield.engine.runtime.programs import GPU_OPTIONS, to_host
 from jaxshield.engine.runtime.route import check_work
 from jaxshield.engine.scan import loops
-from jaxshield.engine.scan.blocks import Layout, block_of, by_sequence, draws_of, log_least_soft
-from jaxshield.engine.scan.numbers import compiled_arithmetic
-from jaxshield.engine.scan.passes import Block, Passes
+from jaxshield.engine.scan.blocks import BlockShape, block_of, by_sequence, draws_of, log_least_soft
+from jaxshield.engine.scan.passes import Passes, SequenceBlock
 from jaxshield.engine.scan.plans import CACHED_ENTRIES, SlicePlan, plans_of
+from jaxshield.engine.scan.scaling import compiled_arithmetic
 from jaxshield.engine.scan.traced import scan_traced
-from jaxshield.engine.scan.types import PATHS, SLOPES, Kind, Outcome, Series, Slice
+from jaxshield.engine.scan.types import GRADIENTS, PATHS, ScanEvidence, ScanKind, ScanResult, Slice
 from jaxshield.engine.solve import PRECISIONS
 from jaxshield.modes import Device, default_platform, local_devices, numpy_rules, own_settings
 from jaxshield.progress import progress_bar
 from jaxshield.tracing import concrete, is_traced
 
 Plans = tuple[SlicePlan, ...]
+"""The plan of step 0, if it has a slice, and then that of the later steps."""
 
-_NUMPY_ENTRIES = 2**19  # Of one step of a block. More leave the cache, and fewer take more calls.
+_NUMPY_ENTRIES = 2**19
+"""How many numbers a step of one block holds on NumPy. More leave the cache, fewer add calls."""
 _PROGRAMS: Cache[Any] = Cache(32)
-_SPENT: Cache[float] = Cache(64)
+"""Compiled code, by job, device and block shape."""
+_SAVINGS: Cache[float] = Cache(64)
 """The seconds that compiled code would have saved each job since it was last compiled."""
 _COMPILING = threading.Lock()
 
 
-def scan(slices: tuple[Slice, ...], series: Series, kind: Kind, options: Options) -> Outcome:
+def scan(
+    slices: tuple[Slice, ...], evidence: ScanEvidence, kind: ScanKind, options: Options
+) -> ScanResult:
     """Run a task over time. No result is lost to underflow.
 
-    With tracers in the graphs or the series the result is traced, and JAX gives the derivatives.
-    The log masses leave out the graphs' own scales.
+    With tracers in the graphs or the evidence the result is traced, and JAX gives the derivatives.
+    The log masses leave out the graphs' `log_scale`.
 
     Args:
-        slices: that of step 0, unless all sequences go on from `series.start`, and the later one.
+        slices: that of step 0, unless all sequences go on from `evidence.start`, and then that of
+            the later steps.
     """
     plans = plans_of(slices, kind, options.optimize)
-    traced = any(own.graph.traced for own in slices) or any(map(is_traced, jax.tree.leaves(series)))
-    check_work(plans[-1].passes * plans[-1].cost * series.codes.shape[1], options)
+    traced = any(part.graph.traced for part in slices) or any(
+        map(is_traced, jax.tree.leaves(evidence))
+    )
+    check_work(plans[-1].passes * plans[-1].cost * evidence.codes.shape[1], options)
     if traced:
         with numpy_rules():
-            return scan_traced(slices, series, kind, options)
+            return scan_traced(slices, evidence, kind, options)
     precisions = PRECISIONS[options.dtype == "float64" :]
-    if kind == "simulate":  # To draw again only what has underflowed would bias the samples.
-        risky = min(own.graph.log_least for own in slices) < PRECISIONS[1].floor(0) / 3
+    if kind == "simulate":  # Redrawing only the samples that underflowed would bias them.
+        risky = min(part.graph.log_least for part in slices) < PRECISIONS[1].floor(0) / 3
         precisions = PRECISIONS[1 + risky :]
-    found = _in_range(plans, slices, series, options, precisions)
+    found = _in_range(plans, slices, evidence, options, precisions)
     if kind in ("smooth", "filter"):
         found = found._replace(values=found.values.astype(options.dtype, copy=False))
     return found
@@ -66,16 +74,16 @@ def scan(slices: tuple[Slice, ...], series: Series, kind: Kind, options: Options
 def _in_range(
     plans: Plans,
     slices: tuple[Slice, ...],
-    series: Series,
+    evidence: ScanEvidence,
     options: Options,
     precisions: tuple[Precision, ...],
-) -> Outcome:
+) -> ScanResult:
     """Run at one precision, and again at the next for the sequences that may have underflowed."""
-    found = _run(plans, slices, series, options, precisions[0])
+    found = _run(plans, slices, evidence, options, precisions[0])
     if len(precisions) == 1 or not len(unsure := np.flatnonzero(np.isnan(found.log_mass))):
         return found
-    again = _in_range(plans, slices, _take(series, unsure), options, precisions[1:])
-    if plans[0].kind in SLOPES:
+    again = _in_range(plans, slices, _take(evidence, unsure), options, precisions[1:])
+    if plans[0].kind in GRADIENTS:
         values = [a + b for a, b in zip(found.values, again.values, strict=True)]
         found, again = found._replace(values=None), again._replace(values=None)
     else:
@@ -85,62 +93,77 @@ def _in_range(
     return found._replace(values=values)
 
 
-def _take(series: Series, rows: Any) -> Series:
-    return jax.tree.map(lambda array: array[rows], series._replace(seed=None))._replace(
-        seed=series.seed
+def _take(evidence: ScanEvidence, rows: Any) -> ScanEvidence:
+    """The evidence of some sequences."""
+    return jax.tree.map(lambda array: array[rows], evidence._replace(seed=None))._replace(
+        seed=evidence.seed
     )
 
 
 def _run(
-    plans: Plans, slices: tuple[Slice, ...], series: Series, options: Options, precision: Precision
-) -> Outcome:
-    """All sequences at one precision, in blocks of like length."""
-    kind, skip, lengths = plans[0].kind, len(plans) - 1, concrete(series.lengths)
+    plans: Plans,
+    slices: tuple[Slice, ...],
+    evidence: ScanEvidence,
+    options: Options,
+    precision: Precision,
+) -> ScanResult:
+    """All sequences at one precision. They are sorted by length, so that blocks need few pads."""
+    kind, skip, lengths = plans[0].kind, len(plans) - 1, concrete(evidence.lengths)
     count = len(lengths)
     ragged = count > 1 and lengths.min() < lengths.max()
     order = np.argsort(-lengths, kind="stable") if ragged else np.arange(count)
-    route = _Route(plans, precision, series, lengths[order], options)
-    values = tuple([own.graph.values for own in slices])
-    least = log_least_soft(series, plans[-1]) + min(own.graph.log_least for own in slices)
+    route = _ScanRoute(plans, precision, evidence, lengths[order], options)
+    values = tuple([graph.values for graph, _ in slices])
+    least = log_least_soft(evidence, plans[-1]) + min(graph.log_least for graph, _ in slices)
     shape, lanes = (count, *plans[0].shape), route.layout.lanes
     last = WideValue(np.empty(shape), np.empty(shape, np.int32))
-    found = Outcome(
-        np.empty(count), np.empty(count, np.int32), last, _room(plans, series, precision, ragged)
+    found = ScanResult(
+        np.empty(count),
+        np.empty(count, np.int32),
+        last,
+        _empty_values(plans, evidence, precision, ragged),
     )
 
-    def work(start: int) -> Outcome:
+    def work(start: int) -> ScanResult:
+        """Run the block that begins at a place in `order`, and copy its rows into `found`."""
         rows = order[start : start + lanes] if ragged else slice(start, start + lanes)
-        own, longest = _take(series, rows), int(lengths[order[start]])
-        uniforms = np.zeros((len(own.codes), 0, 0))
+        chosen, longest = _take(evidence, rows), int(lengths[order[start]])
+        uniforms = np.zeros((len(chosen.codes), 0, 0))
         if draws := draws_of(plans):
-            random: Any = np.random.default_rng([*concrete(series.seed), start, precision.wide])
-            uniforms = random.random((len(own.codes), longest, draws), precision.dtype)
-        layout = route.layout_for(len(own.codes), longest - skip)
-        done = route.run(block_of(values, own, uniforms, least[rows], layout), longest - skip)
+            random: Any = np.random.default_rng([*concrete(evidence.seed), start, precision.wide])
+            uniforms = random.random((len(chosen.codes), longest, draws), precision.dtype)
+        layout = route.layout_for(len(chosen.codes), longest - skip)
+        done = route.run(block_of(values, chosen, uniforms, least[rows], layout), longest - skip)
         for whole, part in zip(jax.tree.leaves(found[:3]), jax.tree.leaves(done[:3]), strict=True):
-            whole[rows] = part.transpose(-1, *range(part.ndim - 1))[: len(own.codes)]
+            whole[rows] = part.transpose(-1, *range(part.ndim - 1))[: len(chosen.codes)]
         if found.values is not None:
             for first, part in enumerate(by_sequence(*done.values)):
-                part = part[: len(own.codes), : max(longest - first, 0)]
+                part = part[: len(chosen.codes), : max(longest - first, 0)]
                 found.values[rows, first : first + part.shape[1]] = part
         return done
 
-    sums = [np.zeros(len(own)) for own in values]
+    sums = [np.zeros(len(vector)) for vector in values]
     with progress_bar(count, options.progress, route.seconds, "sequence") as advance:
         starts = range(0, count, lanes)
         for start, done in zip(starts, in_threads(work, starts, route.threads), strict=True):
             for total, part in zip(
-                sums, done.values.values if kind in SLOPES else (), strict=False
+                sums, done.values.values if kind in GRADIENTS else (), strict=False
             ):
                 total += part
             advance(min(lanes, count - start))
-    return found._replace(values=sums) if kind in SLOPES else found
+    return found._replace(values=sums) if kind in GRADIENTS else found
 
 
-def _room(plans: Plans, series: Series, precision: Precision, ragged: bool) -> np.ndarray | None:
-    """For the results at each step. Runs of rows are copied fastest with the rows last."""
-    plan, (count, steps) = plans[-1], series.codes.shape[:2]
-    if plan.kind == "mass" or plan.kind in SLOPES:
+def _empty_values(
+    plans: Plans, evidence: ScanEvidence, precision: Precision, ragged: bool
+) -> np.ndarray | None:
+    """An array for the results at each step, (sequences, steps, entries), if the task has any.
+
+    Unless the sequences are `ragged`, a block is a run of rows. That is copied fastest if the rows
+    are the last axis in memory, as they are in the block.
+    """
+    plan, (count, steps) = plans[-1], evidence.codes.shape[:2]
+    if plan.kind == "mass" or plan.kind in GRADIENTS:
         return None
     sizes = [plan.structure.sizes[variable] for variable in plan.roles.outputs]
     entries, dtype = (len(sizes), np.int32) if plan.kind in PATHS else (sum(sizes), precision.dtype)
@@ -149,18 +172,27 @@ def _room(plans: Plans, series: Series, precision: Precision, ragged: bool) -> n
     return np.empty((steps, entries, count), dtype).transpose(2, 0, 1)
 
 
-class _Route:
-    """How a job's blocks run: on NumPy, or compiled once the time spent on NumPy would repay that.
+class _ScanRoute:
+    """How a job's blocks run: on NumPy, or compiled once the time that this saves would repay it.
+
+    A *job* is what compiled code depends on, apart from the device and the shape of a block. All
+    times are estimates from `costs.SCAN`.
 
     Args:
         lengths: of the sequences, longest first.
+
+    Attributes:
+        device: where compiled code runs, or None for NumPy.
+        layout: the shape of a block.
+        threads: how many blocks run at once.
+        seconds: the estimated time of the whole call.
     """
 
     def __init__(
         self,
         plans: Plans,
         precision: Precision,
-        series: Series,
+        evidence: ScanEvidence,
         lengths: np.ndarray,
         options: Options,
     ) -> None:
@@ -169,70 +201,87 @@ class _Route:
         steps = int(lengths.max(initial=0)) - (len(plans) - 1)
         limit = options.memory_limit or self.machine.memory
         lanes = min(count, max(1, _NUMPY_ENTRIES // plan.entries))
-        self.layout = Layout.within(limit, plans, precision, lanes, steps)
+        self.layout = BlockShape.within(limit, plans, precision, lanes, steps)
         self.device: Device | None = None
         self.threads = 1
         calls = int(lengths[:: self.layout.lanes].sum()) * (plan.operations + SCAN.own_operations)
         terms = int(lengths.sum()) * plan.cost
         passes = plan.passes * (SCAN.wide if precision.wide else 1)
         self.seconds = passes * (calls * SCAN.call + terms * SCAN.term)
-        if options.backend == "numpy" or not (self.machine.compiles or options.backend == "jax"):
-            return
-        types = tuple([np.asarray(x).dtype for x in jax.tree.leaves(series._replace(seed=None))])
-        self.job = job = plans, precision, types, series.start is None
+        if options.backend == "jax" or (options.backend != "numpy" and self.machine.compiles):
+            self._compile_if_it_pays(evidence, count, steps, passes * calls * SCAN.call, options)
+
+    def _compile_if_it_pays(
+        self, evidence: ScanEvidence, count: int, steps: int, overhead: float, options: Options
+    ) -> None:
+        """Switch to compiled code if there is some that fits, or if making it is now worthwhile.
+
+        Args:
+            count, steps: the number of sequences, and of later steps in the longest.
+            overhead: the part of `seconds` that NumPy spends on starting its operations.
+        """
+        plans, plan, precision = self.plans, self.plans[-1], self.precision
+        limit = options.memory_limit or self.machine.memory
+        types = tuple([np.asarray(x).dtype for x in jax.tree.leaves(evidence._replace(seed=None))])
+        self.job = job = plans, precision, types, evidence.start is None
         compiling = SCAN.compile + SCAN.compile_an_operation * plan.passes * plan.operations
         compiling *= 1 + precision.wide
-        sampled = bool(draws_of(plans))  # Draws follow the layout, so it ignores earlier calls.
-        # Once one row leaves a CPU's cache, compiled code saves only the calls.
+        # Random draws depend on the shape of the blocks. For a seed to give the same draws each
+        # time, the route of a sampling job must not depend on earlier calls.
+        sampled = bool(draws_of(plans))
+        # A row that does not fit in a CPU's cache is bound by memory traffic on either route, so
+        # compiled code saves only the overhead of NumPy's calls.
         bound = plan.entries > CACHED_ENTRIES and default_platform() == "cpu"
-        saved = passes * calls * SCAN.call if bound else self.seconds
-        spent = saved + (0 if sampled else _SPENT.get(job) or 0)
+        saved = overhead if bound else self.seconds
+        spent = saved + (0 if sampled else _SAVINGS.get(job) or 0)
         due = options.backend == "jax" or spent >= compiling
         if saved > SCAN.noticed:
             spent += SCAN.repeats * saved
         if not due and (sampled or not any(key[0] == job for key in _PROGRAMS.keys())):  # noqa: SIM118
-            _SPENT.put(job, spent)
+            _SAVINGS.put(job, spent)
             return
         device, layout, threads = self._compiled(count, steps, options)
-        known = [x for own, where, x in _PROGRAMS.keys() if (own, where) == (job, device)]  # noqa: SIM118
+        known = [
+            x for known_job, where, x in _PROGRAMS.keys() if (known_job, where) == (job, device)
+        ]  # noqa: SIM118
 
-        def serves(other: Layout) -> bool:
+        def serves(other: BlockShape) -> bool:
             fits = other == layout or other.bytes(plans, precision) * threads <= limit
-            return fits and _serves(other, layout) and not sampled
+            return fits and _can_reuse(other, layout) and not sampled
 
         fitting = list(filter(serves, known))
         if not (fitting or due):
-            _SPENT.put(job, spent)
+            _SAVINGS.put(job, spent)
             return
         if not fitting:
-            _SPENT.put(job, 0.0)
+            _SAVINGS.put(job, 0.0)
             if known:  # Lengths vary, so leave room for longer ones.
                 fitting = list(filter(serves, [layout._replace(length=1 << steps.bit_length())]))
         self.device, self.layout = device, min(fitting, default=layout, key=math.prod)
         self.threads, self.seconds = threads, self.seconds / SCAN.gain
 
-    def _compiled(self, count: int, steps: int, options: Options) -> tuple[Device, Layout, int]:
+    def _compiled(self, count: int, steps: int, options: Options) -> tuple[Device, BlockShape, int]:
         """The device, layout and threads for compiled code."""
         plan, machine = self.plans[-1], self.machine
         if count * plan.cost >= SCAN.gpu_terms:
             machine = machine.on(default_platform())
         limit = options.memory_limit or machine.device_memory or machine.memory
-        # Draws follow the layout, and must be the same with any number of cores.
+        # Draws depend on the shape of the blocks, and must not depend on the number of cores.
         lanes = plan.lanes(count, machine.platform, 1 if draws_of(self.plans) else machine.cores)
-        layout = Layout.within(limit, self.plans, self.precision, lanes, steps)
+        layout = BlockShape.within(limit, self.plans, self.precision, lanes, steps)
         threads = _threads(machine, -(-count // layout.lanes), self.seconds)
         threads = max(1, min(threads, int(limit // layout.bytes(self.plans, self.precision))))
         return local_devices(machine.platform)[0], layout, threads
 
-    def layout_for(self, rows: int, steps: int) -> Layout:
-        """That of one block. NumPy needs no padding."""
+    def layout_for(self, rows: int, steps: int) -> BlockShape:
+        """The shape for one block. Compiled code has a fixed one, and NumPy needs no padding."""
         if self.device is not None:
             return self.layout
         length = max(1, min(steps, self.layout.length))
-        return Layout(rows, max(1, -(-steps // length)), length)
+        return BlockShape(rows, max(1, -(-steps // length)), length)
 
-    def run(self, block: Block, steps: int) -> Outcome:
-        """One block, whose longest sequence has so many later steps."""
+    def run(self, block: SequenceBlock, steps: int) -> ScanResult:
+        """Scan one block, whose longest sequence has `steps` steps after step 0."""
         if self.device is None:
             arithmetic, both = self.precision.arithmetic(np), (loops.on_numpy, loops.on_numpy)
             with np.errstate(all="ignore"):
@@ -250,29 +299,32 @@ class _Route:
             )
 
     def _compile(self, *arguments: Any) -> Any:
+        """The compiled scan for arguments of these shapes: a block, and the turns of its loop."""
         assert self.device is not None
         plans, precision, platform = self.plans, self.precision, self.device.platform
         segmented, small = self.layout.segments > 1, plans[-1].is_small(self.layout.lanes, platform)
 
-        def program(block: Block, turns: jax.Array) -> Outcome:
+        def program(block: SequenceBlock, turns: jax.Array) -> ScanResult:
             count = None if segmented else turns
             inner = partial(loops.counted, count, small=small)
             outer = partial(loops.counted, turns)
-            arithmetic = compiled_arithmetic(precision, small, max(plan.drift for plan in plans))
+            arithmetic = compiled_arithmetic(
+                precision, small, max(plan.drift_bits for plan in plans)
+            )
             return Passes(plans, precision, arithmetic, (outer, inner), block).run()
 
         lowered = jax.jit(program).lower(*arguments)
         return lowered.compile(COMPILER_OPTIONS if platform == "cpu" else GPU_OPTIONS)
 
 
-def _serves(known: Layout, wanted: Layout) -> bool:
-    """Whether code that was compiled for one layout does the job of another without much waste."""
+def _can_reuse(known: BlockShape, wanted: BlockShape) -> bool:
+    """Whether code compiled for the shape `known` takes blocks of `wanted` without much waste."""
     if wanted.segments > 1 or known.segments > 1:
         return known == wanted
     return known.lanes == wanted.lanes and wanted.length <= known.length <= 4 * wanted.length
 
 
 def _threads(machine: Machine, blocks: int, seconds: float) -> int:
-    """`seconds` is the time on NumPy."""
+    """How many threads are worth starting for a compiled job that takes `seconds` on NumPy."""
     worth = int(seconds / SCAN.gain / SCAN.start_a_thread)
     return 1 if machine.platform != "cpu" else max(1, min(machine.cores, blocks, worth))

@@ -1,4 +1,8 @@
-"""One step of a scan: a slice's contractions, forward and back, on NumPy or JAX."""
+"""One time step of a scan: a slice's contractions, forward and back, on NumPy or JAX.
+
+Marginals come from derivatives, as in the rest of the engine. The *adjoint* of a tensor is the
+derivative of the log mass by it, and a tensor times its adjoint is the posterior of its variables.
+"""
 
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -9,53 +13,62 @@ import numpy as np
 from jaxshield.engine.kernels.arithmetic import ROW, Plain, Tensor, Wide, broadcastable, each
 from jaxshield.engine.kernels.traceback import settle
 from jaxshield.engine.plan.leaves import Source
-from jaxshield.engine.scan.banks import Bank
-from jaxshield.engine.scan.numbers import in_order
+from jaxshield.engine.scan.lookups import Lookup
 from jaxshield.engine.scan.plans import SlicePlan
+from jaxshield.engine.scan.scaling import in_order
+from jaxshield.segments import split
 from jaxshield.tracing import Array
 
-MEMBER, SUMMED_ROW = -2, -3
-"""Further axes: the tables of a bank, and the rows where they are to be summed."""
+MEMBER = -2
+"""In a scope, the axis over the tables of a `Lookup`."""
+SUMMED_ROW = -3
+"""In a scope, the axis of rows where it is to be summed. A contraction never sums `ROW`."""
 
 
-class Seen(NamedTuple):
-    """The evidence of one step. Over time each array has further axes in front."""
+class StepInputs(NamedTuple):
+    """The evidence of one step for a block of rows. Over time, each array has more axes in front."""
 
     codes: Array
-    """(columns, rows)."""
+    """State positions, (columns, rows), with -1 for a blank."""
     soft: Array
-    """(entries, rows)."""
+    """The soft factors end to end, (entries, rows)."""
     live: Array
     """(rows,): the sequences that have not ended."""
     uniforms: Array
     """For sampling, (draws, rows)."""
 
 
-class Forward(NamedTuple):
-    """What a step has computed on its way forward."""
+class ForwardValues(NamedTuple):
+    """What the forward pass of one step has computed, which its backward pass reads."""
 
-    seen: Seen
+    inputs: StepInputs
     tensors: list[Any]
+    """By their numbers in the plan."""
     lines: list[Array]
-    """For each bank, those that were looked up, (members, rows)."""
+    """For each lookup, the numbers of the lines that were taken, (members, rows)."""
     products: list[list[Any]]
-    """For each bank, those lines, then their products in pairs, and so on down to one."""
+    """For each lookup, those lines, then their products in pairs, and so on down to one."""
 
 
-class Step:
-    """A slice with its values. What is the same at every step is computed here, once.
+class TimeStep:
+    """A slice's plan with the values of its tables.
+
+    The contractions that do not depend on the evidence are done here, once for all steps.
 
     Args:
-        values: the graph's, lifted into the arithmetic.
+        values: the graph's values, lifted into the arithmetic.
     """
 
     def __init__(self, plan: SlicePlan, arithmetic: Plain | Wide, values: Any) -> None:
         self.plan, self.arithmetic, self.xp = plan, arithmetic, arithmetic.xp
         self.sizes = sizes = plan.structure.sizes
-        self.starts = [0, *accumulate([sizes[variable] for variable in plan.roles.soft])]
-        self.matrices = [each(lambda x, b=bank: x[b.positions], values) for bank in plan.banks]
+        self.soft_starts = [0, *accumulate([sizes[variable] for variable in plan.roles.soft])]
+        self.matrices = [
+            each(lambda x, b=lookup: x[b.positions], values) for lookup in plan.lookups
+        ]
         self.one = arithmetic.lift(np.ones(())), ()
-        self.constants: list[Any] = [None] * len(plan.scopes) + [self.one]  # NOTHING is the last.
+        # A contraction with one operand has `NOTHING`, which is -1, for the other.
+        self.constants: list[Any] = [None] * len(plan.scopes) + [self.one]
         for tensor, leaf in enumerate(plan.leaves):
             if leaf.source is Source.TABLE:
                 table = each(lambda x, f=leaf.number: plan.plan.structure.part(x, f), values)
@@ -66,91 +79,104 @@ class Step:
         self._contract(self.constants, varying=False)
 
     def _contract(self, tensors: list[Any], varying: bool) -> None:
+        """Fill in the results of the contractions that vary by row, or of those that do not."""
         plan, contract = self.plan, self.arithmetic.contract
         for left, right, result, _, maximise in plan.steps:
             if (result in plan.varying) == varying:
                 keep = plan.scopes[result]
                 tensors[result] = contract(tensors[left], tensors[right], keep, maximise)
 
-    def forward(self, seen: Seen, past: Any) -> Forward:
-        """Every tensor, from the message of the `past`, (*states, rows)."""
-        plan, lift, done = self.plan, self.arithmetic.lift, Forward(seen, [*self.constants], [], [])
-        for tensor in range(len(plan.plan.factors), plan.first_bank):
+    def forward(self, inputs: StepInputs, past: Any) -> ForwardValues:
+        """Every tensor of the step, given the incoming message `past`, (*states, rows)."""
+        plan, lift, done = (
+            self.plan,
+            self.arithmetic.lift,
+            ForwardValues(inputs, [*self.constants], [], []),
+        )
+        for tensor in range(len(plan.plan.factors), plan.first_lookup):
             leaf, number = plan.leaves[tensor], tensor - plan.first_soft
             if leaf.source is Source.MASK:
-                code = seen.codes[plan.roles.columns.index(leaf.number)]
+                code = inputs.codes[plan.roles.columns.index(leaf.number)]
                 value = lift((np.arange(self.sizes[leaf.number])[:, None] == code) | (code < 0))
             else:
                 value = lift(
-                    seen.soft[slice(*self.starts[number : number + 2])], plan.roles.logs[number]
+                    inputs.soft[slice(*self.soft_starts[number : number + 2])],
+                    plan.roles.logs[number],
                 )
             value = value if leaf.scope else each(lambda x: x[0], value)
             done.tensors[tensor] = value, (*leaf.scope, ROW)
-        for number, bank in enumerate(plan.banks):
-            lines = self._lines(bank, seen.codes)
+        for number, lookup in enumerate(plan.lookups):
+            lines = self._lines(lookup, inputs.codes)
             products = [each(lambda x, n=lines: x.take(n, 0, mode="clip"), self.matrices[number])]
-            for _ in range(len(bank.firsts).bit_length() - 1):
-                products.append(self._multiply(*_halves(products[-1]), bank))
+            for _ in range(len(lookup.first_lines).bit_length() - 1):
+                products.append(self._multiply(*_halves(products[-1]), lookup))
             done.lines.append(lines)
             done.products.append(products)
             whole = each(lambda x: x[0], products[-1])
-            done.tensors[plan.first_bank + number] = whole, (ROW, *bank.scope)
+            done.tensors[plan.first_lookup + number] = whole, (ROW, *lookup.scope)
         done.tensors[plan.past] = past, (*plan.roles.past, ROW)
         self._contract(done.tensors, varying=True)
         return done
 
-    def _lines(self, bank: Bank, codes: Array) -> Array:
-        lines = bank.firsts[:, None]
-        for columns, strides in zip(bank.columns.T, bank.strides.T, strict=True):
-            own = codes[columns] if len(columns) > 1 else codes[columns[0], None]
-            lines = lines + own * strides[:, None]
+    def _lines(self, lookup: Lookup, codes: Array) -> Array:
+        """The line that each of a lookup's tables takes for these codes, (members, rows)."""
+        lines = lookup.first_lines[:, None]
+        for columns, strides in zip(lookup.columns.T, lookup.strides.T, strict=True):
+            observed = codes[columns] if len(columns) > 1 else codes[columns[0], None]
+            lines = lines + observed * strides[:, None]
         return lines
 
-    def _multiply(self, a: Any, b: Any, bank: Bank) -> Any:
-        """Two stacks of a bank's lines, entry by entry."""
-        scope = MEMBER, ROW, *bank.scope
-        keep = frozenset([MEMBER, *bank.scope])
+    def _multiply(self, a: Any, b: Any, lookup: Lookup) -> Any:
+        """The product of two stacks of a lookup's lines, entry by entry."""
+        scope = MEMBER, ROW, *lookup.scope
+        keep = frozenset([MEMBER, *lookup.scope])
         return in_order(self.arithmetic.contract((a, scope), (b, scope), keep), scope)
 
-    def message(self, done: Forward) -> Any:
+    def message(self, done: ForwardValues) -> Any:
         """The message to the next step, before it is rescaled, (*states, rows)."""
         return in_order(done.tensors[self.plan.message], (*self.plan.roles.future, ROW))
 
-    def backward(self, done: Forward, seed: Any, weights: Any = None) -> dict[int, Tensor]:
-        """The derivative of the log mass by each needed tensor, given that by the message.
+    def backward(self, done: ForwardValues, seed: Any, weights: Any = None) -> dict[int, Tensor]:
+        """The adjoints that the plan needs, by tensor, given `seed`: that of the outgoing message.
 
-        With `weights`, those by tensors that all rows share are summed over the rows.
+        With `weights`, (rows,), the adjoint of a tensor that all rows share is their weighted sum.
         """
         plan, contract, tensors = self.plan, self.arithmetic.contract, done.tensors
         adjoints: dict[int, Tensor] = {plan.message: (seed, (*plan.roles.future, ROW))}
         for left, right, result, _, _ in reversed(plan.steps):
-            for own, other in (left, right), (right, left):
-                if own not in plan.adjoints:
+            for operand, other in (left, right), (right, left):
+                if operand not in plan.adjoints:
                     continue
-                above, beside = adjoints[result], tensors[other]
-                if weights is not None and result in plan.varying and own not in plan.varying:
-                    above = contract(above, (weights, (ROW,)), plan.scopes[result])
-                    above, beside = _rows_summed(above), _rows_summed(beside)
-                adjoints[own] = contract(above, beside, plan.scopes[own])
+                adjoint, cofactor = adjoints[result], tensors[other]
+                if weights is not None and result in plan.varying and operand not in plan.varying:
+                    adjoint = contract(adjoint, (weights, (ROW,)), plan.scopes[result])
+                    adjoint, cofactor = _rows_summed(adjoint), _rows_summed(cofactor)
+                adjoints[operand] = contract(adjoint, cofactor, plan.scopes[operand])
         return adjoints
 
-    def earlier(self, adjoints: dict[int, Tensor], past: Any) -> Any:
-        """The backward message to the step before, in the shape of the forward one."""
-        own = in_order(adjoints[self.plan.past], (*self.plan.roles.past, ROW))
-        return each(lambda x, like: self.xp.broadcast_to(x, like.shape), own, past)
+    def backward_message(self, adjoints: dict[int, Tensor], past: Any) -> Any:
+        """The message to the step before: the adjoint of `past`, in the same shape."""
+        adjoint = in_order(adjoints[self.plan.past], (*self.plan.roles.past, ROW))
+        return each(lambda x, like: self.xp.broadcast_to(x, like.shape), adjoint, past)
 
-    def marginals(self, done: Forward, adjoints: dict[int, Tensor], interface: Array) -> Array:
-        """The outputs' marginals end to end, (entries, rows), given the interface's joint one."""
-        plan, arithmetic, xp, rows = self.plan, self.arithmetic, self.xp, len(done.seen.live)
+    def marginals(
+        self, done: ForwardValues, adjoints: dict[int, Tensor], interface: Array
+    ) -> Array:
+        """The outputs' marginals end to end, (entries, rows).
+
+        Args:
+            interface: the joint posterior of the interface, (*states, rows).
+        """
+        plan, arithmetic, xp, rows = self.plan, self.arithmetic, self.xp, len(done.inputs.live)
         joints: dict[int, Tensor] = {plan.message: (interface, (*plan.roles.future, ROW))}
         parts = {plan.roles.future[0]: interface} if len(plan.roles.future) == 1 else {}
         for tensor in sorted(set(plan.readers.values()) - {plan.message}):
             scope = plan.scopes[tensor]
             joint, axes = arithmetic.contract(done.tensors[tensor], adjoints[tensor], scope)
             joints[tensor] = arithmetic.lower(joint), axes
-        for number, bank in enumerate(plan.banks):
-            if sensors := [variable for variable in bank.sensors if variable in plan.readers]:
-                parts |= self._of_sensors(done, number, sensors, joints[plan.first_bank + number])
+        for number, lookup in enumerate(plan.lookups):
+            if sensors := [variable for variable in lookup.sensors if variable in plan.readers]:
+                parts |= self._of_sensors(done, number, sensors, joints[plan.first_lookup + number])
         for variable in plan.readers.keys() - parts.keys():
             joint, axes = joints[plan.readers[variable]]
             others = tuple([axis for axis, v in enumerate(axes) if v not in (variable, ROW)])
@@ -162,109 +188,125 @@ class Step:
         return xp.concatenate([certain[:0], *[parts.get(v, certain) for v in plan.roles.outputs]])
 
     def _of_sensors(
-        self, done: Forward, number: int, sensors: list[int], joint: Tensor
+        self, done: ForwardValues, number: int, sensors: list[int], joint: Tensor
     ) -> dict[int, Array]:
-        """A blank sensor's marginal is its table, weighted by the marginal of its parents."""
-        bank, xp = self.plan.banks[number], self.xp
-        parents = in_order(joint, (*bank.scope, ROW)).reshape(-1, len(done.seen.live))
+        """The marginals of some sensors of one lookup, given the posterior `joint` of its scope.
+
+        An observed sensor is certain. A blank one has its table, averaged by that posterior.
+        """
+        lookup, xp = self.plan.lookups[number], self.xp
+        parents = in_order(joint, (*lookup.scope, ROW)).reshape(-1, len(done.inputs.live))
         matrix = self.arithmetic.lower(self.matrices[number]).reshape(-1, len(parents))
         expected = Plain(xp, matrix.dtype).contract(
             (matrix, (0, 1)), (parents, (1, ROW)), frozenset([0])
         )
         sizes = [self.sizes[variable] for variable in sensors]
-        members = np.repeat([bank.sensors[variable] for variable in sensors], sizes)
+        members = np.repeat([lookup.sensors[variable] for variable in sensors], sizes)
         columns = np.repeat([self.plan.roles.columns.index(v) for v in sensors], sizes)
-        states, codes = np.concatenate([*map(np.arange, sizes)])[:, None], done.seen.codes[columns]
+        states, codes = (
+            np.concatenate([*map(np.arange, sizes)])[:, None],
+            done.inputs.codes[columns],
+        )
         lines = (done.lines[number][members] - codes + states).clip(0, len(matrix) - 1)
         found = xp.take_along_axis(in_order(expected, (0, ROW)), lines, axis=0)
         found = xp.where(codes < 0, found, codes == states)
-        starts = [0, *accumulate(sizes)]
-        return {variable: found[starts[n] : starts[n + 1]] for n, variable in enumerate(sensors)}
+        return dict(zip(sensors, split(found, sizes), strict=True))
 
-    def slopes(
-        self, done: Forward, adjoints: dict[int, Tensor], weights: Array
+    def derivatives(
+        self, done: ForwardValues, adjoints: dict[int, Tensor], weights: Array
     ) -> tuple[list[Array], list[Array], Array]:
-        """The weighted derivatives by each table, by the banks' lines, and by the soft entries.
+        """The step's weighted derivatives: by each table, each lookup's lines, and soft entries.
 
-        A value that came as a logarithm, or is to be counted, multiplies its derivative.
+        For "counts", and for a value that came as a logarithm, each is multiplied by its value,
+        since d/d(ln x) = x d/dx.
         """
         plan, arithmetic, counts = self.plan, self.arithmetic, self.plan.kind == "counts"
 
         def read(tensor: int, log: bool, *rows: int) -> Array:
-            own, scope = adjoints[tensor], plan.leaves[tensor].scope
+            adjoint, scope = adjoints[tensor], plan.leaves[tensor].scope
             if log:
-                own = arithmetic.contract(own, done.tensors[tensor], plan.scopes[tensor])
-            own = arithmetic.lower(in_order(own, (*scope, *rows)))
+                adjoint = arithmetic.contract(adjoint, done.tensors[tensor], plan.scopes[tensor])
+            adjoint = arithmetic.lower(in_order(adjoint, (*scope, *rows)))
             return self.xp.broadcast_to(
-                own, (*[self.sizes[v] for v in scope], *own.shape[len(scope) :])
+                adjoint, (*[self.sizes[v] for v in scope], *adjoint.shape[len(scope) :])
             )
 
         starts, logs = plan.plan.structure.starts, plan.structure.logs
         tables = [read(t, counts or starts[f] < logs) for t, f in enumerate(plan.plan.factors)]
-        soft = [done.seen.soft[:0].astype(arithmetic.dtype)]
+        soft = [done.inputs.soft[:0].astype(arithmetic.dtype)]
         for number, log in enumerate(() if counts else plan.roles.logs):
             soft.append(
                 read(plan.first_soft + number, log, ROW).reshape(-1, len(weights)) * weights
             )
         lines = []
-        for number, (bank, products) in enumerate(zip(plan.banks, done.products, strict=True)):
-            own = in_order(adjoints[plan.first_bank + number], (MEMBER, ROW, *bank.scope))
-            relative = counts or bank.logs[bank.strides[:, 0] > 0].all()
-            if relative:  # Each line times its derivative is the marginal of the bank's variables.
-                own = arithmetic.lower(self._multiply(own, products[-1], bank))
+        for number, (lookup, products) in enumerate(zip(plan.lookups, done.products, strict=True)):
+            adjoint = in_order(adjoints[plan.first_lookup + number], (MEMBER, ROW, *lookup.scope))
+            relative = counts or lookup.logs[lookup.strides[:, 0] > 0].all()
+            if relative:  # A line times its derivative is the marginal of the lookup's scope.
+                adjoint = arithmetic.lower(self._multiply(adjoint, products[-1], lookup))
             else:
-                own = self._of_lines(bank, products, own)
-            lines.append(own * weights.reshape(-1, *[1] * len(bank.scope)))
+                adjoint = self._of_lines(lookup, products, adjoint)
+            lines.append(adjoint * weights.reshape(-1, *[1] * len(lookup.scope)))
         return tables, lines, self.xp.concatenate(soft)
 
-    def _of_lines(self, bank: Bank, products: list[Any], adjoint: Any) -> Array:
-        """The derivative by each line is that by their product, times the other lines."""
+    def _of_lines(self, lookup: Lookup, products: list[Any], adjoint: Any) -> Array:
+        """The derivative by each line that was looked up: that by their product, times the others.
+
+        It goes back down the tree of pairwise products, and so needs no division by a line.
+        """
         for level in products[-2::-1]:
-            halves = [self._multiply(adjoint, half, bank) for half in _halves(level)[::-1]]
+            halves = [self._multiply(adjoint, half, lookup) for half in _halves(level)[::-1]]
             adjoint = each(lambda *x: self.xp.concatenate(x), *halves)
-        slopes = self.arithmetic.lower(adjoint)
-        if not bank.logs.any():
-            return slopes
-        relative = self.arithmetic.lower(self._multiply(adjoint, products[0], bank))
-        return self.xp.where(bank.logs.reshape(-1, *[1] * (slopes.ndim - 1)), relative, slopes)
+        derivatives = self.arithmetic.lower(adjoint)
+        if not lookup.logs.any():
+            return derivatives
+        relative = self.arithmetic.lower(self._multiply(adjoint, products[0], lookup))
+        return self.xp.where(
+            lookup.logs.reshape(-1, *[1] * (derivatives.ndim - 1)), relative, derivatives
+        )
 
     def zeros(self) -> tuple[list[Array], list[Array]]:
-        """Empty sums of derivatives: by each table, and by each bank's matrix."""
+        """Zeros to add derivatives to: an array for each table, and one for each lookup's matrix."""
         plan, dtype = self.plan, self.arithmetic.dtype
         tables = [
             [self.sizes[v] for v in leaf.scope] for leaf in plan.leaves[: len(plan.plan.factors)]
         ]
-        banks = [bank.positions.shape for bank in plan.banks]
-        return [self.xp.zeros(x, dtype) for x in tables], [self.xp.zeros(x, dtype) for x in banks]
+        lookups = [lookup.positions.shape for lookup in plan.lookups]
+        return [self.xp.zeros(x, dtype) for x in tables], [self.xp.zeros(x, dtype) for x in lookups]
 
-    def gradient(self, tables: list[Array], banks: list[Array]) -> Array:
-        """Such sums, laid out like the graph's values."""
+    def gradient(self, tables: list[Array], lookups: list[Array]) -> Array:
+        """Those sums of derivatives as one vector, laid out like the graph's values."""
         plan, xp = self.plan, self.xp
         positions = [plan.plan.positions(leaf) for leaf in plan.leaves[: len(tables)]]
         sums = list(tables)
-        for bank, matrix, own in zip(plan.banks, self.matrices, banks, strict=True):
-            if bank.sensors:  # A blank stands for the sum over the sensor's states.
-                relative = (plan.kind == "counts") | (bank.positions < plan.structure.logs)
-                own = own + own[bank.blanks] * xp.where(relative, self.arithmetic.lower(matrix), 1)
-            positions.append(bank.positions)
-            sums.append(own)
+        for lookup, matrix, by_line in zip(plan.lookups, self.matrices, lookups, strict=True):
+            if lookup.sensors:  # A blank stands for the sum over the sensor's states.
+                relative = (plan.kind == "counts") | (lookup.positions < plan.structure.logs)
+                by_line = by_line + by_line[lookup.blanks] * xp.where(
+                    relative, self.arithmetic.lower(matrix), 1
+                )
+            positions.append(lookup.positions)
+            sums.append(by_line)
         total = xp.zeros(plan.structure.length, self.arithmetic.dtype)
         if not sums:
             return total
         places = np.concatenate([np.ravel(x) for x in positions])
         return add_at(total, places, xp.concatenate([x.ravel() for x in sums]))
 
-    def trace_back(self, done: Forward, future: Array) -> tuple[Array, Array]:
-        """The states of the outputs and of the past, (variables, rows), given the future's."""
+    def trace_back(self, done: ForwardValues, future: Array) -> tuple[Array, Array]:
+        """The best or sampled states of the outputs and of the past interface, given the future's.
+
+        All three are (variables, rows).
+        """
         plan, xp, roles = self.plan, self.xp, self.plan.roles
-        rows = xp.arange(len(done.seen.live), dtype=np.int32)
+        rows = xp.arange(len(done.inputs.live), dtype=np.int32)
         settled = {ROW: rows, **dict(zip(roles.future, future, strict=True))}
-        uniforms = iter(done.seen.uniforms)
+        uniforms = iter(done.inputs.uniforms)
         draw = None if plan.kind == "max" else lambda _: next(uniforms)
         settle(plan.steps, self.sizes, self.arithmetic, done.tensors.__getitem__, settled, draw)
         outputs, past = (
-            xp.stack([rows, *[settled.get(v, 0 * rows) for v in own]])[1:].astype(np.int32)
-            for own in (roles.outputs, roles.past)
+            xp.stack([rows, *[settled.get(v, 0 * rows) for v in variables]])[1:].astype(np.int32)
+            for variables in (roles.outputs, roles.past)
         )
         return outputs, past
 
@@ -281,8 +323,10 @@ def add_at(total: Array, places: Array, terms: Array) -> Array:
 
 
 def _halves(stack: Any) -> tuple[Any, Any]:
+    """The first and the second half of a stack of lines."""
     return each(lambda x: x[: len(x) // 2], stack), each(lambda x: x[len(x) // 2 :], stack)
 
 
 def _rows_summed(tensor: Tensor) -> Tensor:
+    """The tensor with its axis of rows renamed, so that the next contraction sums over it."""
     return tensor[0], tuple([SUMMED_ROW if v == ROW else v for v in tensor[1]])

@@ -8,32 +8,38 @@ from jaxshield.engine.types import Scope
 from jaxshield.tracing import Array
 
 ABSENT = -1
-"""In place of the variable of a column that a slice does not read."""
+"""In `SliceRoles.columns`, a column of the codes that the slice does not read."""
 
-Kind = Literal["mass", "smooth", "filter", "derivatives", "counts", "max", "sample", "simulate"]
+ScanKind = Literal["mass", "smooth", "filter", "derivatives", "counts", "max", "sample", "simulate"]
 """What to compute beside each sequence's log mass.
 
+- "mass": nothing else.
 - "smooth", "filter": the outputs' marginals, given all steps or the steps so far.
-- "derivatives": the gradient of the weighted log masses. "counts" multiplies it by the values.
-- "max", "sample": the outputs' best states, or a draw from their posterior.
+- "derivatives": the gradient of the weighted sum of the log masses, by the graphs' values.
+- "counts": that gradient times the values, which gives the expected counts of EM.
+- "max", "sample": the outputs' most probable states, or a draw from their posterior.
 - "simulate": a draw without evidence, each step given the states of the one before.
 """
 
 PATHS = ("max", "sample", "simulate")
-SLOPES = ("derivatives", "counts")
+"""The kinds whose result is a state of each output at each step."""
+GRADIENTS = ("derivatives", "counts")
+"""The kinds whose result is laid out like the graphs' values."""
 
 
-class Roles(NamedTuple):
-    """The parts that a slice's variables play.
+class SliceRoles(NamedTuple):
+    """Which of a slice's variables are observed, passed on, and asked for.
 
     Attributes:
         columns: the variable of each column of the codes, or `ABSENT`.
-        sliced: those that have no blanks and no soft factor. They are never among the others below.
-        soft: the variable of each soft factor. `logs` tells which come as logarithms.
-        past: the hidden variables of the slice before. They have no tables here.
-        future: this slice's own copies of them, in the same order: the interface.
+        sliced: the columns' variables that have no blanks and no soft factor, so that their codes
+            can index the tables. They are never among the variables below.
+        soft: the variable of each soft factor (a likelihood).
+        logs: for each soft factor, whether it comes as logarithms.
+        past: the interface of the step before. These variables have no tables in this slice.
+        future: this slice's interface: the same nodes one step later, in the same order.
         outputs: the variables to answer for.
-        maximised: for best states, the outputs and whatever else is not summed.
+        maximised: for "max", the outputs and any other variables that are not summed out.
     """
 
     columns: Scope
@@ -47,23 +53,25 @@ class Roles(NamedTuple):
 
 
 class Slice(NamedTuple):
+    """The factors of one time step, and the roles of their variables."""
+
     graph: FactorGraph
     """No two factors share values, unless those are traced."""
-    roles: Roles
+    roles: SliceRoles
 
 
-class Series(NamedTuple):
-    """Evidence over time.
+class ScanEvidence(NamedTuple):
+    """The evidence of all sequences, as arrays.
 
     Attributes:
-        codes: (sequences, steps, columns), with -1 for a blank.
-        soft: the soft factors side by side, (sequences, steps, entries). None is above 1.
-        lengths: (sequences,).
-        start: in place of a first slice, the distribution of the interface before step 0,
-            (sequences, *states).
-        resumed: with both a first slice and a `start`, the sequences that take the latter. They
-            skip step 0.
-        weights: what each sequence counts for in a sum of derivatives.
+        codes: state positions, (sequences, steps, columns), with -1 for a blank.
+        soft: the soft factors side by side, (sequences, steps, entries). No entry is above 1.
+        lengths: the number of steps in each sequence, (sequences,).
+        start: to continue earlier filtering, the distribution of the interface before the first
+            step, (sequences, *states).
+        resumed: if there is both a slice for step 0 and a `start`, which sequences continue from
+            the latter, (sequences,). They skip step 0.
+        weights: what each sequence counts for in a sum of derivatives, (sequences,).
         seed: for sampling, two random 32-bit words.
     """
 
@@ -76,7 +84,7 @@ class Series(NamedTuple):
     seed: Array | None = None
 
 
-class Outcome(NamedTuple):
+class ScanResult(NamedTuple):
     """The result of a scan.
 
     Attributes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.engine.scan.solve import scan
-from jaxshield.engine.scan.types import Series
+from jaxshield.engine.scan.types import ScanEvidence
 from jaxshield.errors import OptionError, check_whole
 from jaxshield.evidence.cases import BLANK
 from jaxshield.evidence.columns import code_type
@@ -92,7 +92,7 @@ def _simulate(net: DynamicNetwork, n: int, steps: int, seed: Array, given: Any) 
     graphs = step_graphs(net, options)
     slices, order = simulation(net, graphs)
     nothing = np.zeros((n, steps, 0), np.int8)
-    series = Series(nothing, nothing.astype(float), np.full(n, steps), seed=seed)
+    series = ScanEvidence(nothing, nothing.astype(float), np.full(n, steps), seed=seed)
     found = scan(slices, series, "simulate", options)
     codes = found.values[..., np.argsort(order)]
     if not is_traced(codes):

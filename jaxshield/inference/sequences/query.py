@@ -11,7 +11,7 @@ import numpy as np
 from jaxshield.engine.options import Options
 from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.scan.solve import scan
-from jaxshield.engine.scan.types import PATHS, Kind, Outcome, Series, Slice
+from jaxshield.engine.scan.types import PATHS, ScanEvidence, ScanKind, ScanResult, Slice
 from jaxshield.engine.types import Scope
 from jaxshield.errors import ImpossibleEvidence, OptionError, TooLarge, check_choice, listing
 from jaxshield.evidence.cases import BLANK
@@ -107,9 +107,9 @@ class SequenceQuery:
         self.evidence = self.evidence._replace(complete=complete)
 
     def outcomes(
-        self, kind: Kind, asked: Scope, whole: bool = False, **more: Any
-    ) -> Iterator[tuple[Strand, Outcome]]:
-        """Each strand, scanned. `whole` is as in `Question`, and `more` has fields of `Series`."""
+        self, kind: ScanKind, asked: Scope, whole: bool = False, **more: Any
+    ) -> Iterator[tuple[Strand, ScanResult]]:
+        """Each strand, scanned. `whole` is as in `Question`, and `more` has fields of `ScanEvidence`."""
         evidence, before, sizes = self.evidence, self.before, self.net.variables.sizes
         self.graphs = step_graphs(self.net, self.options)
         self.sliced = evidence.complete.difference(evidence.uncertain)
@@ -123,7 +123,7 @@ class SequenceQuery:
             soft = evidence.soft
             soft = soft if len(entries) == starts[-1] else soft[..., np.array(entries, int)]
             start = before and before.joint(strand.hidden)
-            series = Series(
+            series = ScanEvidence(
                 self._codes(strand), soft, evidence.lengths, start, self.resumed, **more
             )
             if series.seed is not None:  # Far apart, so that no nearby seed repeats the draws.
@@ -170,7 +170,7 @@ class SequenceQuery:
             )
         return tuple(slices)
 
-    def log_evidence(self, outcomes: list[Outcome]) -> Array:
+    def log_evidence(self, outcomes: list[ScanResult]) -> Array:
         """The strands' log masses, with the scales of the likelihoods and of the shields."""
         evidence, before, (first, later) = self.evidence, self.before, self.graphs
         total = sum([outcome.log_mass for outcome in outcomes], evidence.log_scale)
@@ -185,7 +185,7 @@ class SequenceQuery:
             xp.where(valid, total, np.nan) if is_traced(total) else total.astype(self.options.dtype)
         )
 
-    def answer(self, kind: Kind, asked: Scope = (), state: bool = False, **more: Any) -> Answer:
+    def answer(self, kind: ScanKind, asked: Scope = (), state: bool = False, **more: Any) -> Answer:
         """Run a task. With `state`, the answer holds one for a later call."""
         evidence, sizes = self.evidence, self.net.variables.sizes
         widths = [1 if kind in PATHS else sizes[n] for n in asked if n not in evidence.complete]
@@ -211,7 +211,7 @@ class SequenceQuery:
             return self._as_given(answer)._replace(state=last)
 
     def _parts(
-        self, found: list[tuple[Strand, Outcome]], kind: Kind, asked: Scope, shown: Array
+        self, found: list[tuple[Strand, ScanResult]], kind: ScanKind, asked: Scope, shown: Array
     ) -> dict[int, Array]:
         evidence, sizes, parts = self.evidence, self.net.variables.sizes, {}
         steps, xp = evidence.codes.shape[1], namespace(shown)
@@ -240,7 +240,7 @@ class SequenceQuery:
             parts |= {node: codes[..., place] for place, node in enumerate(observed)}
         return {node: parts[node] for node in asked}
 
-    def _state(self, found: list[tuple[Strand, Outcome]], log_evidence: Array) -> FilterState:
+    def _state(self, found: list[tuple[Strand, ScanResult]], log_evidence: Array) -> FilterState:
         evidence, before, net = self.evidence, self.before, self.net
         lengths = evidence.lengths - (0 if self.resumed is None else self.resumed)
         chains = [(strand.hidden, outcome.last) for strand, outcome in found if strand.hidden]

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxshield.engine.kernels.arithmetic import ROW, Wide, WideValue, each
 from jaxshield.engine.runtime.machine import this_machine
-from jaxshield.engine.scan.numbers import in_order
+from jaxshield.engine.scan.scaling import in_order
 from jaxshield.engine.types import Scope
 from jaxshield.errors import EvidenceError, Intractable, ModelError, OptionError, TooLarge, listing
 from jaxshield.evidence.sequence_encoding import ObservedSequences

@@ -1,4 +1,7 @@
-"""Arithmetic on messages, alike for plain floats and for those with exponents of their own."""
+"""Keeping messages within the range of floats, and the arithmetic of compiled steps.
+
+A value here is a plain array or a `WideValue`, which has an integer exponent for each entry.
+"""
 
 import math
 from collections.abc import Set
@@ -28,13 +31,15 @@ from jaxshield.engine.types import Scope
 from jaxshield.tracing import Array, constant
 
 _MOST_TERMS = 16
-_FARTHEST = ZERO_PENALTY // 8
+"""Terms in a sum, up to which multiplying by broadcasting beats a stack of matrix products."""
+_MOST_EXPONENT = ZERO_PENALTY // 8
+"""The bound on the size of exponents, which keeps them apart from the rank that marks a zero."""
 
 
 def in_order(tensor: Tensor, scope: Scope) -> Any:
-    """A tensor's value with the axes of `scope`. Those that it lacks have the length 1."""
-    value, own = tensor
-    return value if own == scope else each(lambda x: broadcastable(x, own, scope), value)
+    """A tensor's value with its axes in the order of `scope`. Axes that it lacks get length 1."""
+    value, axes = tensor
+    return value if axes == scope else each(lambda x: broadcastable(x, axes, scope), value)
 
 
 def over_states(array: Array) -> Array:
@@ -47,27 +52,34 @@ def times_two_to(value: Any, exponent: Array) -> Any:
     if not isinstance(value, WideValue):
         # XLA computes a quotient once, where it would repeat cheaper steps for each state.
         return value * (1 / shift(1 + 0 * exponent.astype(value.dtype), -exponent))
-    return WideValue(value.mantissa, (value.exponent + exponent).clip(-_FARTHEST, _FARTHEST))
+    return WideValue(
+        value.mantissa, (value.exponent + exponent).clip(-_MOST_EXPONENT, _MOST_EXPONENT)
+    )
 
 
 def widened(value: Any) -> WideValue:
-    """A value with exponents, and with its mantissas normalised."""
+    """A plain or wide value as a `WideValue` whose mantissas lie in [0.5, 1), or are 0."""
     if not isinstance(value, WideValue):
         return WideValue(*split(value))
     mantissa, more = split(value.mantissa)
     return WideValue(mantissa, value.exponent + more)
 
 
-class Range:
-    """Rescales messages, and tells where plain floats may have lost part of one.
+class Rescaler:
+    """Rescales each step's message, and detects where plain floats may have lost part of one.
 
-    An entry above the precision's floor is right whatever else has underflowed. An entry of 0 is
-    right only if nothing can underflow: if the least entry of the last message, times the least
-    product of one entry from each factor, is still a normal number.
+    An entry above the precision's floor is right, whatever else has underflowed. An entry of 0 is
+    right only if nothing could underflow: if the least nonzero entry of the last message, times the
+    least nonzero product of one entry from each factor, is still a normal number. So a message is
+    accepted if all its nonzero entries are above both of those bounds.
 
     Args:
-        log_least: ln of a lower bound on such a product that is not 0, (rows,). NaN if plain floats
-            are not to be trusted at all.
+        log_least: ln of a lower bound on that product, (rows,). NaN if plain floats are not to be
+            trusted at all.
+
+    Attributes:
+        least: the least nonzero entry that is accepted, (rows,).
+        trusts_zeros: whether entries of 0 are accepted, (rows,).
     """
 
     def __init__(self, xp: Any, precision: Precision, log_least: Array) -> None:
@@ -81,7 +93,7 @@ class Range:
         self.least = least.astype(precision.dtype)
         self.dtype = precision.dtype
 
-    def doubtful(self, message: Array) -> Array:
+    def unreliable(self, message: Array) -> Array:
         """Which entries of a plain message may be wrong."""
         return (message < self.least) & ((message > 0) | ~self.trusts_zeros)
 
@@ -96,22 +108,29 @@ class Range:
             top = over_states(rank(*message)).max(axis=0)
             power, exponent = xp.where(top < -ZERO_PENALTY // 2, -np.inf, top), unrank(top)
         else:
-            total = over_states(xp.where(self.doubtful(message), np.nan, message)).sum(axis=0)
+            total = over_states(xp.where(self.unreliable(message), np.nan, message)).sum(axis=0)
             exponent = split(xp.where(total > 0, constant(total), 0.5))[1]
             power = xp.where(total > 0, exponent, xp.where(total == 0, -np.inf, total))
         return times_two_to(message, -exponent), power.astype(self.dtype)
 
     def exponent(self, power: Array) -> Array:
-        """A power from `rescale` as the integer that was used."""
+        """The integer exponent that `rescale` divided by, from the power that it returned."""
         return self.xp.where(self.xp.isfinite(power), power, 0).astype(np.int32)
 
     def in_range(self, derivative: Any) -> Any:
-        """Only the derivative by an entry of 0 can be above 1 / floor, and it must stay finite."""
+        """A backward message, kept finite.
+
+        In plain floats it is capped at 1 / floor. Only the derivative by an entry of 0 can exceed
+        that, and an infinity there would make NaN of their product.
+        """
         return widened(derivative) if self.wide else self.xp.minimum(derivative, 1 / self.floor)
 
 
-class Compiled(Plain):
-    """Contractions in the forms that XLA runs fastest in a loop, where no array is rearranged.
+class PlainInLoop(Plain):
+    """Plain floats, contracted in the forms that XLA runs fastest in a loop: without transposes.
+
+    A contraction is one `tensordot` if it is a product of matrices, and otherwise a broadcast
+    product and a sum, unless that product would be much larger than its operands.
 
     Args:
         small: all tensors are so small that a product of matrices does not repay its call.
@@ -133,18 +152,19 @@ class Compiled(Plain):
             axes = [[scope.index(v) for v in dropped] for scope in (a_scope, b_scope)]
             kept = tuple([v for v in a_scope + b_scope if v not in dropped])
             return jnp.tensordot(a, b, axes, precision="highest"), kept
-        spread = math.prod(size.values()) > 4 * max(a.size, b.size)
-        if spread and terms > _MOST_TERMS and not self.small:
+        expands = math.prod(size.values()) > 4 * max(a.size, b.size)
+        if expands and terms > _MOST_TERMS and not self.small:
             return super().contract(x, y, keep, maximise)
         kept, axes, align = alignment(a_scope, b_scope, keep)
         product = align(a, a_scope) * align(b, b_scope)
         return product.max(axis=axes) if maximise else product.sum(axis=axes), kept
 
 
-class Loose(Wide):
-    """Exponents for a slice of so few factors that the mantissas stay in range for a whole step.
+class UnnormalisedWide(Wide):
+    """Wide arithmetic that does not normalise the mantissas after each product.
 
-    They are normalised once a step and not after each product, which is far less to compile.
+    That is far less to compile. It is safe for a slice of so few factors that the mantissas stay in
+    range for a whole step, after which `Rescaler` normalises them.
     """
 
     def lift(self, array: Array, logs: np.ndarray | bool = False) -> WideValue:
@@ -165,8 +185,10 @@ class Loose(Wide):
         return WideValue(terms.max(axis=axes) if maximise else terms.sum(axis=axes), top), kept
 
 
-def compiled_arithmetic(precision: Precision, small: bool, drift: float) -> Plain | Wide:
-    """`drift` is the most bits by which a step's mantissas can move away from 1."""
+def compiled_arithmetic(precision: Precision, small: bool, drift_bits: float) -> Plain | Wide:
+    """The arithmetic for compiled steps. `small` and `drift_bits` come from the `SlicePlan`."""
     if not precision.wide:
-        return Compiled(precision.dtype, small)
-    return (Loose if drift < np.finfo(precision.dtype).maxexp / 2 else Wide)(jnp, precision.dtype)
+        return PlainInLoop(precision.dtype, small)
+    return (UnnormalisedWide if drift_bits < np.finfo(precision.dtype).maxexp / 2 else Wide)(
+        jnp, precision.dtype
+    )
