@@ -1,5 +1,6 @@
 """Evidence over time in any form, checked against a dynamic network."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -24,13 +25,14 @@ from jaxshield.tracing import Array, concrete, is_traced, namespace
 if TYPE_CHECKING:
     from jaxshield.evidence.step_rows import Arrangement
 
-_OWN = ("sequence", "time", "every")
+_STEP_OPTIONS = ("sequence", "time", "every")
+"""The options for reading that say how a table's rows make steps."""
 
 
 def take_sequence_reading(options: Any) -> SequenceReading:
     """Remove the options for reading from a call's keyword arguments, and return them."""
-    own = {name: options.pop(name) for name in _OWN if name in options}
-    return cast(SequenceReading, take_reading(options) | own)
+    of_steps = {name: options.pop(name) for name in _STEP_OPTIONS if name in options}
+    return cast(SequenceReading, take_reading(options) | of_steps)
 
 
 class ObservedSequences(NamedTuple):
@@ -53,7 +55,7 @@ class ObservedSequences(NamedTuple):
         data = Sequences(
             [variables.names[number] for number in self.columns],
             self.codes,
-            None if _all_whole(self.lengths, self.codes.shape[1]) else self.lengths,
+            None if _all_full_length(self.lengths, self.codes.shape[1]) else self.lengths,
             states=variables,
             likelihoods=by_name(variables, self.likelihoods),
             weights=self.weights,
@@ -61,26 +63,33 @@ class ObservedSequences(NamedTuple):
         return data[0] if self.single else data.with_timeline(self.timeline)
 
 
-def _all_whole(lengths: Array, steps: int) -> bool:
+def steps_as_rows(likelihood: Likelihood, axes: int) -> Likelihood:
+    """A likelihood with its first `axes` axes, those of sequences and steps, as one of rows."""
+    shape = likelihood.values.shape
+    return likelihood.with_values(likelihood.values.reshape(math.prod(shape[:axes]), *shape[axes:]))
+
+
+def _all_full_length(lengths: Array, steps: int) -> bool:
     return not is_traced(lengths) and lengths.min(initial=steps) == steps
 
 
 def observe_sequences(
     variables: Variables, data: Any, ignore: Any = (), reading: SequenceReading | None = None
 ) -> ObservedSequences:
-    """Check `Sequences` or a table against a step's variables, skipping the columns in `ignore`."""
+    """Check `Sequences` or a table against a step's variables, skipping the columns in `ignore`.
+
+    The checks are those of `observe`, with each step of each sequence as one row of `Cases`.
+    """
     data = as_sequences(variables, data, ignore, reading or {})
     count, steps, lengths = len(data), data.steps, data.lengths.reshape(-1)
     leading, codes = data.codes.ndim - 1, data.codes.reshape(count, steps, len(data.names))
     within = None
-    if not _all_whole(lengths, steps):
+    if not _all_full_length(lengths, steps):
         within = np.arange(steps) < lengths[:, None]
         signed = codes.astype(np.int32) if codes.dtype.kind == "u" else codes
         codes = namespace(codes, within).where(within[..., None], signed, BLANK)
     flat = {
-        key: x.with_values(x.values.reshape(count * steps, *x.values.shape[leading:]))
-        if isinstance(x, Likelihood)
-        else x
+        key: steps_as_rows(x, leading) if isinstance(x, Likelihood) else x
         for key, x in data.likelihoods.items()
     }
     rows = codes.reshape(count * steps, len(data.names))
@@ -90,12 +99,14 @@ def observe_sequences(
         raise EvidenceError(_by_step(str(error), steps)) from None
     likelihoods = {}
     for key, value in seen.likelihoods.items():
-        own = value.values.shape[-1 - isinstance(key, tuple) :]
+        shape = value.values.shape[-1 - isinstance(key, tuple) :]
         xp = namespace(value.values, within)
-        values = xp.broadcast_to(value.values, (count * steps, *own)).reshape(count, steps, *own)
+        values = xp.broadcast_to(value.values, (count * steps, *shape)).reshape(
+            count, steps, *shape
+        )
         if within is not None:
             neutral = 1.0 if value.log is None else 0.0
-            values = xp.where(within[(..., *[None] * len(own))], values, neutral)
+            values = xp.where(within[(..., *[None] * len(shape))], values, neutral)
         likelihoods[key] = value.with_values(values)
     return ObservedSequences(
         seen.columns,
@@ -117,10 +128,12 @@ def as_sequences(
         weights: the name of a column that says what each sequence counts for.
     """
     rest = dict(reading)
-    own = {name: value for name in _OWN if (value := rest.pop(name, None)) is not None}
+    of_steps = {
+        name: value for name in _STEP_OPTIONS if (value := rest.pop(name, None)) is not None
+    }
     if isinstance(data, Sequences):
-        if own or weights is not None:
-            option = next(iter(own), "A column of weights")
+        if of_steps or weights is not None:
+            option = next(iter(of_steps), "A column of weights")
             raise OptionError(f"{option} is for a table, which Sequences are not. Remove it.")
         open_evidence(variables, None, cast(Reading, rest))
         return data
@@ -131,19 +144,22 @@ def as_sequences(
             "Sequences(names, codes), a table with a row for each step, or {name: list of labels}."
         )
     if isinstance(data, Mapping):
-        if not (own or _has_keys(variables, data)):
+        if not (of_steps or _has_keys(variables, data)):
             open_evidence(variables, data, cast(Reading, rest))
             return _from_mapping(variables, data, ignore)
         data = _as_frame(data)
     from jaxshield.evidence.step_rows import arrange
 
     table = read_table(data, variables, **cast(Reading, rest))
-    return gathered(variables, table, arrange(table, variables, **own), ignore, weights)
+    return gathered(variables, table, arrange(table, variables, **of_steps), ignore, weights)
 
 
 def _has_keys(variables: Variables, data: Mapping[Any, Any]) -> bool:
-    """Whether a dictionary gives sequences or times as a table would without being told."""
-    if any(key in data and variables.name_index.find(key) is None for key in _OWN[:2]):
+    """Whether a dictionary must be read as a table, because it says how its rows make steps.
+
+    It does with an entry "sequence" or "time" that is no node, or with dates out of order.
+    """
+    if any(key in data and variables.name_index.find(key) is None for key in _STEP_OPTIONS[:2]):
         return True
     if not (indexes := [column.index for column in data.values() if is_pandas(column)]):
         return False
@@ -172,7 +188,7 @@ def _as_frame(data: Mapping[Any, Any]) -> Any:
 def gathered(
     variables: Variables, table: Table, rows: "Arrangement", ignore: Any = (), weights: Any = None
 ) -> Sequences:
-    """The sequences of a table whose rows have been given their places."""
+    """A table as `Sequences`, once `arrange` has found the sequence and step of each row."""
     # A column of sequences or times that is also a node is evidence too.
     skipped = [key for key in rows.keys if variables.name_index.find(key) is None]
     skipped += [*one_or_many(ignore), *([] if weights is None else [weights])]
@@ -194,6 +210,7 @@ def gathered(
 
 
 def _by_sequence(table: Table, rows: "Arrangement", by_row: np.ndarray) -> np.ndarray:
+    """Each sequence's weight, from a weight for each row. They must agree within a sequence."""
     weights = np.zeros(len(rows.lengths))
     weights[rows.sequences[::-1]] = by_row[::-1]
     if (differs := weights[rows.sequences] != by_row).any():
@@ -205,7 +222,7 @@ def _by_sequence(table: Table, rows: "Arrangement", by_row: np.ndarray) -> np.nd
 
 
 def _from_mapping(variables: Variables, data: Mapping[Any, Any], ignore: Any) -> Sequences:
-    """One sequence, whose steps are the rows of `{name: value}`."""
+    """`{name: labels}` as one sequence, with a step for each label."""
     seen = observe(variables, data, ignore)
     if seen.single:
         raise EvidenceError(
@@ -219,7 +236,7 @@ def _from_mapping(variables: Variables, data: Mapping[Any, Any], ignore: Any) ->
 
 
 def _by_step(message: str, steps: int) -> str:
-    """A message about the steps as the rows of `Cases`, in the terms of sequences."""
+    """An error message about a row of `Cases`, reworded to name the sequence and the step."""
 
     def place(row: re.Match[str]) -> str:
         return "In sequence {}, at step {},".format(*divmod(int(row[1]), steps))

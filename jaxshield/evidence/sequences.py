@@ -1,6 +1,6 @@
 """Evidence over time as arrays: a code for each sequence, step and node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import jax
@@ -23,23 +23,42 @@ NOT_CASES = (
     "Sequences are evidence for a DynamicNetwork. To take each step as a case, give their "
     ".to_frame() without the columns of the sequence and the time. The state positions are .codes."
 )
+"""The message for `Sequences` that are given where a table or an array is expected."""
 
 
 @jax.tree_util.register_pytree_node_class
 class Sequences(Frozen):
     """Evidence over time as integers: the fast form, and a pytree that JAX can trace.
 
+    `data[:100]` takes some sequences, and `data[:, 10:]` some steps. `encode` makes `Sequences`
+    from a table of labels.
+
     Args:
         names: the node of each column.
-        codes: state positions, (sequences, steps, names), with -1 for a blank; or a list of
-            (steps, names) arrays of different lengths. One such array alone is one sequence, as
-            `vmap` makes it, and its results have no axis of sequences.
+        codes: state positions, (sequences, steps, names), with -1 for a blank; or a list of (steps,
+            names) arrays of different lengths. One such array alone is one sequence, as `vmap`
+            makes it, and its results have no axis of sequences.
         lengths: the number of steps in each sequence, (sequences,). What lies past it is ignored.
         states: `{name: states}` that the codes refer to. Queries check it against the network.
         likelihoods: `{name: Likelihood}` of (sequences, steps, states), or under a tuple of names
             (sequences, steps, names, states). One without the leading axes holds for all.
         weights: how many sequences each stands for in fitting, (sequences,). By default 1.
         index: a pandas index of the sequences, which results carry on. It does not pass into `jit`.
+
+    Attributes:
+        names: as given, in a tuple.
+        codes: one array, (sequences, steps, names). A list of arrays is padded with -1.
+        states: `{name: states}` for the nodes with evidence, or None.
+        weights: (sequences,), or None.
+        timeline: the labels of the sequences and of their steps.
+
+    Example:
+        >>> codes = [[[0], [-1], [1]], [[1]]]
+        >>> data = js.Sequences(["Sign"], codes, states={"Sign": ["quiet", "loud"]})
+        >>> data.codes.shape, data.lengths.tolist()
+        ((2, 3, 1), [3, 1])
+        >>> data[:, 2:].to_frame()["Sign"].tolist()
+        ['loud']
     """
 
     names: tuple[str, ...]
@@ -47,7 +66,6 @@ class Sequences(Frozen):
     states: Variables | None
     weights: Array | None
     timeline: Timeline = Timeline()
-    """The labels of the sequences and of their steps."""
     _lengths: Array | None
     _keys: tuple[Key, ...]
     _likelihoods: tuple[Likelihood | OneOf, ...]
@@ -79,7 +97,7 @@ class Sequences(Frozen):
         if weights is not None:
             weights = check_row_weights(weights, shape[0] if len(shape) == 2 else 1, index)
         uncertain = {key: _at_all_steps(key, x, shape) for key, x in (likelihoods or {}).items()}
-        # One blank case has the names and the states checked, without a copy of the numbers.
+        # `Cases` checks the names, states and likelihoods. One blank case is enough for that.
         blank = np.full(len(names), BLANK)
         named = {key: _without_steps(x, len(shape)) for key, x in uncertain.items()}
         self.__dict__.update(
@@ -163,7 +181,7 @@ class Sequences(Frozen):
             _likelihoods=jax.tree.map(lambda values: values[chosen, steps], self._likelihoods),
         )
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["Sequences"]:
         return (self[number] for number in range(len(self)))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
@@ -228,6 +246,7 @@ def _as_steps(
 
 
 def _check_lengths(lengths: Any, shape: tuple[int, ...], index: "pd.Index | None") -> Array:
+    """The lengths as integers, one for each sequence of codes of `shape`, and within its steps."""
     if not is_traced(lengths):
         lengths = np.array(as_evidence(align_rows, lengths, index, "The lengths"))
         lengths = lengths if lengths.size else lengths.astype(int)
@@ -247,14 +266,17 @@ def _check_lengths(lengths: Any, shape: tuple[int, ...], index: "pd.Index | None
 
 
 def _at_all_steps(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
-    """Every leaf has the leading axes of the codes, so that `vmap` and slicing treat all alike."""
+    """A likelihood broadcast to `shape`, the leading axes of the codes.
+
+    With those axes on every leaf, `vmap` and slicing treat all leaves alike.
+    """
     if not isinstance(value, Likelihood):
         return value
-    values, own = value.values, 1 + isinstance(key, tuple)
-    if values.ndim == own and isinstance(key, tuple):
+    values, trailing = value.values, 1 + isinstance(key, tuple)
+    if values.ndim == trailing and isinstance(key, tuple):
         values = (value := value.by_name(key)).values
-    leading = values.shape[:-own]
-    if values.ndim < own or leading not in (shape, shape[-1:], ()):
+    leading = values.shape[:-trailing]
+    if values.ndim < trailing or leading not in (shape, shape[-1:], ()):
         axes = "names, states" if isinstance(key, tuple) else "states"
         raise EvidenceError(
             f"{subject(key)} has shape {values.shape}. It needs ({', '.join(map(str, shape))}, "
@@ -262,10 +284,13 @@ def _at_all_steps(key: Key, value: Any, shape: tuple[int, ...]) -> Any:
         )
     if leading == shape:
         return value.with_values(values)
-    return value.with_values(namespace(values).broadcast_to(values, shape + values.shape[-own:]))
+    return value.with_values(
+        namespace(values).broadcast_to(values, shape + values.shape[-trailing:])
+    )
 
 
 def _without_steps(value: Any, axes: int) -> Any:
+    """A likelihood of ones in the shape of one step of `value`, which has `axes` leading axes."""
     if not isinstance(value, Likelihood):
         return value
     return value.with_values(np.ones(value.values.shape[axes:]))

@@ -1,4 +1,4 @@
-"""Where each row of a table belongs: in which sequence, and at which step."""
+"""Sorting a table's rows into sequences and steps, by its columns of labels and of times."""
 
 import re
 from functools import partial
@@ -11,10 +11,11 @@ import pandas as pd
 from jaxshield.errors import EvidenceError, OptionError, TooLarge, listing
 from jaxshield.evidence.blanks import is_blank_word, is_empty, is_named
 from jaxshield.evidence.frames import Column, Table, read_column
-from jaxshield.evidence.timeline import Places, Timeline, spread
-from jaxshield.evidence.times import is_dated, read_times, step_size
+from jaxshield.evidence.timeline import RowPlaces, Timeline, places_of_steps
+from jaxshield.evidence.times import as_ticks, is_dated, read_times, step_size
 from jaxshield.model.labels import LabelIndex, as_label, is_one_word, text_key
 from jaxshield.model.variables import Variables
+from jaxshield.segments import starts_of
 from jaxshield.text import tell
 
 MOST_BLANK_STEPS = 2_000_000
@@ -26,14 +27,16 @@ MOST_PADDING = 100_000_000
 _PADDING_A_STEP = 20
 
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.0)?")
+"""A whole number without leading zeros, short enough for 64 bits."""
 
 
 class Arrangement(NamedTuple):
-    """Row i of a table is step `steps[i]` of the sequence `sequences[i]`."""
+    """Where a table's rows belong: row i is step `steps[i]` of the sequence `sequences[i]`."""
 
     sequences: np.ndarray
     steps: np.ndarray
     lengths: np.ndarray
+    """The number of steps in each sequence, with the blank ones that gaps in time add."""
     timeline: Timeline
     keys: tuple[Any, ...]
     """The columns that gave the sequences and the times."""
@@ -46,8 +49,14 @@ class Arrangement(NamedTuple):
         return gathered
 
 
-class _Key(NamedTuple):
-    """A column of sequences or of times, without blanks or unused values."""
+class _KeyColumn(NamedTuple):
+    """The column, or the level of the index, that gives each row's sequence or time.
+
+    Attributes:
+        values: its distinct values. None is blank, and each is in some row.
+        positions: for each row, the position of its value among those.
+        is_column: False for a level of the index.
+    """
 
     name: Any
     values: list[Any]
@@ -70,23 +79,26 @@ def arrange(
     rows = np.bincount(sequences, minlength=count)
     if by_time is None or not table.rows:
         steps = np.empty(table.rows, np.intp)
-        steps[np.argsort(sequences, kind="stable")] = spread(rows)[1]
+        steps[np.argsort(sequences, kind="stable")] = places_of_steps(rows)[1]
         lengths, times = rows, None
     else:
-        steps, lengths, times = _Clock(table, by_time, labels, sequences, rows, every).steps()
+        steps, lengths, times = _TimeOrder(table, by_time, labels, sequences, rows, every).steps()
     _check_padding(lengths)
-    source = None if table.index is None else Places(sequences, steps, table.index)
-    timeline = Timeline(labels, times, np.cumsum(lengths) - lengths, source)
+    source = None if table.index is None else RowPlaces(sequences, steps, table.index)
+    timeline = Timeline(labels, times, starts_of(lengths), source)
     keys = tuple(key.name for key in (by_sequence, by_time) if key and key.is_column)
     return Arrangement(sequences, steps, lengths, timeline, keys)
 
 
-def _find(table: Table, variables: Variables, option: str, name: Any) -> _Key | None:
-    """The column or level of the index that an option names. By default that of its own name."""
+def _find(table: Table, variables: Variables, option: str, name: Any) -> _KeyColumn | None:
+    """The column or level of the index that `sequence=` or `time=` names.
+
+    Without a `name`, it is the one that is called like the `option`, unless that is a node.
+    """
     if name is None and variables.name_index.find(option) is not None:
         return None
     wanted = option if name is None else name
-    columns = [own for own, _ in table.columns]
+    columns = [header for header, _ in table.columns]
     levels = [] if table.index is None else [n for n in table.index.names if n is not None]
     if isinstance(wanted, list | set):
         raise OptionError(f"{option} takes one column, not {wanted!r}. Join them into one.")
@@ -103,8 +115,8 @@ def _find(table: Table, variables: Variables, option: str, name: Any) -> _Key | 
     raise EvidenceError(f"The table has no column {name!r} for the {option}. {advice}")
 
 
-def _dates_in_index(table: Table, sequence: _Key | None) -> _Key | None:
-    """The index or its one level that holds times, and not the sequences."""
+def _dates_in_index(table: Table, sequence: _KeyColumn | None) -> _KeyColumn | None:
+    """The one level of the index that holds dates and does not give the sequences, if any."""
     if (index := table.index) is None:
         return None
     levels = map(index.get_level_values, range(index.nlevels))
@@ -114,7 +126,8 @@ def _dates_in_index(table: Table, sequence: _Key | None) -> _Key | None:
     return _key(table, "time", dated[0].name, read_column(dated[0]), False)
 
 
-def _key(table: Table, option: str, name: Any, column: Column, is_column: bool) -> _Key:
+def _key(table: Table, option: str, name: Any, column: Column, is_column: bool) -> _KeyColumn:
+    """A column as a `_KeyColumn`. Refuses one with a blank."""
     named = table.blanks.get(name)
     is_blank = is_blank_word if named is None else partial(is_named, blanks=named)
     blank = np.array([is_empty(x) or is_blank(x) for x in column.values] + [True])[column.positions]
@@ -125,10 +138,12 @@ def _key(table: Table, option: str, name: Any, column: Column, is_column: bool) 
         )
     used = column.counts() > 0
     values = [value for value, kept in zip(column.values, used, strict=True) if kept]
-    return _Key(name, values, (np.cumsum(used) - 1)[column.positions], is_column)
+    return _KeyColumn(name, values, (np.cumsum(used) - 1)[column.positions], is_column)
 
 
-def _check_keys(table: Table, sequence: _Key | None, time: _Key | None, every: Any) -> None:
+def _check_keys(
+    table: Table, sequence: _KeyColumn | None, time: _KeyColumn | None, every: Any
+) -> None:
     if sequence and time and sequence.name == time.name:
         raise OptionError(f"The column {time.name!r} cannot give both the sequence and the time.")
     if every is not None and time is None:
@@ -140,21 +155,25 @@ def _check_keys(table: Table, sequence: _Key | None, time: _Key | None, every: A
         )
 
 
-def _labels(key: _Key | None, rows: int) -> tuple[pd.Index | None, np.ndarray]:
-    """The sequences' labels in order, and the position among them of each row's."""
+def _labels(key: _KeyColumn | None, rows: int) -> tuple[pd.Index | None, np.ndarray]:
+    """The sequences' labels in sorted order, and each row's position among them."""
     if key is None:
         return None, np.zeros(rows, np.intp)
     values = key.values
     if all(isinstance(value, str) for value in values):
-        values = _as_meant(values, key.name)
+        values = _normalised_labels(values, key.name)
     if all(isinstance(value, float) and value.is_integer() for value in values):
         values = list(map(as_label, values))
     places, labels = pd.Index(values, tupleize_cols=False).factorize(sort=True)
     return labels.rename(key.name), places[key.positions]
 
 
-def _as_meant(texts: list[str], name: Any) -> list[Any]:
-    """Typed labels, with one spelling for each sequence. 2 comes before 10, and 007 stays text."""
+def _normalised_labels(texts: list[str], name: Any) -> list[Any]:
+    """Labels that came as text, with one spelling for each sequence.
+
+    If all are whole numbers they become integers, so that 2 sorts before 10; "007" stays text.
+    Spellings of one word that differ in case or spacing are merged.
+    """
     texts = [normalize("NFC", text).strip() for text in texts]
     if all(map(_WHOLE.fullmatch, texts)):
         return [int(text.removesuffix(".0")) for text in texts]
@@ -162,19 +181,26 @@ def _as_meant(texts: list[str], name: Any) -> list[Any]:
     for text in texts:
         alike.setdefault(text_key(normalize("NFKC", text).rstrip(".")), set()).add(text)
     varied = [sorted(spellings) for spellings in alike.values() if len(spellings) > 1]
-    usual = {text: own[-1] for own in varied if is_one_word(own) for text in own}
-    if apart := [own for own in varied if own[0] not in usual]:
+    usual = {text: group[-1] for group in varied if is_one_word(group) for text in group}
+    if apart := [group for group in varied if group[0] not in usual]:
         tell("In %r, %s are taken as different sequences.", name, listing(apart[0]))
     return [usual.get(text, text) for text in texts]
 
 
-class _Clock:
-    """A table's rows in the order of their sequences and times."""
+class _TimeOrder:
+    """A table's rows sorted by sequence and time. `steps` turns the times into steps.
+
+    Args:
+        key: the column of times.
+        labels: those of the sequences.
+        sequences: the sequence of each row of the table.
+        rows: how many rows each sequence has.
+    """
 
     def __init__(
         self,
         table: Table,
-        key: _Key,
+        key: _KeyColumn,
         labels: pd.Index | None,
         sequences: np.ndarray,
         rows: np.ndarray,
@@ -195,23 +221,23 @@ class _Clock:
 
     def steps(self) -> tuple[np.ndarray, np.ndarray, pd.Index]:
         """The step of each row of the table, the sequences' lengths, and the times of all steps."""
-        size, firsts = step_size(self.times, self.every), np.cumsum(self.rows) - self.rows
+        size, firsts = step_size(self.times, self.every), starts_of(self.rows)
         if size is None:
-            steps, lengths, times = spread(self.rows)[1], self.rows, self.times
-            self._tell_uneven()
+            steps, lengths, times = places_of_steps(self.rows)[1], self.rows, self.times
+            self._note_uneven_gaps()
         else:
             steps = self._on_grid(firsts, size)
             lengths = steps[firsts + self.rows - 1] + 1
             times = self._all_times(firsts, steps, lengths, size)
             if self.every is None:
-                self._tell_spaced(steps)
+                self._note_wide_spacing(steps)
         in_table = np.empty_like(steps)
         in_table[self.order] = steps
         return in_table, lengths, times
 
     def _on_grid(self, firsts: np.ndarray, size: Any) -> np.ndarray:
         """The step that is nearest to each time, counted from the first of its sequence."""
-        ticks: Any = self.times.asi8 if isinstance(self.times, pd.PeriodIndex) else self.times  # pyright: ignore[reportAttributeAccessIssue]
+        ticks = as_ticks(self.times)
         since = ticks - ticks[firsts[self.sequences]]
         # Unsigned, as the difference of two integers may not fit in their type.
         since = np.asarray(since).astype(np.uint64) if since.dtype.kind == "i" else since
@@ -231,19 +257,21 @@ class _Clock:
     def _all_times(
         self, firsts: np.ndarray, steps: np.ndarray, lengths: np.ndarray, size: Any
     ) -> pd.Index:
+        """The time of every step: a row's own where it has one, and that of the grid in a gap."""
         if lengths.sum() == len(steps):
             return self.times
-        sequences, every_step = spread(lengths)
+        sequences, every_step = places_of_steps(lengths)
         starts: Any = self.times[firsts[sequences]]
         if isinstance(self.times, pd.PeriodIndex):
             grid = pd.PeriodIndex.from_ordinals(starts.asi8 + every_step * size, freq=starts.freq)
         else:
             grid = starts + every_step * size
         source = np.arange(len(steps), len(steps) + len(grid))
-        source[(np.cumsum(lengths) - lengths)[self.sequences] + steps] = np.arange(len(steps))
+        source[starts_of(lengths)[self.sequences] + steps] = np.arange(len(steps))
         return self.times.append(grid)[source].rename(self.key.name)
 
     def _refuse_repeats(self, steps: np.ndarray) -> None:
+        """Refuse two rows of one sequence that have the same value in `steps`."""
         if not (repeats := self.follows & (steps[1:] == steps[:-1])).any():
             return
         row = int(repeats.argmax())
@@ -261,8 +289,8 @@ class _Clock:
             f"step. {remedy}".strip()
         )
 
-    def _tell_uneven(self) -> None:
-        """Times that are not whole numbers only order the rows, which may not be what is meant."""
+    def _note_uneven_gaps(self) -> None:
+        """Tell the user of uneven gaps between times that only order the rows."""
         gaps = (self.times[1:] - self.times[:-1])[self.follows]
         if len(gaps) and gaps.max() > 1.5 * gaps.min():
             tell(
@@ -271,7 +299,8 @@ class _Clock:
                 *(self.key.name, as_label(gaps.min()), as_label(gaps.max())),
             )
 
-    def _tell_spaced(self, steps: np.ndarray) -> None:
+    def _note_wide_spacing(self, steps: np.ndarray) -> None:
+        """Tell the user if whole-number times are never consecutive: `every=` may be missing."""
         gaps = np.diff(steps)[self.follows]
         if len(gaps) > 1 and gaps.min() > 1:
             tell(
@@ -288,6 +317,7 @@ class _Clock:
 
 
 def _check_padding(lengths: np.ndarray) -> None:
+    """Refuse lengths so unequal that padding all to the longest would take too much memory."""
     longest, total = int(lengths.max(initial=0)), int(lengths.sum())
     if longest * len(lengths) - total > max(MOST_PADDING, _PADDING_A_STEP * total):
         raise TooLarge(

@@ -17,11 +17,15 @@ from jaxshield.evidence.numeric import column_numbers
 from jaxshield.model.numerals import readings
 
 _CLOCK = r"(?:\d{1,5} days? )?\d{1,3}:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
+"""A time of day or a duration, such as "14:30" or "2 days 01:00:05"."""
 _HALF_DAY = r"(?i)(?<![\d:])(0?[1-9]|1[0-2])((?::\d\d){1,2}(?:\.\d+)?)\s?([ap])\.?m\b\.?"
+"""A time on the 12-hour clock, such as "2:30 pm". Its groups are the hour, the rest, and a or p."""
 _CALENDAR = re.compile(r"([1-9]\d{0,3})? ?(?:(M[SE]?|months?)|(Q[SE]?|quarters?)|Y[SE]?|years?)")
-_RUN_TOGETHER = {"%Y%m%d": (10**4, "1D"), "%Y%m": (100, "1M")}
-"""Dates that are whole numbers too, with what a year adds to the number and their usual step."""
+"""A step in calendar units, such as "3M", "quarter" or "2 years"."""
+_NUMERIC_DATES = {"%Y%m%d": (10**4, "1D"), "%Y%m": (100, "1M")}
+"""Formats of dates that are whole numbers too: what a year adds to one, and its usual step."""
 _ZONE = r":\d\d(?:\.\d+)? ?(?:[Zz]|[+-]\d\d(?::?\d\d)?)$"
+"""A time zone at the end of a time, such as "Z" or "+01:00"."""
 _FORMS = "Write times as numbers, such as 12 or 0.5, or as in 2024-01-31 or 2024-01-31 14:30."
 
 Where = Callable[[int], str]
@@ -31,6 +35,11 @@ Where = Callable[[int], str]
 def is_dated(index: Any) -> bool:
     """Whether this is an index of dates, periods or durations."""
     return isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
+
+
+def as_ticks(times: pd.Index) -> Any:
+    """Times whose differences can be divided by `step_size`: periods become their ordinals."""
+    return times.asi8 if isinstance(times, pd.PeriodIndex) else times  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def read_times(table: Table, values: list[Any], where: Where, every: Any) -> pd.Index:
@@ -54,7 +63,7 @@ def read_times(table: Table, values: list[Any], where: Where, every: Any) -> pd.
 
 def _as_dates(numbers: pd.Index, where: Where, every: Any) -> pd.Index:
     """Numbers such as 20240131 as dates, if `every` is a duration. Other numbers as they are."""
-    for form, (year, step) in _RUN_TOGETHER.items():
+    for form, (year, step) in _NUMERIC_DATES.items():
         if not 1900 * year <= numbers.min() <= numbers.max() < 2100 * year:
             continue
         dates = pd.to_datetime(numbers.astype(str), format=form, errors="coerce")
@@ -71,7 +80,7 @@ def _as_dates(numbers: pd.Index, where: Where, every: Any) -> pd.Index:
 
 
 def _calendar(every: Any) -> tuple[int, str] | None:
-    """The count and the unit of a step such as "3M" or "year"."""
+    """The count and the pandas frequency of a step such as "3M" or "year". None for other steps."""
     if not (found := _CALENDAR.fullmatch(str(every).strip())):
         return None
     return int(found[1] or 1), "M" if found[2] else "Q" if found[3] else "Y"
@@ -82,7 +91,7 @@ def _in_24_hours(time: re.Match[str]) -> str:
 
 
 def _parse(table: Table, texts: pd.Index, where: Where) -> pd.Index:
-    """Text is read as the kind of time that its first cell is."""
+    """Cells of text as times, all of the kind of the first: numbers, durations or dates."""
     if not np.isnan(readings(texts[0])).all():
         with suppress(ValueError, OverflowError):  # A float would lose a long number's last digits.
             return texts.astype(np.int64)
@@ -96,7 +105,7 @@ def _parse(table: Table, texts: pd.Index, where: Where) -> pd.Index:
     if re.fullmatch(_CLOCK, texts[0]):
         _refuse_any(~texts.str.fullmatch(_CLOCK), typed, where)
         return pd.to_timedelta(texts.where(texts.str.count(":") == 2, texts + ":00"))
-    _refuse_any(texts.isin(["now", "today"]), typed, where)  # pandas would ask the clock.
+    _refuse_any(texts.isin(["now", "today"]), typed, where)  # pandas would read the clock.
     zoned = np.asarray(texts.str.contains(_ZONE))
     if zoned.any() and not zoned.all():
         place = int(zoned.argmin())
@@ -126,7 +135,7 @@ def _date_formats(text: str) -> list[str]:
         return ["ISO8601"]
     dotted, year_first = re.match(r"\d\d?\.", text), re.match(r"\d{4}", text)
     orders = [True] if dotted else [False] if year_first else [False, True]
-    with warnings.catch_warnings(action="ignore"):  # Of a date that has the other order.
+    with warnings.catch_warnings(action="ignore"):  # pandas warns if only the other order fits.
         forms = [guess_datetime_format(text, dayfirst=order) for order in orders]
     found = [form for form in forms if form and "%Y" in form]
     # "May" is the month's short name too.
@@ -134,6 +143,7 @@ def _date_formats(text: str) -> list[str]:
 
 
 def _refuse_any(wrong: Any, values: pd.Index, where: Where) -> None:
+    """Raise for the first of the `values` that is `wrong`, and name its row."""
     if np.any(wrong):
         place = int(np.argmax(wrong))
         raise EvidenceError(

@@ -237,13 +237,12 @@ class _ScanRoute:
         due = options.backend == "jax" or spent >= compiling
         if saved > SCAN.noticed:
             spent += SCAN.repeats * saved
-        if not due and (sampled or not any(key[0] == job for key in _PROGRAMS.keys())):  # noqa: SIM118
+        programs = list(_PROGRAMS.keys())
+        if not due and (sampled or not any(key[0] == job for key in programs)):
             _SAVINGS.put(job, spent)
             return
         device, layout, threads = self._compiled(count, steps, options)
-        known = [
-            x for known_job, where, x in _PROGRAMS.keys() if (known_job, where) == (job, device)
-        ]  # noqa: SIM118
+        known = [shape for *key, shape in programs if key == [job, device]]
 
         def serves(other: BlockShape) -> bool:
             fits = other == layout or other.bytes(plans, precision) * threads <= limit

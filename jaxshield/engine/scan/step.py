@@ -26,7 +26,7 @@ SUMMED_ROW = -3
 
 
 class StepInputs(NamedTuple):
-    """The evidence of one step for a block of rows. Over time, each array has more axes in front."""
+    """The evidence of one step for a block of rows. Over time, each array has axes in front."""
 
     codes: Array
     """State positions, (columns, rows), with -1 for a blank."""
@@ -266,7 +266,7 @@ class TimeStep:
         )
 
     def zeros(self) -> tuple[list[Array], list[Array]]:
-        """Zeros to add derivatives to: an array for each table, and one for each lookup's matrix."""
+        """Zeros to add derivatives to: an array for each table and for each lookup's matrix."""
         plan, dtype = self.plan, self.arithmetic.dtype
         tables = [
             [self.sizes[v] for v in leaf.scope] for leaf in plan.leaves[: len(plan.plan.factors)]

@@ -10,7 +10,12 @@ from jaxshield.evidence.timeline import Timeline
 from jaxshield.inference.advice import advises, fewer_nodes
 from jaxshield.inference.options import SequenceOptions
 from jaxshield.inference.results.beliefs import Selection
-from jaxshield.inference.sequences.query import Answer, SequenceQuery, blank_steps, check_room
+from jaxshield.inference.sequences.query import (
+    SequenceAnswer,
+    SequenceQuery,
+    blank_steps,
+    check_room,
+)
 from jaxshield.inference.sequences.results import SequenceMarginals
 from jaxshield.inference.sequences.state import FilterState
 from jaxshield.model.dynamic import DynamicNetwork
@@ -41,7 +46,10 @@ def sequence_marginals(
     return _result(query, selection, answer)
 
 
-def _result(query: SequenceQuery, selection: Selection, answer: Answer) -> SequenceMarginals:
+def _result(
+    query: SequenceQuery, selection: Selection, answer: SequenceAnswer
+) -> SequenceMarginals:
+    """An answer of marginals with its names and labels."""
     names, seen = selection.variables.names, query.seen
     parts = {names[node]: part for node, part in answer.parts.items()}
     coded = frozenset([names[node] for node in answer.parts if node in query.sliced])
@@ -64,21 +72,31 @@ def forecast(
 ) -> SequenceMarginals:
     """The distribution of each node at each of the `steps` steps that follow a sequence's end.
 
-    `result[name]` is (sequences, steps, states). Works under `jax.jit`, `vmap` and `grad`.
+    `result[name]` is (sequences, steps, states), without the first axis for one sequence that was
+    given alone. Works under `jax.jit`, `vmap` and `grad`.
 
     Args:
-        data: the steps so far, as for `marginals`. With None, the forecast goes on from `after`,
-            or else begins at step 0.
+        data: the steps so far, as for `marginals`. With None, the forecast goes on from `after`, or
+            else begins at step 0.
         after: the result of `marginals(..., filtered=True)` on earlier steps, or its `.state`.
 
     The other arguments are those of `marginals`.
+
+    Example:
+        >>> wear = js.Node("Wear", ["good", "worn"], [js.previous("Wear")], [[0.9, 0.1], [0, 1]])
+        >>> sign = js.Node("Sign", ["quiet", "loud"], ["Wear"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.DynamicNetwork([wear, sign], [js.Node("Wear", wear.states, table=[1, 0])])
+        >>> js.forecast(net, None, 3)["Wear", "worn"].round(2).tolist()
+        [0.0, 0.1, 0.19]
+        >>> js.forecast(net, {"Sign": ["quiet", "loud"]}, 2)["Wear", "worn"].round(3).tolist()
+        [[0.352, 0.417]]
     """
     if not isinstance(net, DynamicNetwork):
         raise ModelError(
             f"forecast needs a DynamicNetwork, not {type(net).__name__}. For a network without "
             "steps, use marginals."
         )
-    check_whole("steps", steps, 0)
+    steps = check_whole("steps", steps, 0)
     if data is None and after is not None:
         state = FilterState.of(after, net)
         single = np.ndim(getattr(after, "state", after).steps) == 0
@@ -99,7 +117,7 @@ def forecast(
 
 
 def _ahead(timeline: Timeline, count: int, steps: int) -> Timeline:
-    """The steps of a forecast are labelled by how far ahead they lie."""
+    """The timeline of a forecast, whose steps are labelled 1, 2, ... by how far ahead they lie."""
     import pandas as pd
 
     return timeline._replace(
@@ -120,21 +138,22 @@ def expected_counts(
 ) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
     """Each sequence's log-evidence, and the expected counts of step 0 and of all later steps.
 
-    The counts are weighted sums over the possible sequences. Each list has an array for each
-    factor of its graph in `step_graphs`: the tables of the nodes come first. Nothing is traced.
+    This is the E step of EM. The counts are weighted sums over the possible sequences. Each list
+    has an array for each factor of its graph in `step_graphs`, where the tables of the nodes come
+    first. Nothing is traced.
     """
     query = SequenceQuery(net, seen, options)
     weights = seen.weights
-    found = list(query.outcomes("counts", (), True, weights=weights))
-    log_evidence = np.asarray(query.log_evidence([outcome for _, outcome in found]))
+    found = list(query.scans("counts", (), True, weights=weights))
+    log_evidence = np.asarray(query.log_evidence([scanned for _, scanned in found]))
     if len(found) > 1 and not (possible := log_evidence > -np.inf).all():
-        weights = possible * (1.0 if weights is None else weights)  # In the other strands too.
-        found = list(query.outcomes("counts", (), True, weights=weights))
+        weights = possible * (1.0 if weights is None else weights)  # Drop them from all components.
+        found = list(query.scans("counts", (), True, weights=weights))
     first, later = ([np.zeros(f.table.shape) for f in graph.factors] for graph in query.graphs)
-    for strand, outcome in found:
-        for counts, own, factors, values in zip(
-            (first, later), strand.slices, strand.factors, outcome.values, strict=True
+    for component, scanned in found:
+        for counts, part, factors, values in zip(
+            (first, later), component.slices, component.factors, scanned.values, strict=True
         ):
             for place, factor in enumerate(factors):
-                counts[factor] = own.graph.structure.part(values, place)
+                counts[factor] = part.graph.structure.part(values, place)
     return log_evidence, first, later

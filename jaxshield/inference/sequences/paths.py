@@ -1,4 +1,4 @@
-"""The most probable path, and sampled ones."""
+"""Paths over time: the most probable one (Viterbi's algorithm), and random ones."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxshield.errors import OptionError, check_whole
 from jaxshield.evidence.cases import BLANK
 from jaxshield.evidence.columns import code_type
 from jaxshield.evidence.sequences import Sequences
-from jaxshield.inference.sequences.query import Answer, SequenceQuery, check_room
+from jaxshield.inference.sequences.query import SequenceAnswer, SequenceQuery, check_room
 from jaxshield.inference.sequences.results import SequenceExplanation
 from jaxshield.lowering.dynamic import simulation, step_graphs
 from jaxshield.model.dynamic import DynamicNetwork
@@ -30,7 +30,7 @@ def most_probable_paths(
     codes, log_probability, seen = _codes(query, answer), answer.log_evidence, query.seen
     xp = namespace(log_probability)
     possible = xp.isfinite(log_probability)
-    if query.traced:  # A pass with the path as evidence, which JAX can differentiate.
+    if query.traced:  # Scan again with the path as evidence, which JAX can differentiate.
         others = [place for place, node in enumerate(seen.columns) if node not in numbers]
         columns = (*numbers, *[seen.columns[place] for place in others])
         given = xp.concatenate(
@@ -44,8 +44,8 @@ def most_probable_paths(
     return SequenceExplanation(variables, names, *query.unbatch(found), seen.timeline)
 
 
-def _codes(query: SequenceQuery, answer: Answer) -> Array:
-    """(sequences, steps, nodes)."""
+def _codes(query: SequenceQuery, answer: SequenceAnswer) -> Array:
+    """An answer's states of all nodes as one array, (sequences, steps, nodes)."""
     xp, shape = namespace(answer.log_evidence), query.seen.codes.shape[:2]
     kind = code_type(query.net.variables.sizes) if xp is np else np.int32
     parts = [part[..., None].astype(kind) for part in answer.parts.values()]
@@ -55,7 +55,10 @@ def _codes(query: SequenceQuery, answer: Answer) -> Array:
 def sample_paths(
     net: DynamicNetwork, n: int, data: Any, seed: Array, impossible: str, options: Any
 ) -> Sequences:
-    """`sample` for a dynamic network. `seed` is two 32-bit words."""
+    """`sample` for a dynamic network: `n` new sequences, or `n` paths for each one in `data`.
+
+    Given evidence, that is forward filtering and backward sampling. `seed` is two 32-bit words.
+    """
     steps = options.pop("steps", None)
     if (data is None) == (steps is None):
         raise OptionError(
@@ -86,7 +89,8 @@ def sample_paths(
 
 
 def _simulate(net: DynamicNetwork, n: int, steps: int, seed: Array, given: Any) -> Array:
-    check_whole("steps", steps, 1)
+    """The codes of `n` sequences drawn without evidence, (n, steps, nodes)."""
+    steps = check_whole("steps", steps, 1)
     options = Options.of(given)
     check_room(n, steps, len(net), net.traced or is_traced(seed))
     graphs = step_graphs(net, options)

@@ -13,6 +13,7 @@ from jaxshield.evidence.sequences import Sequences
 from jaxshield.evidence.timeline import Timeline
 from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.inference.results.labels import labels_of
+from jaxshield.inference.results.pytree import dropped, result, static
 from jaxshield.inference.sequences.state import FilterState
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array, is_traced, namespace
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def _rows(array: Array, lengths: Array, timeline: Timeline) -> tuple[np.ndarray, "pd.Index"]:
-    """(sequences, steps, entries) as the rows of a table, and their index."""
+    """An array (sequences, steps, entries) as the rows of a table, and their index."""
     if is_traced(array):
         raise OptionError("A frame cannot be traced. Return the whole result, and convert that.")
     sequences, steps, index = timeline.rows(np.atleast_1d(lengths))
@@ -34,14 +35,16 @@ def _rows(array: Array, lengths: Array, timeline: Timeline) -> tuple[np.ndarray,
 class SequenceMarginals(Marginals):
     """Posterior distributions over time, by node name.
 
-    `m[name]` is (sequences, steps, states), with NaN past a sequence's end, and `m[name, label]`
-    is (sequences, steps). One sequence that was given alone has no axis of sequences.
+    `m[name]` is (sequences, steps, states), with NaN past a sequence's end, and `m[name, label]` is
+    (sequences, steps). One sequence that was given alone has no axis of sequences. `mean`, `std`
+    and `states` are those of `Marginals`.
 
     Attributes:
-        log_evidence: ln P(evidence) of each sequence, given any steps that came before it.
-        lengths: the number of steps in each sequence.
-        state: after filtering, where the next call can go on from. Otherwise None.
+        log_evidence: ln P(evidence) of each sequence, given any steps before it, (sequences,).
+        lengths: the number of steps in each sequence, (sequences,).
+        state: after filtering, the `FilterState` that the next call can go on from. Otherwise None.
         timeline: the labels of the sequences and steps. It does not pass out of `jit`.
+        exact: always True.
     """
 
     exact = True
@@ -57,18 +60,22 @@ class SequenceMarginals(Marginals):
         coded: frozenset[str] = frozenset(),
         dtype: str = "float64",
     ) -> None:
-        """The `coded` nodes were observed throughout. Their parts are codes until they are read."""
+        """The `coded` nodes were observed throughout, and their `parts` are state positions.
+
+        They become marginals only when they are read, which saves memory with many sensors.
+        """
         self.selection, self.log_evidence, self.lengths = selection, log_evidence, lengths
         self.state, self.timeline, self._dtype = state, timeline, dtype
         self._parts = {name: part for name, part in parts.items() if name not in coded}
         self._codes = {name: parts[name] for name in coded}
 
     def tree_flatten(self) -> tuple[Any, Any]:
+        # Not a dataclass of its fields: the leaves are marginals, also of nodes held as codes.
         return ([*self.values()], self.log_evidence, self.lengths, self.state), self.selection
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "SequenceMarginals":
-        return cls(static, dict(zip(static.spans, leaves[0], strict=True)), *leaves[1:])
+    def tree_unflatten(cls, selection: Selection, leaves: Any) -> "SequenceMarginals":
+        return cls(selection, dict(zip(selection.spans, leaves[0], strict=True)), *leaves[1:])
 
     def __getitem__(self, key: Any) -> Array:
         if not (isinstance(key, str) and key in self):
@@ -94,6 +101,7 @@ class SequenceMarginals(Marginals):
 
     @property
     def variables(self) -> Variables:
+        """`{name: states}` for the nodes of a step."""
         return self.selection.variables
 
     @property
@@ -102,6 +110,7 @@ class SequenceMarginals(Marginals):
         return self.timeline.labels
 
     def _as_table(self) -> Marginals:
+        """These marginals with each step as a case."""
         rows, index = _rows(self.packed, self.lengths, self.timeline)
         return Marginals(self.selection.for_rows(index), rows, self.log_evidence, True)
 
@@ -122,7 +131,7 @@ class SequenceMarginals(Marginals):
         return f"SequenceMarginals({', '.join(f'{what}: {n}' for what, n in facts.items())})"
 
     def _sheet(self) -> Sheet:
-        """A row a state, and a column for each of the first steps."""
+        """A table with a row for each state, and a column for each of the first steps."""
         if (
             not len(self)
             or not isinstance(self.lengths, np.ndarray | np.integer)
@@ -135,38 +144,31 @@ class SequenceMarginals(Marginals):
         return self._sheet().text()
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class SequenceExplanation:
     """The most probable path of each sequence.
+
+    One sequence that was given alone has no axis of sequences.
 
     Attributes:
         names: the nodes that it covers, observed ones too.
         codes: their state positions, (sequences, steps, names). -1 past a sequence's end, and
             throughout an impossible one.
         log_probability: ln P(path, evidence), (sequences,).
-        lengths, timeline: as in `SequenceMarginals`.
+        lengths: the number of steps in each sequence, (sequences,).
+        timeline: the labels of the sequences and steps. It does not pass out of `jit`.
+        variables: `{name: states}` for the nodes of a step.
+        exact: always True.
     """
 
     exact = True
 
-    def __init__(
-        self,
-        variables: Variables,
-        names: tuple[str, ...],
-        codes: Array,
-        log_probability: Array,
-        lengths: Array,
-        timeline: Timeline = Timeline(),  # noqa: B008
-    ) -> None:
-        self.variables, self.names, self.codes = variables, names, codes
-        self.log_probability, self.lengths, self.timeline = log_probability, lengths, timeline
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.codes, self.log_probability, self.lengths), (self.variables, self.names)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "SequenceExplanation":
-        return cls(*static, *leaves)
+    variables: Variables = static()
+    names: tuple[str, ...] = static()
+    codes: Array
+    log_probability: Array
+    lengths: Array
+    timeline: Timeline = dropped(default=Timeline())
 
     @cached_property
     def states(self) -> dict[str, np.ndarray]:

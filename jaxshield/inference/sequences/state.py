@@ -1,6 +1,7 @@
-"""Where filtering has got to, so that a later call can go on from there."""
+"""The state of a filter after its last step, and how new evidence continues from it."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxshield.engine.scan.scaling import in_order
 from jaxshield.engine.types import Scope
 from jaxshield.errors import EvidenceError, Intractable, ModelError, OptionError, TooLarge, listing
 from jaxshield.evidence.sequence_encoding import ObservedSequences
+from jaxshield.inference.results.pytree import dropped, result, static
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array, is_traced, namespace
@@ -22,55 +24,60 @@ if TYPE_CHECKING:
 
 
 class Carried(NamedTuple):
-    """The static part of a `FilterState`: the nodes that pass from one step to the next."""
+    """The static part of a `FilterState`: the nodes that the next step has as parents."""
 
     variables: Variables
-    seen: Scope
+    observed: Scope
     """Those that were observed at the last step of every sequence."""
     hidden: tuple[Scope, ...]
     """The others, in sets that are independent of each other."""
 
+    @property
+    def nodes(self) -> list[int]:
+        """All of them, in the network's order."""
+        return sorted([*self.observed, *[node for group in self.hidden for node in group]])
 
-@jax.tree_util.register_pytree_node_class
+
+@result
 class FilterState:
     """All that the steps so far say about the steps to come. Pass it to a query as `after=`.
 
-    Its size does not depend on the number of steps. It is a pytree, and can be pickled.
+    Its size does not depend on the number of steps. It is a pytree, and can be pickled. One
+    sequence that was given alone has no axis of sequences.
 
     Attributes:
         steps: how many steps each sequence has had, (sequences,).
         log_evidence: ln P(the evidence of all those steps), (sequences,).
-        index: the labels of the sequences, if they have any.
-        codes: the states of the nodes that were observed at the last step, (sequences, nodes).
-        beliefs: the joint distribution of each set of the others, (sequences, *states), with an
-            exponent for each entry.
-        times: the time of each sequence's last step, where a table gave one.
+        index: the labels of the sequences, if they have any. It does not pass out of `jit`.
+        times: the time of each sequence's last step, (sequences,), where a table gave one. It does
+            not pass out of `jit` either.
+        carried: the numbers of the nodes that the next step looks back at: `.observed` at the last
+            step, and `.hidden` in independent sets.
+        codes: the states of the observed ones, (sequences, nodes).
+        beliefs: the joint distribution of each hidden set, (sequences, *states), as a pair of
+            mantissas and exponents of 2.
+
+    Example:
+        >>> wear = js.Node("Wear", ["good", "worn"], [js.previous("Wear")], [[0.9, 0.1], [0, 1]])
+        >>> sign = js.Node("Sign", ["quiet", "loud"], ["Wear"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.DynamicNetwork([wear, sign], [js.Node("Wear", wear.states, table=[1, 0])])
+        >>> state = js.marginals(net, {"Sign": ["quiet", "loud"]}, filtered=True).state
+        >>> now = js.marginals(net, {"Sign": ["loud"]}, filtered=True, after=state)
+        >>> now["Wear", "worn"].round(3).tolist(), now.state.steps.tolist()
+        ([[0.655]], [3])
     """
 
-    def __init__(
-        self,
-        carried: Carried,
-        steps: Array,
-        log_evidence: Array,
-        codes: Array,
-        beliefs: tuple[WideValue, ...],
-        index: "pd.Index | None" = None,
-        times: np.ndarray | None = None,
-    ) -> None:
-        self.carried, self.steps, self.log_evidence = carried, steps, log_evidence
-        self.codes, self.beliefs, self.index, self.times = codes, beliefs, index, times
-
-    def tree_flatten(self) -> tuple[Any, Carried]:
-        return (self.steps, self.log_evidence, self.codes, self.beliefs), self.carried
-
-    @classmethod
-    def tree_unflatten(cls, carried: Carried, leaves: Any) -> "FilterState":
-        return cls(carried, *leaves)
+    carried: Carried = static()
+    steps: Array
+    log_evidence: Array
+    codes: Array
+    beliefs: tuple[WideValue, ...]
+    index: "pd.Index | None" = dropped(default=None)
+    times: np.ndarray | None = dropped(default=None)
 
     def __repr__(self) -> str:
         names = self.carried.variables.names
-        nodes = sorted([*self.carried.seen, *[n for own in self.carried.hidden for n in own]])
-        shown = listing(names[node] for node in nodes)
+        shown = listing(names[node] for node in self.carried.nodes)
         return f"FilterState(sequences: {np.size(self.steps)}, nodes: {shown})"
 
     @staticmethod
@@ -82,35 +89,36 @@ class FilterState:
                 "after= takes the result of marginals(..., filtered=True), or its .state, not "
                 f"{'a smoothed result or a forecast' if state is None else type(after).__name__}."
             )
-        variables, seen, hidden = state.carried
-        nodes = {*seen, *[node for own in hidden for node in own]}
-        if variables != net.variables or nodes != set(carried_nodes(net)):
+        if state.carried.variables != net.variables or state.carried.nodes != [*carried_nodes(net)]:
             raise ModelError(
                 "The state in after= comes from a network with other nodes, states or arcs from "
                 "the step before. Filter the earlier steps again with this one."
             )
         leading = (None,) * (np.ndim(state.steps) == 0)
-        own = jax.tree.map(lambda x: (x if is_traced(x) else np.asarray(x))[(*leading, ...)], state)
-        own.index, own.times = state.index, state.times
-        return own
+        rows = jax.tree.map(lambda x: (x if is_traced(x) else np.asarray(x))[*leading, ...], state)
+        return replace(rows, index=state.index, times=state.times)
 
     def joint(self, nodes: Scope) -> WideValue:
-        """The distribution of some nodes, (sequences, *states). It holds whole sets, or none."""
+        """The joint distribution of some carried nodes, (sequences, *states).
+
+        Of each hidden set, `nodes` must hold all or none.
+        """
         xp = namespace(*jax.tree.leaves(self))
         wide = Wide(xp, float if xp is np else jax.numpy.result_type(float))
-        variables, seen, hidden = self.carried
+        variables, observed, hidden = self.carried
         volume = math.prod([variables.sizes[node] for node in nodes])
+        # An entry takes 12 bytes with its exponent, and is held twice while the product is made.
         if 24 * volume * len(self.steps) > this_machine().free:
             raise Intractable(
                 f"The {len(nodes)} nodes that pass from step to step have {volume:.3g} joint "
                 "states when they are hidden, which do not fit in free memory."
             )
         parts = [
-            (x, (ROW, *own))
-            for x, own in zip(self.beliefs, hidden, strict=True)
-            if {*own} & {*nodes}
+            (x, (ROW, *group))
+            for x, group in zip(self.beliefs, hidden, strict=True)
+            if {*group} & {*nodes}
         ]
-        for place, node in enumerate(seen):
+        for place, node in enumerate(observed):
             if node in nodes:
                 certain = self.codes[:, place, None] == np.arange(variables.sizes[node])
                 parts.append((wide.lift(certain), (ROW, node)))
@@ -119,40 +127,43 @@ class FilterState:
             value = WideValue(xp.asarray(value.mantissa, wide.dtype), xp.asarray(value.exponent))
             product = wide.contract(product, (value, scope), set(nodes))
         joint = in_order(product, (ROW, *nodes))
-        # A sequence that has not begun only needs some distribution.
+        # For a sequence that has not begun, any valid distribution will do.
         first = wide.lift(np.eye(1, math.prod(shape := joint.mantissa.shape[1:])).reshape(shape))
         begun = (self.steps > 0).reshape(-1, *[1] * len(nodes))
         return each(partial(xp.where, begun), joint, first)
 
-    def with_seen(self, nodes: Scope, codes: np.ndarray) -> "FilterState":
-        """With the hidden ones among these nodes settled at their `codes`, (sequences, nodes)."""
-        variables, seen, hidden = self.carried
+    def with_observed(self, nodes: Scope, codes: np.ndarray) -> "FilterState":
+        """This state with `nodes` observed at `codes`, (sequences, nodes), and no longer hidden.
+
+        The beliefs must already be certain of those states, so that they need no normalising.
+        """
+        variables, observed, hidden = self.carried
         known, rows = dict(zip(nodes, codes.T, strict=True)), np.arange(len(codes))
         beliefs, sets, more = [], [], []
-        for belief, own in zip(self.beliefs, hidden, strict=True):
-            settled, rest = [n for n in own if n in known], [n for n in own if n not in known]
-            belief = in_order((belief, (ROW, *own)), (ROW, *settled, *rest))
-            more += settled
+        for belief, group in zip(self.beliefs, hidden, strict=True):
+            given, rest = [n for n in group if n in known], [n for n in group if n not in known]
+            belief = in_order((belief, (ROW, *group)), (ROW, *given, *rest))
+            more += given
             if rest:
-                beliefs.append(each(lambda x, s=settled: x[rows, *map(known.get, s)], belief))
+                beliefs.append(each(lambda x, s=given: x[rows, *map(known.get, s)], belief))
                 sets.append(tuple(rest))
         both = namespace(self.codes).column_stack([self.codes, *map(known.get, more)])
-        carried = Carried(variables, (*seen, *more), tuple(sets))
+        carried = Carried(variables, (*observed, *more), tuple(sets))
         return FilterState(carried, self.steps, self.log_evidence, both, tuple(beliefs))
 
 
 def carried_nodes(net: DynamicNetwork) -> Scope:
-    """Those that tell the next step anything: they have several states."""
+    """The nodes that the next step looks back at, but for those of one state, which say nothing."""
     return tuple([node for node in net.carried if net.variables.sizes[node] > 1])
 
 
 class Resumption(NamedTuple):
-    """How new evidence lines up with a state: the state's sequences, and then any new ones.
+    """How new evidence lines up with a state. Its rows are the state's sequences, then new ones.
 
     Attributes:
-        state: with a row for each of them. A new one has had no steps.
-        sources: for each, its row in the evidence, or -1.
-        gaps: for each, the blank steps between its last time and its next.
+        state: with a row for each of them. A new sequence has had no steps.
+        sources: for each, its row in the evidence, or -1 if it has no new steps.
+        gaps: for each, the number of blank steps between its last time and its next.
     """
 
     state: FilterState
@@ -161,6 +172,7 @@ class Resumption(NamedTuple):
 
     @staticmethod
     def of(state: FilterState, seen: ObservedSequences, every: Any) -> "Resumption":
+        """Match sequences by their labels if both sides have any, and otherwise by position."""
         count, labels = len(state.steps), seen.timeline.labels
         if labels is None or state.index is None or labels.equals(state.index):
             if len(seen.codes) != count:
@@ -175,11 +187,9 @@ class Resumption(NamedTuple):
             )
         else:
             index = state.index.append(labels[~labels.isin(state.index)])
-            sources, times, old = (
-                labels.get_indexer(index),
-                state.times,
-                np.arange(len(index)) < count,
-            )
+            sources, times = labels.get_indexer(index), state.times
+            old = np.arange(len(index)) < count
+            # A new sequence takes a copy of row 0, which is never read as it has had no steps.
             state = jax.tree.map(lambda x: x[np.arange(len(index)) * old], state)
             state.steps, state.index = state.steps * old, index
             state.log_evidence = namespace(state.log_evidence).where(old, state.log_evidence, 0)
@@ -209,6 +219,7 @@ def last_times(seen: ObservedSequences) -> np.ndarray | None:
 def _gaps(
     state: FilterState, seen: ObservedSequences, sources: np.ndarray, every: Any
 ) -> np.ndarray:
+    """`Resumption.gaps`. Refuses new steps that do not come after the state's last time."""
     gaps, timeline = np.zeros(len(sources), np.int64), seen.timeline
     if (
         state.times is None
@@ -220,7 +231,7 @@ def _gaps(
     import pandas as pd
 
     from jaxshield.evidence.step_rows import MOST_BLANK_STEPS
-    from jaxshield.evidence.times import step_size
+    from jaxshield.evidence.times import as_ticks, step_size
 
     rows = np.flatnonzero(pd.notna(state.times) & (np.append(seen.lengths, 0)[sources] > 0))
     if not len(rows):
@@ -243,8 +254,8 @@ def _gaps(
     if early.any():
         raise EvidenceError(f"{describe(early.argmax())} Pass only the rows that came since.")
     if (size := step_size(first, every)) is not None:
-        ticks: Any = [x.asi8 if isinstance(x, pd.PeriodIndex) else x for x in (first, last)]  # pyright: ignore[reportAttributeAccessIssue]
-        blanks = np.maximum(np.rint(np.asarray((ticks[0] - ticks[1]) / size, float)) - 1, 0)
+        apart = as_ticks(first) - as_ticks(last)
+        blanks = np.maximum(np.rint(np.asarray(apart / size, float)) - 1, 0)
         if blanks.max() > MOST_BLANK_STEPS:
             raise TooLarge(
                 f"{describe(blanks.argmax())} That would make {blanks.max():,.0f} blank steps. "

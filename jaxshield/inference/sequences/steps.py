@@ -9,21 +9,25 @@ from jaxshield.engine.solve import scale_soft
 from jaxshield.engine.types import Scope
 from jaxshield.evidence.cases import BLANK
 from jaxshield.evidence.observations import Observations
-from jaxshield.evidence.sequence_encoding import ObservedSequences
+from jaxshield.evidence.sequence_encoding import ObservedSequences, steps_as_rows
 from jaxshield.inference.rows import rows_of
 from jaxshield.reductions import by_column
 from jaxshield.tracing import Array, is_traced, namespace
 
 
 class StepEvidence(NamedTuple):
-    """Codes and likelihoods for each sequence and step. Nothing is observed past an end.
+    """Codes and likelihoods for each sequence and step. Past a sequence's end all is blank.
 
     Attributes:
-        codes: (sequences, steps, columns).
-        soft: the likelihoods of the nodes `uncertain` side by side, (sequences, steps, entries),
-            each scaled to a maximum of 1. `logs` tells which are logarithms.
-        log_scale: ln of the product of those scales, (sequences,).
-        complete: the columns that are known to have no blanks.
+        columns: the node of each column of the codes.
+        codes: state positions, (sequences, steps, columns), with -1 for a blank.
+        lengths: the number of steps in each sequence, (sequences,).
+        uncertain: the node of each likelihood.
+        logs: for each likelihood, whether it is held as logarithms.
+        soft: the likelihoods side by side, (sequences, steps, entries), each scaled to a maximum of
+            1.
+        log_scale: ln of the product of those scales over all steps, (sequences,).
+        complete: the nodes whose columns are known to have no blanks.
     """
 
     columns: Scope
@@ -37,12 +41,12 @@ class StepEvidence(NamedTuple):
 
     @staticmethod
     def of(seen: ObservedSequences, traced: bool) -> "StepEvidence":
-        """With `traced`, likelihoods that JAX's precision cannot hold become logarithms."""
+        """The arrays for checked evidence.
+
+        With `traced`, a likelihood with entries too small for JAX's precision becomes logarithms.
+        """
         (count, steps), columns, codes = seen.codes.shape[:2], seen.columns, seen.codes
-        flat = {
-            key: x.with_values(x.values.reshape(count * steps, *x.values.shape[2:]))
-            for key, x in seen.likelihoods.items()
-        }
+        flat = {key: steps_as_rows(x, 2) for key, x in seen.likelihoods.items()}
         rows = rows_of(Observations((), np.zeros((count * steps, 0), np.int8), False, flat))
         rows, scales = scale_soft(rows, np.zeros(count * steps if flat else 0))
         blocks, tiny = list(rows.soft), np.finfo(jnp.result_type(float)).tiny
@@ -58,11 +62,9 @@ class StepEvidence(NamedTuple):
                 observed = (codes >= 0).reshape(count * steps, len(columns)).astype(np.int64)
                 seen_steps = by_column(np.add, observed)
             complete = frozenset(np.compress(seen_steps == seen.lengths.sum(), columns).tolist())
-            if not seen_steps.all():
-                columns, codes = (
-                    tuple(np.compress(seen_steps, columns).tolist()),
-                    codes[..., seen_steps > 0],
-                )
+            if not seen_steps.all():  # A column of blanks is no evidence.
+                columns = tuple(np.compress(seen_steps, columns).tolist())
+                codes = codes[..., seen_steps > 0]
         return StepEvidence(
             columns,
             codes,
@@ -74,8 +76,12 @@ class StepEvidence(NamedTuple):
             complete.intersection(columns),
         )
 
-    def moved(self, rows: np.ndarray, offsets: Array, most: int, sizes: Scope) -> "StepEvidence":
-        """The sequences `rows`, each after so many blank steps, up to `most`. Row -1 is empty."""
+    def shifted(self, rows: np.ndarray, offsets: Array, most: int, sizes: Scope) -> "StepEvidence":
+        """The sequences `rows` in that order, each with `offsets` blank steps put in front.
+
+        The row -1 is a sequence without steps. `most` is a concrete bound on the offsets, by which
+        the axis of steps grows.
+        """
         steps = np.arange(self.codes.shape[1] + most) - offsets[:, None]
         kept = (rows >= 0)[:, None] & (steps >= 0) & (steps < self.codes.shape[1])
         neutral = 1.0 - np.repeat(self.logs, [sizes[node] for node in self.uncertain])
@@ -93,7 +99,7 @@ class StepEvidence(NamedTuple):
         )
 
     def valid(self, sizes: Scope) -> Array | bool:
-        """Which sequences have their traced codes and lengths in range."""
+        """Which sequences have their codes and lengths in range. Only traced ones may not."""
         if not is_traced(self.codes):
             return True
         limits = np.array([sizes[node] for node in self.columns], np.int32)
