@@ -1,4 +1,13 @@
-"""An influence diagram as numbered factors on a directed graph, with its constraints shielded."""
+"""An influence diagram as numbered factors on a directed graph, with its constraints shielded.
+
+Finding what a decision depends on needs a directed graph, and a shielded group is none: its factors
+tie all its members together. So each group gets a *hub*. That is a node of one state whose parents
+are the shield nodes, which is the only parent of each member, and which holds all the group's
+factors.
+
+What a constraint forbids becomes a *risk*: a table of 1 for the forbidden states and 0 for the
+rest. It is averaged like a utility, and an option whose expected risk is above 0 is forbidden.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,20 +32,17 @@ from jaxshield.shielding.groups.zeros import MOST_TRACED, SMALL, Undecided, obst
 from jaxshield.tracing import Array, is_traced, namespace
 
 
-class Worth(NamedTuple):
-    """A table of utilities, (*sizes of `scope`, rows), whose axis of rows may have length 1."""
+class UtilityFactor(NamedTuple):
+    """A table of utilities, (*sizes of `scope`, rows). Its axis of rows may have length 1."""
 
     scope: Scope
     table: Array
     risk: bool = False
-    """It holds 1 for the states that a constraint forbids, and 0 for the rest."""
+    """Whether it is a risk, and not a utility."""
 
 
 class LoweredDiagram:
-    """A checked diagram. Its variables keep their numbers, and further nodes follow them.
-
-    Each constrained group has a *hub*: a node whose parents are the shield nodes, which is the only
-    parent of each member, and which holds all the group's factors.
+    """A checked diagram, by number. Its own nodes keep their numbers, and added ones follow them.
 
     Args:
         conditioned: take the constraints on chance nodes as plain findings, without shields.
@@ -44,22 +50,27 @@ class LoweredDiagram:
     Attributes:
         net: the diagram as a network without findings, in which decisions are uniform roots.
         rules: the diagram's constraints, as they were given.
-        traced: whether any of its tables or weights is.
+        traced: whether any of its tables or weights is a tracer.
+        names: of the first nodes. Hubs and the helpers of shields have none.
+        sizes: the number of states of each node.
         parents: of each node. A decision has none here.
         factors: of each node.
-        informs: the parents of each decision, with earlier decisions first.
-        counters: the table of each running count, which is known wherever its parents are.
-        held: `{node: state}` that holds in every row.
-        conditions: the nodes among those that stand for plain constraints.
+        owner: for each node, the node whose factors give it its distribution: itself or a hub.
+        information: `{decision: its parents in the diagram}`, earlier decisions first.
+        utilities: the diagram's utilities, and then the risks.
+        counters: `{node: table}` for the running counts of wide constraints on decisions. Each is a
+            function of its parents, and so is known wherever they are.
+        fixed: `{node: state}` that holds in every row.
+        conditions: if `conditioned`, the fixed nodes that stand for the constraints.
     """
 
     def __init__(self, model: InfluenceDiagram, conditioned: bool = False) -> None:
         skeleton, select = model.skeleton, model.variables.select
         self.rules, self.traced = skeleton.constraints, skeleton.traced
-        informs = {select(d.name)[0]: select(d.parents) for d in model.decisions}
-        rewritten = Rewriting(skeleton, informs)
+        information = {select(d.name)[0]: select(d.parents) for d in model.decisions}
+        rewritten = Rewriting(skeleton, information)
         helpers, nodes = [*rewritten.copies, *rewritten.counters], list(skeleton.nodes)
-        for number in informs:
+        for number in information:
             size = len(nodes[number].states)
             nodes[number] = nodes[number].replace(parents=(), table=np.full(size, 1 / size))
         self.net = skeleton.replace(
@@ -71,25 +82,29 @@ class LoweredDiagram:
         base, select = Base(self.net), self.net.variables.select
         self.names, self.sizes = base.plain.names, list(base.plain.variables.sizes)
         self.parents: list[Scope] = list(base.plain.structure.parents)
-        self.factors = [[] if n in informs else [f] for n, f in enumerate(base.factors)]
+        self.factors = [[] if n in information else [f] for n, f in enumerate(base.factors)]
         self.owner = list(range(len(self.sizes)))
-        """The node whose factors give each variable its distribution."""
         self.counters = {select(node.name)[0]: node.table for node in rewritten.counters}
-        self.held = {
+        self.fixed = {
             (n := select(name)[0]): model.variables.code(n, label)
             for name, label in model.findings.items()
         }
-        self.informs = informs
+        self.information = information
         self.conditions: list[int] = []
-        self.worths = [Worth(select(u.parents), u.table[..., None]) for u in model.utilities]
-        self.worths += [Worth(select(n), 1.0 * x[..., None], True) for n, x in rewritten.breaches]
-        chosen = base.below(informs)
+        self.utilities = [
+            UtilityFactor(select(u.parents), u.table[..., None]) for u in model.utilities
+        ]
+        self.utilities += [
+            UtilityFactor(select(n), 1.0 * x[..., None], True) for n, x in rewritten.breaches
+        ]
+        chosen = base.below(information)
         for problem in base.problems:
             excludes = model.unsatisfiable == "exclude" and chosen.isdisjoint(problem.numbers)
             self._add_group(base, problem, conditioned, excludes)
-        self.informs = self._in_order()
+        self.information = self._in_order()
 
     def _add(self, size: int, parents: Scope = (), factors: Sequence[Factor] = ()) -> int:
+        """Add a node without a name, and return its number."""
         self.owner.append(node := len(self.sizes))
         self.sizes.append(size)
         self.parents.append(parents)
@@ -97,22 +112,31 @@ class LoweredDiagram:
         return node
 
     def _add_group(self, base: Base, problem: Problem, conditioned: bool, excludes: bool) -> None:
+        """Put a constrained group under a hub.
+
+        Where f, the probability that the constraints hold, is 0 for some states of the shield
+        nodes, a further node is 1 in just those. With `excludes` it is fixed at 0, which rules them
+        out. Otherwise it carries a risk, so that the decisions must avoid them.
+        """
         problem.enforcement.check_work(problem)
         numbers, gadgets = problem.numbers, [problem.constraint]
         shield, members = numbers[: problem.inputs], numbers[problem.inputs :]
         if not conditioned and (wide := _wide_shield(base, problem)):
-            gadgets.append(wide[0])
-            self.worths.append(Worth((), wide[1] + np.zeros(1)))
+            gadget, zero_or_nan = wide
+            gadgets.append(gadget)
+            self.utilities.append(UtilityFactor((), zero_or_nan + np.zeros(1)))
         elif not conditioned:
             gadgets, impossible = _shielded(problem)
             if impossible is not None:
                 table = namespace(impossible).stack([~impossible, impossible], axis=-1) * 1.0
-                breach = self._add(2, shield, [Factor((*shield, len(self.sizes)), table, True)])
-                shield, numbers = (*shield, breach), (*numbers, breach)
+                violation = self._add(2, shield, [Factor((*shield, len(self.sizes)), table, True)])
+                shield, numbers = (*shield, violation), (*numbers, violation)
                 if excludes:
-                    self.held[breach] = 0
+                    self.fixed[violation] = 0
                 else:
-                    self.worths.append(Worth((breach,), np.array([[0.0], [1.0]]), True))
+                    self.utilities.append(
+                        UtilityFactor((violation,), np.array([[0.0], [1.0]]), True)
+                    )
         hub = self._add(1, shield)
         for member in members:
             self.factors[hub] += self.factors[member]
@@ -123,22 +147,24 @@ class LoweredDiagram:
                 self.owner[self._add(size)] = hub
         if conditioned:
             self.conditions.append(finding := self._add(1, (hub,)))
-            self.held[finding] = 0
+            self.fixed[finding] = 0
             # A utility of 0 on the hub shows under which options the finding is impossible.
             self.factors[hub].append(Factor((hub,), np.ones(1)))
-            self.worths.append(Worth((hub,), np.zeros((1, 1))))
+            self.utilities.append(UtilityFactor((hub,), np.zeros((1, 1))))
 
     def with_information(self) -> list[Scope]:
         """The parents of each node, those of the decisions included."""
-        return [self.informs.get(node, own) for node, own in enumerate(self.parents)]
+        return [self.information.get(node, parents) for node, parents in enumerate(self.parents)]
 
     def _in_order(self) -> dict[int, Scope]:
-        """The decisions by how many come before them, and then as they were given."""
-        arcs, informs = dict(enumerate(self.with_information())), self.informs
+        """`information`, sorted by the longest run of decisions before each, and then as given."""
+        arcs, information = dict(enumerate(self.with_information())), self.information
         depth: dict[int, int] = {}
         try:
             for node in TopologicalSorter(arcs).static_order():
-                depth[node] = max(map(depth.__getitem__, arcs[node]), default=0) + (node in informs)
+                depth[node] = max(map(depth.__getitem__, arcs[node]), default=0) + (
+                    node in information
+                )
         except CycleError as error:
             cycle = listing(dict.fromkeys(self.named(error.args[1])))
             raise ModelError(
@@ -146,7 +172,7 @@ class LoweredDiagram:
                 "form a cycle. Take the earlier node out of the constraint, or name the decision "
                 "in it too, which makes all that comes before the decision given."
             ) from None
-        return dict(sorted(informs.items(), key=lambda item: depth[item[0]]))
+        return dict(sorted(information.items(), key=lambda item: depth[item[0]]))
 
     def named(self, nodes: Sequence[int]) -> list[str]:
         """The names of those of the nodes that have one."""
@@ -164,9 +190,11 @@ def lower_diagram(model: InfluenceDiagram, conditioned: bool = False) -> Lowered
 
 
 def _wide_shield(base: Base, problem: Problem) -> tuple[Gadget, Array | float] | None:
-    """A shield for many shield nodes, if f is above 0 in all their states that can occur.
+    """A closed-form shield, for a group with too many shield nodes to list their joint states.
 
-    It comes with 0, or with NaN if traced tables turn out to allow another state.
+    f must be above 0 in all of those that can occur. The shield comes with a number to add to the
+    utility: 0, or NaN if traced tables turn out to allow a state with f = 0. Returns None if the
+    states are to be listed after all.
     """
     if problem.volume <= (MOST_TRACED if base.net.traced else SMALL):
         return None
@@ -187,10 +215,11 @@ def _wide_shield(base: Base, problem: Problem) -> tuple[Gadget, Array | float] |
 
 
 def _shielded(problem: Problem) -> tuple[list[Gadget], Array | None]:
-    """A group's constraints and shield, and the states of its shield nodes with f = 0, if any.
+    """A group's constraints and shield 1/f, and the states of its shield nodes with f = 0, if any.
 
-    If there are such states, the gadgets have one more given variable, which is 1 in them. The
-    constraints are then lifted, so that the states keep their probability and can be avoided.
+    If there are such states, the gadget has one more given variable, which is 1 in them. The
+    constraints are switched off there, so that those states keep their probability, and their risk
+    can be found.
     """
     rules, log_f = problem.constraint, problem.log_f
     xp, impossible = namespace(log_f), log_f == -np.inf

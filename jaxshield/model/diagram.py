@@ -1,6 +1,6 @@
 """An influence diagram: chance nodes, decisions and utilities."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,7 @@ from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, LabelIndex, check_distinct, check_names
 from jaxshield.model.network import Network, Structure, Structured, _all_of
 from jaxshield.model.node import Node
+from jaxshield.model.node_collection import NodeCollection
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array, is_traced
 
@@ -26,12 +27,24 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_UTILITY = 1e307
+"""The most that the utilities may add up to in size, which leaves sums room below overflow."""
 
 
 class Decision(Frozen):
-    """A choice among `states`, made when the states of `parents` are known.
+    """A choice among `states`, made when the states of `parents` are known. Immutable.
 
     The other arguments are those of `Node`.
+
+    Attributes:
+        name: of the decision.
+        states: the labels of its options.
+        parents: the names of the nodes that are known when it is taken.
+        title, position, details: as in `Node`.
+
+    Example:
+        >>> decision = js.Decision("Umbrella", ["take", "leave"], ["Forecast"])
+        >>> decision.states, decision.parents
+        (('take', 'leave'), ('Forecast',))
     """
 
     name: str
@@ -86,11 +99,25 @@ def _decision_fields(node: Node) -> dict[str, Any]:
 class Utility(Frozen):
     """What each joint state of `parents` is worth. The utilities of a diagram add.
 
+    It is immutable, and a pytree of its table.
+
     Args:
         table: finite real numbers, with an axis for each parent in order. A Series, a frame or a
             dictionary is read by its labels, and needs every joint state.
 
     The other arguments are those of `Node`.
+
+    Attributes:
+        name: of the utility.
+        parents: the names of the nodes that it depends on.
+        table: (*sizes of `parents`). In a diagram, each axis is in the order of that parent's
+            states.
+        title, position, details: as in `Node`.
+
+    Example:
+        >>> cost = js.Utility("Cost", ["Test"], {"yes": -10, "no": 0})
+        >>> js.InfluenceDiagram([js.Decision("Test", ["no", "yes"]), cost])["Cost"].table.tolist()
+        [0.0, -10.0]
     """
 
     name: str
@@ -180,7 +207,10 @@ class Utility(Frozen):
 
 
 class _Static:
-    """All of a utility but its table. Labels are compared as text, since 1 equals True."""
+    """All of a utility but its table: the static part of the pytree.
+
+    The fields are compared as text, since the labels 1 and True are equal as values.
+    """
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
@@ -194,6 +224,7 @@ class _Static:
 
 
 def _check_utilities(values: Any, axes: int, what: str) -> Array:
+    """A table of utilities as a read-only array of finite numbers, with so many axes."""
     table = as_array(values, what)
     if table.ndim != axes:
         raise ModelError(
@@ -221,8 +252,10 @@ class _Roles(NamedTuple):
 
 
 @jax.tree_util.register_pytree_node_class
-class InfluenceDiagram(Structured):
+class InfluenceDiagram(NodeCollection, Structured):
     """A decision problem. Immutable, and a pytree of its tables, constraint weights and utilities.
+
+    `model[name]` is a node of any of the three kinds, and iterating gives the names.
 
     Args:
         nodes: `Node`s, `Decision`s and `Utility`s, in any order.
@@ -231,10 +264,26 @@ class InfluenceDiagram(Structured):
         findings: `{name: label}` that holds in every query. On a decision, the choice made.
 
     The other arguments are those of `Network`.
+
+    Attributes:
+        utilities: the `Utility` nodes, in the order in which they were given.
+        skeleton: a `Network` of all but the utilities. The decisions are nodes without tables.
+        variables: `{name: states}` for the chance nodes and the decisions.
+        findings, unsatisfiable, helpers, unconfirmed, details: as in `Network`.
+
+    Example:
+        >>> model = js.InfluenceDiagram([
+        ...     js.Node("Rain", ["yes", "no"], table=[0.3, 0.7]),
+        ...     js.Decision("Umbrella", ["take", "leave"]),
+        ...     js.Utility("Comfort", ["Umbrella", "Rain"], [[70, 80], [0, 100]]),
+        ... ])
+        >>> model
+        InfluenceDiagram(chance nodes: 1, decisions: 1, utilities: 1)
+        >>> js.decide(model).action
+        'take'
     """
 
     skeleton: Network
-    """All but the utilities. The decisions are nodes without tables."""
     utilities: tuple[Utility, ...]
     _roles: _Roles
     _checked: bool
@@ -288,11 +337,11 @@ class InfluenceDiagram(Structured):
         return InfluenceDiagram.tree_unflatten, self.tree_flatten()[::-1]
 
     def checked(self) -> "InfluenceDiagram":
-        """This diagram, validated: a `tree_map` may have spoilt its tables."""
-        return self if self._checked else self._twin
+        """This diagram, validated: a `tree_map` may have made its tables invalid."""
+        return self if self._checked else self._validated
 
     @cached_property
-    def _twin(self) -> "InfluenceDiagram":
+    def _validated(self) -> "InfluenceDiagram":
         return InfluenceDiagram._trusted(
             skeleton=self.skeleton.checked(),
             utilities=_bound(self.utilities, self.variables),
@@ -342,10 +391,12 @@ class InfluenceDiagram(Structured):
 
     @property
     def chance(self) -> tuple[Node, ...]:
+        """The chance nodes, in the order in which they were given."""
         return tuple([node for node in self.nodes if isinstance(node, Node)])
 
     @property
     def decisions(self) -> tuple[Decision, ...]:
+        """The decisions, in the order in which they were given."""
         return tuple([node for node in self.nodes if isinstance(node, Decision)])
 
     @cached_property
@@ -355,15 +406,17 @@ class InfluenceDiagram(Structured):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the nodes of all three kinds, in the order of `nodes`."""
         return self._roles.names
 
     @cached_property
     def structure(self) -> Structure:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """That of the skeleton: the utilities are not in it, nor in `variables`."""
+        """The skeleton's structure, which does not have the utilities."""
         return self.skeleton.structure
 
     @property
     def constraints(self) -> tuple[AnyConstraint, ...]:
+        """The rules over chance nodes and decisions."""
         return self.skeleton.constraints
 
     def __getitem__(self, name: str) -> AnyNode:
@@ -377,21 +430,14 @@ class InfluenceDiagram(Structured):
     def __contains__(self, name: object) -> bool:
         return name in self._by_name
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __repr__(self) -> str:
-        counts = {
+    def _counts(self) -> dict[str, int]:
+        return {
             "chance nodes": len(self.skeleton) - len(self._roles.decisions),
             "decisions": len(self._roles.decisions),
             "utilities": len(self.utilities),
             "constraints": len(self.constraints),
             "findings": len(self.findings),
         }
-        return f"InfluenceDiagram({', '.join(f'{what}: {n}' for what, n in counts.items() if n)})"
 
     def _sheet(self) -> Sheet:
         rows = []
@@ -405,12 +451,6 @@ class InfluenceDiagram(Structured):
         notes = [*more(len(self), "nodes"), *map(repr, self.constraints[:MOST_ITEMS])]
         notes += more(len(self.constraints), "constraints", MOST_ITEMS)
         return Sheet(repr(self), ["node", "kind", "states", "parents", ""], rows, notes)
-
-    def __str__(self) -> str:
-        return self._sheet().text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet().html()
 
 
 def _refuse_uses(
@@ -434,6 +474,7 @@ def _refuse_uses(
 
 
 def _bound(utilities: Iterable[Utility], variables: Variables) -> tuple[Utility, ...]:
+    """The utilities, each checked against and ordered by the states of its parents."""
     bound = []
     for utility in utilities:
         for name in utility.parents:

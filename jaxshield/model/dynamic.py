@@ -1,6 +1,6 @@
 """A dynamic Bayesian network: one step of nodes, repeated over time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,14 +8,15 @@ import jax
 import numpy as np
 
 from jaxshield.collector import collector_paused
-from jaxshield.display import Sheet, some
+from jaxshield.display import Sheet, more, some
 from jaxshield.errors import ModelError, TooLarge, check_whole, listing
 from jaxshield.model.bands import bands_of, given_values, values_of
 from jaxshield.model.constraints import AnyConstraint, over
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import check_distinct
-from jaxshield.model.network import Network, Structure, _all_of
+from jaxshield.model.network import Network, Structure, _all_of, trusted_copy
 from jaxshield.model.node import Node
+from jaxshield.model.node_collection import NodeCollection
 from jaxshield.model.variables import Variables
 
 if TYPE_CHECKING:
@@ -25,18 +26,19 @@ MOST_UNROLLED = 5_000_000
 """The most nodes that `unroll` makes."""
 
 LATER = "[t]"
-"""After the name of a node, where its table at step 0 is not meant."""
+"""The suffix that names a node's table at the later steps, as "[0]" names that at step 0."""
 
 _BEFORE = "[t-1]"
-_OF_ONE_COPY = {"position": None, "details": None}
-"""What the copies of an unrolled node cannot share, such as a place in a drawing."""
+"""The suffix that names a node one step earlier."""
+_NOT_COPIED = {"position": None, "details": None}
+"""The fields that the copies of a node in an unrolled network leave empty."""
 
 
 def previous(name: str) -> str:
     """The name of a node one step earlier, to list among the parents in a `DynamicNetwork`.
 
     Example:
-        >>> previous("State")
+        >>> js.previous("State")
         'State[t-1]'
     """
     if not isinstance(name, str) or not name:
@@ -60,7 +62,10 @@ def at_step(name: str, step: int) -> str:
 
 
 class Steps(NamedTuple):
-    """All of a dynamic network but its arrays: the static part of the pytree."""
+    """All of a dynamic network but its arrays: the static part of the pytree.
+
+    The three structures are those of the `DynamicNetwork`'s networks of the same names.
+    """
 
     template: Structure
     initial: Structure
@@ -72,20 +77,35 @@ class Steps(NamedTuple):
 
 
 @jax.tree_util.register_pytree_node_class
-class DynamicNetwork(Frozen):
+class DynamicNetwork(NodeCollection, Frozen):
     """One step of nodes, repeated over time. Immutable, and a pytree of its tables and weights.
+
+    `net[name]` is a node of the step, and iterating gives the names.
 
     Args:
         nodes: the nodes of a step. A parent is a node of the same step, or `previous(name)`.
         first: for each node that looks back, one of the same name and states that stands in for it
             at step 0. Any other node may have one too.
         constraints: rules over the nodes of one step. They hold, shielded, at every step.
+
+    Attributes:
+        template: a `Network` with every table once: the nodes, their stand-ins as `"name[0]"`, and
+            then a uniform root for each `previous(name)` in use. It holds the parameters, and its
+            own distribution means nothing.
+        steps: the structure without the arrays, which is the static part of the pytree.
+
+    Example:
+        >>> wear = js.Node("Wear", ["good", "worn"], [js.previous("Wear")], [[0.9, 0.1], [0, 1]])
+        >>> sign = js.Node("Sign", ["quiet", "loud"], ["Wear"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.DynamicNetwork([wear, sign], [js.Node("Wear", wear.states, table=[1, 0])])
+        >>> js.marginals(net, {"Sign": ["quiet", "loud"]})["Wear", "worn"].round(2).tolist()
+        [[0.0, 0.28]]
+        >>> net.unroll(2).names
+        ('Wear[0]', 'Sign[0]', 'Wear[1]', 'Sign[1]')
     """
 
     steps: Steps
     template: Network
-    """Every table once: the nodes, their stand-ins as `"name[0]"`, and then `previous` of each
-    carried node as a root. It holds the parameters, and its own distribution means nothing."""
 
     def __init__(
         self,
@@ -130,16 +150,16 @@ class DynamicNetwork(Frozen):
         return DynamicNetwork.tree_unflatten, self.tree_flatten()[::-1]
 
     def with_template(self, template: Network) -> "DynamicNetwork":
-        """The same network with the numbers of another template of the same nodes."""
+        """A copy with the tables and weights of another `template`, which has the same nodes."""
         steps = self.steps._replace(template=template.structure)
         return DynamicNetwork._trusted(steps=steps, template=template)
 
     def checked(self) -> "DynamicNetwork":
-        """This network, validated: a `tree_map` may have spoilt its tables."""
-        return self if self.template.checked() is self.template else self._twin
+        """This network, validated: a `tree_map` may have made its tables invalid."""
+        return self if self.template.checked() is self.template else self._validated
 
     @cached_property
-    def _twin(self) -> "DynamicNetwork":
+    def _validated(self) -> "DynamicNetwork":
         return self.with_template(self.template.checked())
 
     def replace(self, **changes: Any) -> "DynamicNetwork":
@@ -154,13 +174,13 @@ class DynamicNetwork(Frozen):
 
     @cached_property
     def initial_sources(self) -> list[int]:
-        """For each node, the node of the template whose table it has at step 0."""
-        own = {node: len(self) + place for place, node in enumerate(self.steps.stand_ins)}
-        return [own.get(node, node) for node in range(len(self))]
+        """For each node of `initial`, the number of the template's node that holds its table."""
+        stand_ins = {node: len(self) + place for place, node in enumerate(self.steps.stand_ins)}
+        return [stand_ins.get(node, node) for node in range(len(self))]
 
     @property
     def transition_sources(self) -> list[int]:
-        """The same for the nodes of `transition`."""
+        """For each node of `transition`, the number of the template's node that holds its table."""
         return [*range(len(self)), *range(self.table_count, len(self.template))]
 
     @cached_property
@@ -174,12 +194,10 @@ class DynamicNetwork(Frozen):
         return self._slice(self.steps.transition, self.transition_sources)
 
     def _slice(self, structure: Structure, sources: Sequence[int]) -> Network:
+        """One step as a network of that structure, with the tables of the template's `sources`."""
         template = self.template.checked()
-        tables = tuple([template.packed_tables[source] for source in sources])
-        if "tables" not in vars(template):
-            return Network.of_parts(structure, tables, template.constraints)
-        fields = {"structure": structure, "constraints": template.constraints, "_checked": True}
-        return Network._trusted(tables=tables, **fields)
+        tables = [template.packed_tables[source] for source in sources]
+        return trusted_copy(template, structure=structure, tables=tables)
 
     @collector_paused()
     def unroll(self, steps: int) -> Network:
@@ -187,7 +205,7 @@ class DynamicNetwork(Frozen):
 
         All copies of a node share one table, and each step has the constraints.
         """
-        check_whole("steps", steps, 1)
+        steps = check_whole("steps", steps, 1)
         if steps * len(self) > MOST_UNROLLED:
             raise TooLarge(
                 f"{steps:,} steps would make over {MOST_UNROLLED:,} nodes. Give the dynamic "
@@ -201,7 +219,7 @@ class DynamicNetwork(Frozen):
             for node in net.nodes:
                 node = node if step else stand_ins.get(node.name, node)
                 parents = tuple([names[parent] for parent in node.parents])
-                nodes.append(_copy(node, name=names[node.name], parents=parents, **_OF_ONE_COPY))
+                nodes.append(_copy(node, name=names[node.name], parents=parents, **_NOT_COPIED))
             rules += [over(rule, [names[name] for name in rule.nodes]) for rule in net.constraints]
         return Network(nodes, rules)
 
@@ -213,11 +231,20 @@ class DynamicNetwork(Frozen):
     @cached_property
     def first(self) -> tuple[Node, ...]:
         """The nodes that stand in for others at step 0."""
-        own = self.template.nodes[len(self) : self.table_count]
+        stand_ins = self.template.nodes[len(self) : self.table_count]
         return tuple(
             _copy(node, name=self.names[number])
-            for node, number in zip(own, self.steps.stand_ins, strict=True)
+            for node, number in zip(stand_ins, self.steps.stand_ins, strict=True)
         )
+
+    def children(self, name: str) -> tuple[str, ...]:
+        """The names of the nodes that have this one as a parent, in a step after the first.
+
+        For a node's name they are in its own step. For `previous(name)` they are in the next.
+        """
+        node = earlier(name) if isinstance(name, str) else None
+        parent = self[name].name if node is None else previous(self[node].name)
+        return tuple([child.name for child in self.nodes if parent in child.parents])
 
     def table(self, name: str) -> "pd.DataFrame":
         """A node's table as in `Network.table`. That of a stand-in is under `"name[0]"`."""
@@ -227,6 +254,7 @@ class DynamicNetwork(Frozen):
 
     @property
     def constraints(self) -> tuple[AnyConstraint, ...]:
+        """The rules that hold at every step."""
         return self.template.constraints
 
     @property
@@ -236,10 +264,12 @@ class DynamicNetwork(Frozen):
 
     @property
     def variables(self) -> Variables:
+        """`{name: states}` for the nodes of a step."""
         return self.steps.initial.variables
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the nodes of a step, in the order in which they were given."""
         return self.variables.names
 
     @property
@@ -249,7 +279,7 @@ class DynamicNetwork(Frozen):
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """Room for what is derived from this network's values, and lives as long as it does."""
+        """A cache for what is derived from this network's values. It goes when the network does."""
         return {}
 
     def __getitem__(self, name: str) -> Node:
@@ -258,41 +288,27 @@ class DynamicNetwork(Frozen):
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self.variables.numbers
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __repr__(self) -> str:
+    def _counts(self) -> dict[str, int]:
         parents = [parent for above in self.steps.template.parents[: len(self)] for parent in above]
         back = sum(parent >= len(self) for parent in parents)
-        counts = {
+        return {
             "nodes": len(self),
             "arcs": len(parents) - back,
             "arcs from the step before": back,
             "constraints": len(self.constraints),
         }
-        return f"DynamicNetwork({', '.join(f'{what}: {n}' for what, n in counts.items() if n)})"
 
     def _sheet(self) -> Sheet:
         step = self.template._sheet()
-        notes = [f"... and {len(self) - len(step.rows):,} more nodes"] * (
-            len(self) > len(step.rows)
-        )
+        notes = more(len(self), "nodes", len(step.rows))
         notes += [note for note in step.notes if not note.endswith("more nodes")]
         if self.first:
             notes.append(f"with other tables at step 0: {some([n.name for n in self.first])}")
         return Sheet(repr(self), step.header, step.rows[: len(self)], notes)
 
-    def __str__(self) -> str:
-        return self._sheet().text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet().html()
-
 
 def _check_step(nodes: Sequence[Node], rules: Sequence[AnyConstraint]) -> None:
+    """Refuse nodes and constraints that use `previous` where they may not, or wrongly."""
     if not nodes:
         raise ModelError("A dynamic network has no nodes. Give it those of one step.")
     check_distinct([node.name for node in nodes], "The names of the nodes")
@@ -365,4 +381,5 @@ def _uniform(states: int) -> np.ndarray:
 
 
 def _root(node: Node) -> Node:
+    """The node one step earlier, as a uniform root."""
     return Node(previous(node.name), node.states, table=_uniform(len(node.states)))

@@ -11,6 +11,7 @@ import pytest
 import jaxshield as js
 from benchmarks.decisions import budget, many_utilities, pigs, process
 from tests.decisions.models import YN, Enumeration, launch, wildcatter
+from tests.sequences.models import jit
 
 
 def test_a_plain_constraint_node_picks_the_wrong_action():
@@ -64,8 +65,24 @@ def test_policies_and_options_are_labelled():
     assert pickle.loads(pickle.dumps(strategy)).policy["Drill"]["yes", "open"] == "yes"
     with pytest.raises(js.ModelError, match="depends on 'Test', 'Result'"):
         drill["yes"]
-    with pytest.raises(js.ModelError, match="still to be taken"):
-        strategy.policy["Oil"]
+
+
+def test_a_dictionary_that_lacks_a_given_node_is_refused():
+    nodes = [js.Node(name, YN, table=[0.5, 0.5]) for name in "AB"]
+    utility = js.Utility("U", ["A", "B", "D"], np.arange(8).reshape(2, 2, 2))
+    strategy = js.decide(js.InfluenceDiagram([*nodes, js.Decision("D", YN, ["A", "B"]), utility]))
+    options = strategy.options["D"]
+    assert options[{"D": "yes", "B": "yes", "A": "no"}] == 4
+    with pytest.raises(js.ModelError, match="depends on 'A', 'B'"):
+        options[{"B": "no", "D": "yes"}]
+
+
+def test_policies_are_looked_up_alike_after_pickling():
+    strategy = js.decide(wildcatter())
+    for policies in strategy.policy, pickle.loads(pickle.dumps(strategy)).policy:
+        assert policies.get("Oil") is None and policies.get("Test").choice == "yes"
+        with pytest.raises(js.ModelError, match="still to be taken"):
+            policies["Oil"]
 
 
 def test_each_row_gets_its_next_action():
@@ -298,7 +315,7 @@ def test_derivatives_by_tables_and_utilities(make, memory):
     if "Launch" in model:
         model = model.with_node(js.Utility("Profit", ["Launch", "A"], [[9, -7], [0, 0]]))
     with jax.enable_x64():
-        slopes = jax.jit(jax.grad(lambda m: js.decide(m, memory=memory).expected_utility))(model)
+        slopes = jit(jax.grad(lambda m: js.decide(m, memory=memory).expected_utility))(model)
     rng, (leaves, tree) = np.random.default_rng(0), jax.tree.flatten(model)
     steps = [rng.normal(size=leaf.shape) for leaf in leaves]
     steps = [step - step.mean(axis=-1, keepdims=True) for step in steps]
@@ -338,7 +355,7 @@ def test_the_derivative_by_a_zero_that_hides_a_situation_is_nan():
         js.Node("X", YN, ["Sign", "D"], [[[1, 0], [0.5, 0.5]], [[0.2, 0.8], [0.7, 0.3]]]),
         js.Utility("U", ["X"], [10, 2]),
     ]
-    slopes = jax.jit(jax.grad(lambda m: js.decide(m).expected_utility))(js.InfluenceDiagram(nodes))
+    slopes = jit(jax.grad(lambda m: js.decide(m).expected_utility))(js.InfluenceDiagram(nodes))
     assert np.asarray(slopes["Sign"].table) == pytest.approx([0, math.nan], nan_ok=True)
     assert np.asarray(slopes["X"].table[0, 0]) == pytest.approx([0, -8])
 
@@ -355,12 +372,12 @@ def test_float32_keeps_small_gains_and_rare_situations():
         utilities = [js.Utility("U", ["D", "X"], table), js.Utility("V", ["D", "Y"], table)]
         return js.decide(js.InfluenceDiagram(nodes + utilities)).policy["D"].codes
 
-    assert jax.jit(solve)(np.array([[1e6, 0], [1e6 + 3, 1]])).tolist() == [1, 1]
+    assert jit(solve)(np.array([[1e6, 0], [1e6 + 3, 1]])).tolist() == [1, 1]
 
 
 def test_a_strategy_comes_out_of_jit():
     model, codes = wildcatter(), np.array([[0, 0], [0, 2], [0, -1], [1, 0], [-1, 0]])
-    strategy = jax.jit(lambda c: js.decide(model, js.Cases(["Test", "Result"], c)))(codes)
+    strategy = jit(lambda c: js.decide(model, js.Cases(["Test", "Result"], c)))(codes)
     expected = [77.5, -10, 22.5, math.nan, math.nan]
     assert np.asarray(strategy.expected_utility) == pytest.approx(expected, rel=1e-5, nan_ok=True)
     assert strategy.action.tolist() == ["yes", "no", "yes", None, None]
@@ -378,7 +395,7 @@ def test_what_takes_no_decisions_names_the_way_forward():
 
 
 def test_compiled_code_keeps_each_utility_s_own_details():
-    same = jax.jit(lambda model: model)
+    same = jit(lambda model: model)
     for comment in "in euros", "in dollars":
         utility = js.Utility("U", ["D"], [1.0, 2.0], details=js.Details(comment))
         model = js.InfluenceDiagram([js.Decision("D", YN), utility])

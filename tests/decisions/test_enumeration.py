@@ -71,7 +71,7 @@ def test_the_best_of_all_policies(memory, constrained, with_case):
 def test_the_ways_for_large_tables_agree(memory, monkeypatch):
     monkeypatch.setattr(relevance, "_FEW_STATES", 0)
     monkeypatch.setattr(relevance, "_MOST_LARGER", 0)
-    for limit in "_FEW_TIED", "_CHEAP", "_MOST_DEARER":
+    for limit in "_FEW_TIED", "_CHEAP", "_MOST_COSTLIER":
         monkeypatch.setattr(expectation, limit, 0)
     monkeypatch.setattr(restrictions, "_MOST_SPELLED_OUT", 0)
     for seed in SEEDS:

@@ -143,3 +143,12 @@ def test_compiled_code_does_not_hand_on_another_network_s_experience():
         net = js.DynamicNetwork([js.Node("A", YN, table=[0.5, 0.5], experience=cases)])
         assert same(net)["A"].experience is None
         assert pickle.loads(pickle.dumps(net))["A"].experience == cases
+
+
+def test_children_are_in_the_same_step_or_the_next():
+    net = chain()
+    assert net.children("State") == ("Sign",)
+    assert net.children(js.previous("State")) == ("State",)
+    assert net.children("Sign") == net.children(js.previous("Sign")) == ()
+    with pytest.raises(js.ModelError, match="Stat"):
+        net.children(js.previous("Stat"))

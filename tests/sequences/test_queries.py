@@ -1,10 +1,13 @@
 """Each query over time against the unrolled network, on each way to run it."""
 
+from contextlib import nullcontext
+
 import jax
 import numpy as np
 import pytest
 
 import jaxshield as js
+from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.scan import solve
 from jaxshield.evidence.sequence_encoding import observe_sequences
 from jaxshield.inference.sequences.beliefs import expected_counts
@@ -67,6 +70,27 @@ def test_compiled_code_agrees_with_numpy_at_any_length():
             js.marginals(net, data, nodes=nodes, backend=x) for x in ("jax", "numpy")
         )
         assert_close(found.packed, expected.packed)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_compiling_pays_only_while_a_row_fits_in_the_cache(fits, monkeypatch):
+    """With calls that cost nothing, only the multiply-adds are left for compiled code to save."""
+
+    class Compiling(Exception):
+        pass
+
+    def compile_instead(*_):
+        raise Compiling
+
+    monkeypatch.setattr(solve, "SCAN", solve.SCAN._replace(call=0, term=1))
+    monkeypatch.setattr(solve, "CACHED_ENTRIES", 2**15 if fits else 0)
+    monkeypatch.setattr(solve, "default_platform", lambda: "cpu")
+    for cache in "_PROGRAMS", "_SAVINGS":
+        monkeypatch.setattr(solve, cache, Cache(1))
+    monkeypatch.setattr(solve._ScanRoute, "_compile", compile_instead)
+    net, data = hmm(np.eye(2), np.eye(2), [0.25, 0.75]), {"Sign": [1, None, 1]}
+    with pytest.raises(Compiling) if fits else nullcontext():
+        assert_close(js.log_evidence(net, data), [np.log(0.75)])
 
 
 def test_a_memory_limit_is_kept_by_recomputing():

@@ -81,6 +81,13 @@ def test_other_queries_point_to_unroll(query):
         query(chain(), js.Sequences(["Sign"], [[[0], [-1]]]))
 
 
+def test_a_count_of_steps_may_be_a_whole_float():
+    net = chain()
+    assert js.forecast(net, None, 2.0) == js.forecast(net, None, 2)
+    assert js.sample(net, 3, steps=1e1).steps == 10
+    assert net.unroll(2.0).names == net.unroll(2).names
+
+
 def test_no_sequences_and_no_steps():
     net = chain()
     for shape in (0, 3), (2, 0):

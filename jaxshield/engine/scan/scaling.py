@@ -5,7 +5,6 @@ A value here is a plain array or a `WideValue`, which has an integer exponent fo
 
 import math
 from collections.abc import Set
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -176,7 +175,7 @@ class UnnormalisedWide(Wide):
 
     def contract(self, x: Tensor, y: Tensor, keep: Set[int], maximise: bool = False) -> Tensor:
         kept, axes, align = alignment(x[1], y[1], keep)
-        a, b = (each(partial(align, own=scope), value) for value, scope in (x, y))
+        a, b = (each(lambda part, s=scope: align(part, s), value) for value, scope in (x, y))
         mantissa, exponent = self.multiply(a, b)
         if not axes:
             return WideValue(mantissa, exponent), kept

@@ -1,4 +1,7 @@
-"""The sums of a stage: expected utilities for rows of evidence, as tasks of the engine."""
+"""Expected utilities for rows of evidence, from joint posteriors that the engine computes.
+
+Tables here have the rows as their last axis, whose length is 1 if all rows share the table.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,15 +17,18 @@ from jaxshield.engine.options import Options
 from jaxshield.engine.seen import with_columns
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Factor, RowFactors, Rows, Scope, Task
-from jaxshield.inference.decisions.relevance import Request, Seen
-from jaxshield.lowering.diagrams import LoweredDiagram, Worth
+from jaxshield.inference.decisions.relevance import EvidencePattern, ExpectationRequest
+from jaxshield.lowering.diagrams import LoweredDiagram, UtilityFactor
 from jaxshield.packing import unpack
 from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.tracing import Array, constant, is_traced, namespace
 
-_FEW_TIED = 2**10  # Joint states of all outputs' variables, up to which one task takes them.
-_CHEAP = 2**17  # Multiply-adds that take about as long as planning one more task.
-_MOST_DEARER = 8  # How many times the cost of its largest output alone a task may have.
+_FEW_TIED = 2**10
+"""Joint states of all the outputs' variables, up to which one task of the engine takes them all."""
+_CHEAP = 2**17
+"""Multiply-adds that take about as long as planning one more task."""
+_MOST_COSTLIER = 8
+"""How many times the cost of its largest output alone a task may have, before it is split."""
 
 _cost = lru_cache(maxsize=32)(plan_cost)
 
@@ -31,29 +37,30 @@ Varying = tuple[Scope, Array]
 """A conditional table that may differ from row to row: (*sizes, rows or 1)."""
 
 
-class Choices(NamedTuple):
-    """A policy: the position of the option chosen, (*sizes of `scope`, rows or 1)."""
+class PolicyTable(NamedTuple):
+    """A policy: the position of the chosen option, (*sizes of `scope`, rows or 1)."""
 
     scope: Scope
     table: Array
 
 
-class Prospect(NamedTuple):
-    """What can be expected in each state of a scope. The arrays broadcast to (*sizes, rows)."""
+class Expected(NamedTuple):
+    """Expectations for each state of a scope. The arrays broadcast to (*sizes, rows)."""
 
     utility: Array
     risk: Array
-    """Above 0 where a constraint may be breached."""
+    """Above 0 where a constraint may be violated."""
     possible: Array
-    """False in some of the states that cannot occur."""
+    """False only in states that cannot occur, though not in all such."""
     log_mass: Array
+    """ln of the mass of the evidence that the request used, (rows or 1,)."""
 
 
-def in_one_piece(arrays: int) -> Callable[[Function], Function]:
-    """Compile a function whole where its first argument is traced.
+def jit_if_traced(arrays: int) -> Callable[[Function], Function]:
+    """A decorator that runs a function under `jax.jit` if its first argument is traced.
 
-    Under `grad` without `jit`, JAX would compile each of its operations alone. The function takes
-    so many arrays, and then arguments that can be hashed.
+    Under `grad` without `jit`, JAX would otherwise compile each of its operations alone. The
+    function's first `arrays` arguments are arrays, and the others are static.
     """
 
     def decorate(function: Function) -> Function:
@@ -68,91 +75,101 @@ def in_one_piece(arrays: int) -> Callable[[Function], Function]:
     return decorate
 
 
-def at(scope: Scope, table: Array, codes: Mapping[int, Array]) -> tuple[Scope, Array]:
-    """A table, (*sizes, rows or 1), at each row's states of some variables, each (rows or 1,)."""
+def at_codes(scope: Scope, table: Array, codes: Mapping[int, Array]) -> tuple[Scope, Array]:
+    """A table indexed by each row's states of some variables, and the scope that is left.
+
+    Args:
+        codes: `{variable: states}`, each (rows or 1,). Variables outside `scope` are ignored.
+    """
     if not (known := [variable for variable in scope if variable in codes]):
         return scope, table
     rest = tuple([variable for variable in scope if variable not in codes])
     index = [codes[variable] for variable in known]
-    moved = namespace(table, *index).asarray(spread(scope, table, (*rest, *known)))
+    moved = namespace(table, *index).asarray(aligned(scope, table, (*rest, *known)))
     return rest, moved[(..., *index, np.arange(table.shape[-1]))]
 
 
-def spread(own: Scope, table: Array, scope: Scope) -> Array:
-    """A table over `own` and the rows, lined up to broadcast over `scope` and the rows."""
-    return broadcastable(table, (*own, ROW), (*scope, ROW))
+def aligned(axes: Scope, table: Array, scope: Scope) -> Array:
+    """A table over `axes` and the rows, lined up to broadcast over `scope` and the rows."""
+    return broadcastable(table, (*axes, ROW), (*scope, ROW))
 
 
 class Expectations:
-    """A lowered diagram and rows of evidence that have one pattern.
+    """Computes expected utilities on a lowered diagram, for rows with one pattern of evidence.
 
     Attributes:
         codes: the state of each sliced variable, (rows or 1,).
     """
 
-    def __init__(self, lowered: LoweredDiagram, rows: Rows, seen: Seen, options: Options) -> None:
+    def __init__(
+        self, lowered: LoweredDiagram, rows: Rows, seen: EvidencePattern, options: Options
+    ) -> None:
         self.lowered, self.rows, self.seen, self.options = lowered, rows, seen, options
         self.codes = {v: rows.codes[:, n] for n, v in enumerate(rows.columns) if v in seen.sliced}
-        self.codes |= {variable: np.array([code]) for variable, code in lowered.held.items()}
+        self.codes |= {variable: np.array([code]) for variable, code in lowered.fixed.items()}
 
     def of(
         self,
-        worths: Sequence[Worth],
-        request: Request,
+        utilities: Sequence[UtilityFactor],
+        request: ExpectationRequest,
         scope: Scope,
         sizes: Sequence[int],
-        policies: Mapping[int, Choices],
-    ) -> Prospect:
-        """The expected sum of `worths` in each state of `scope`, which holds `request.given`.
+        policies: Mapping[int, PolicyTable],
+    ) -> Expected:
+        """The expected sum of `utilities` in each state of `scope`, which holds `request.given`.
 
-        Decisions without one of the `policies` are taken at random.
+        Args:
+            sizes: the number of states of each variable, those of commitments too.
+            policies: by decision. A decision without one is taken at random.
         """
         sizes, outputs, children, tables = list(sizes), [], [], []
-        for worth, (given, hidden, inside, averaged) in zip(worths, request.terms, strict=True):
-            own, table = at(worth.scope, worth.table, self.codes)
+        for factor, (given, hidden, by_engine, averaged) in zip(
+            utilities, request.terms, strict=True
+        ):
+            axes, table = at_codes(factor.scope, factor.table, self.codes)
             for node in averaged:
                 ((family, chances, _),) = self.lowered.factors[node]
-                family, chances = at(family, unpack(chances)[..., None], self.codes)
-                kept = tuple({*own, *family} - {node})
-                own, table = _contract((family, chances), (own, table), kept)
-            if inside:
-                hidden, (chances, table) = (len(sizes),), _as_chances(table)
-                children.append(((*own, *hidden), chances))
-                own = hidden
+                family, chances = at_codes(family, unpack(chances)[..., None], self.codes)
+                kept = tuple({*axes, *family} - {node})
+                axes, table = _contract((family, chances), (axes, table), kept)
+            if by_engine:
+                hidden, (chances, table) = (len(sizes),), _as_chance_node(table)
+                children.append(((*axes, *hidden), chances))
+                axes = hidden
                 sizes.append(len(table))
-            tables.append((own, table))
+            tables.append((axes, table))
             outputs.append((*given, *hidden) if hidden else ())
         joints, log_mass = self.joints(request, outputs, sizes, policies, children)
         blank = np.zeros([1] * (len(scope) + 1))
-        sums, possible = [blank, blank], blank == 0
-        for worth, term, output, (own, table) in zip(
-            worths, request.terms, outputs, tables, strict=True
+        totals, possible = [blank, blank], blank == 0
+        for factor, term, output, (axes, table) in zip(
+            utilities, request.terms, outputs, tables, strict=True
         ):
             if output:
-                table, occurs = _mean(joints[output], table, output, term.given, own, scope)
+                table, occurs = _mean(joints[output], table, output, term.given, axes, scope)
                 possible = possible & occurs
             else:
-                table = spread(own, table, scope)
-            sums[worth.risk] = sums[worth.risk] + table
-        return Prospect(sums[0], sums[1], possible, log_mass)
+                table = aligned(axes, table, scope)
+            totals[factor.risk] = totals[factor.risk] + table
+        return Expected(totals[0], totals[1], possible, log_mass)
 
     def joints(
         self,
-        request: Request,
+        request: ExpectationRequest,
         outputs: Sequence[Scope],
         sizes: Sequence[int],
-        policies: Mapping[int, Choices],
+        policies: Mapping[int, PolicyTable],
         children: Sequence[Varying] = (),
     ) -> tuple[dict[Scope, Array], Array]:
-        """The posterior of each scope, (*sizes, rows or 1), and each row's log mass.
+        """The joint posterior of each output, (*sizes, rows or 1), and each row's log mass.
 
         Args:
-            children: the tables of further variables, each of which ends one of the outputs.
+            children: the tables of added variables, each of which is the last of one output.
         """
         lowered, owners = self.lowered, request.owners
         outputs = list(dict.fromkeys(filter(None, outputs)))
-        own = sorted(owners.intersection(range(len(lowered.sizes))))
-        factors = [factor for node in own for factor in lowered.factors[node]]
+        nodes = sorted(owners.intersection(range(len(lowered.sizes))))
+        factors = [factor for node in nodes for factor in lowered.factors[node]]
         chosen = []
         for decision in sorted(owners.intersection(policies)):
             scope, codes = policies[decision]
@@ -176,16 +193,16 @@ class Expectations:
 
     def _run(
         self,
-        request: Request,
+        request: ExpectationRequest,
         factors: list[Factor],
         varying: list[Varying],
         outputs: list[Scope],
         sizes: Sequence[int],
     ) -> tuple[dict[Scope, Array], Array]:
-        """One task, on a graph of only the variables in use."""
+        """As `joints`, by one task of the engine, on a graph of only the variables in use."""
         lowered, owners = self.lowered, request.owners
         scopes = [f.scope for f in factors] + [scope for scope, _ in varying] + outputs
-        used = set(owners.intersection(self.codes)).union(request.weighed, *scopes)
+        used = set(owners.intersection(self.codes)).union(request.uncertain, *scopes)
         if not used:
             return {}, np.zeros(1)
         place = {variable: number for number, variable in enumerate(sorted(used))}
@@ -193,16 +210,16 @@ class Expectations:
         def local(scope: Iterable[int]) -> Scope:
             return tuple([place[variable] for variable in scope])
 
-        rows = with_columns(self.rows, request.weighed.union(used.intersection(self.codes)))
+        rows = with_columns(self.rows, request.uncertain.union(used.intersection(self.codes)))
         soft = []
         for scopes, table, log in rows.soft:
-            if kept := [n for n, (variable,) in enumerate(scopes) if variable in request.weighed]:
+            if kept := [n for n, (variable,) in enumerate(scopes) if variable in request.uncertain]:
                 table = table if len(kept) == len(scopes) else table[:, np.array(kept)]
                 soft.append(RowFactors(tuple([local(scopes[n]) for n in kept]), table, log))
         if not (rows.columns or soft or any(table.shape[-1] != 1 for _, table in varying)):
             rows = NO_EVIDENCE
-        # The others are known, chosen at random, or follow a table in `varying`. To them a
-        # uniform table does no harm, and the engine needs each variable to have one.
+        # The engine needs a table for each variable. One without a factor here is known, chosen at
+        # random, or follows a table in `varying`, and a uniform table changes no posterior.
         owner = {v: lowered.owner[v] for v in place if v < len(lowered.owner)}
         roots = [v for v in place if owner.get(v) not in owners or not lowered.factors[owner[v]]]
         factors = factors + [Factor((v,), np.full(sizes[v], 1 / sizes[v]), True) for v in roots]
@@ -214,9 +231,9 @@ class Expectations:
         graph = FactorGraph(
             [sizes[variable] for variable in place],
             [Factor(local(scope), table, conditional) for scope, table, conditional in factors],
-            {place[v]: code for v, code in lowered.held.items() if v in place},
+            {place[v]: code for v, code in lowered.fixed.items() if v in place},
         )
-        complete = self.seen.sliced.intersection(rows.columns).difference(lowered.held)
+        complete = self.seen.sliced.intersection(rows.columns).difference(lowered.fixed)
         rows = Rows(local(rows.columns), rows.codes, (*soft,), complete=frozenset(local(complete)))
         task = Task("marginals", tuple(map(local, outputs)))
         log_mass, values = solve(graph, rows, task, self.options)
@@ -233,7 +250,7 @@ class Expectations:
 def _in_tasks(
     outputs: list[Scope], sizes: Sequence[int], cost: Callable[[Sequence[Scope]], float]
 ) -> Iterator[list[Scope]]:
-    """The outputs in lists, each for one task.
+    """The outputs split into lists, each for one task of the engine.
 
     A task ties the variables of each of its outputs together. Many small outputs, such as one for
     each pair of some nodes, can so make a table over all the nodes, which shorter lists avoid.
@@ -242,18 +259,19 @@ def _in_tasks(
     tied = math.prod([sizes[variable] for variable in set().union(*outputs)])
     if len(outputs) > 1 and tied > _FEW_TIED and (together := cost(outputs)) > _CHEAP:
         alone = cost([outputs[volumes.index(max(volumes))]]) + sum(volumes)
-        if together > _MOST_DEARER * alone:
+        if together > _MOST_COSTLIER * alone:
             yield from _in_tasks(outputs[: len(outputs) // 2], sizes, cost)
             yield from _in_tasks(outputs[len(outputs) // 2 :], sizes, cost)
             return
     yield outputs
 
 
-def _as_chances(table: Array) -> tuple[Array, Array]:
-    """A utility as a child with three states, and what each is worth, with the same expectation.
+def _as_chance_node(table: Array) -> tuple[Array, Array]:
+    """A utility as the table of a child with three states, and the utility of each state.
 
-    The engine takes no negative numbers. Gains and losses get a state each, since to shift all
-    entries by the worst loss would cost the small ones their digits.
+    The expectation is the same (Cooper's transformation), and the engine sees no negative number.
+    Gains and losses get a state each, since shifting all entries by the worst loss would cost the
+    small ones their digits.
     """
     xp = namespace(table)
     top = abs(constant(table)).reshape(-1, table.shape[-1]).max(axis=0)
@@ -266,21 +284,22 @@ def _contract(x: tuple[Scope, Array], y: tuple[Scope, Array], keep: Scope) -> tu
     """The product of two tables with rows, summed over all variables but those to `keep`."""
     a, b = [(t[..., 0], s) if t.shape[-1] == 1 else (t, (*s, ROW)) for s, t in (x, y)]
     table, scope = Plain(namespace(a[0], b[0]), float).contract(a, b, frozenset(keep))
-    own = tuple([variable for variable in scope if variable != ROW])
-    return own, broadcastable(table, scope, (*own, ROW))
+    kept = tuple([variable for variable in scope if variable != ROW])
+    return kept, broadcastable(table, scope, (*kept, ROW))
 
 
-@in_one_piece(arrays=2)
+@jit_if_traced(arrays=2)
 def _mean(
-    joint: Array, table: Array, output: Scope, given: Scope, own: Scope, scope: Scope
+    joint: Array, table: Array, output: Scope, given: Scope, axes: Scope, scope: Scope
 ) -> tuple[Array, Array]:
-    """The expectation of a table over `own` in each state of `given`, and whether that can occur.
+    """The expectation of a table over `axes` in each state of `given`, and whether that can occur.
 
-    `joint` is over `output`, which starts with `given`. Both results broadcast over `scope`.
+    `joint` is a posterior over `output`, which starts with `given`. Both results broadcast over
+    `scope`.
     """
     xp, shape = namespace(joint), joint.shape[: len(given)]
     flat = joint.reshape(math.prod(shape), -1, joint.shape[-1])
     total = xp.einsum("ihr->ir", flat)  # NumPy's `sum` is slow along short axes.
     chances = (flat / xp.where(total > 0, total, 1.0)[:, None]).reshape(joint.shape)
-    mean = _contract((output, chances), (own, table), scope)
-    return spread(*mean, scope), spread(given, total.reshape(*shape, -1) > 0, scope)
+    mean = _contract((output, chances), (axes, table), scope)
+    return aligned(*mean, scope), aligned(given, total.reshape(*shape, -1) > 0, scope)

@@ -13,9 +13,9 @@ from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.advice import advises
 from jaxshield.inference.conflicts import impossible_rows_error, which_rows
-from jaxshield.inference.decisions.batches import Batch, Solver
+from jaxshield.inference.decisions.batches import DiagramSolver, SolvedRows
 from jaxshield.inference.decisions.expectation import Expectations
-from jaxshield.inference.decisions.solution import follow
+from jaxshield.inference.decisions.solution import evaluate_policies
 from jaxshield.inference.decisions.strategy import Strategy
 from jaxshield.inference.decisions.tables import utility_text
 from jaxshield.inference.options import QueryOptions
@@ -37,7 +37,7 @@ _advises = advises(
 )
 
 
-class _Question:
+class _DiagramQuery:
     """The arguments of a call, checked. The evidence is read once, for any number of solutions."""
 
     def __init__(
@@ -59,25 +59,27 @@ class _Question:
         self.traced = model.traced or self.rows.traced
 
     def lower(self, model: InfluenceDiagram, conditioned: bool = False) -> LoweredDiagram:
+        """The query's diagram or a variant of it, lowered within the call's limits."""
         with numpy_rules(), room(self.options.memory_limit, self.options.work_limit):
             return lower_diagram(model, conditioned)
 
     def solve(self, model: InfluenceDiagram, conditioned: bool = False) -> Strategy:
+        """The best strategy for the query's diagram or a variant of it, given the evidence."""
         lowered = self.lower(model, conditioned)
         with numpy_rules() if self.traced else nullcontext():
-            batch = Solver(model, lowered, self.memory, self.options).solve(self.rows)
+            batch = DiagramSolver(model, lowered, self.memory, self.options).solve(self.rows)
             values = self._values(batch, lowered)
         findings = shown_findings(model.skeleton)
         return Strategy.of(batch, values, self.memory, not self.single, self.index, findings)
 
-    def _values(self, batch: Batch, lowered: LoweredDiagram) -> Array:
-        """Each row's expected utility: NaN if it has none, and that is not an error."""
+    def _values(self, batch: SolvedRows, lowered: LoweredDiagram) -> Array:
+        """Each row's expected utility. A row without one is an error, or NaN if that is allowed."""
         outcomes = [part.outcome for part in batch.parts]
         utility, risk, _, log_mass = map(batch.joined, zip(*outcomes, strict=True))
         xp, codes = namespace(utility, risk, log_mass, self.rows.codes), self.rows.codes
         possible = xp.isfinite(log_mass)
         if is_traced(codes):
-            taken = np.flatnonzero([column in lowered.informs for column in self.rows.columns])
+            taken = np.flatnonzero([column in lowered.information for column in self.rows.columns])
             possible = possible & (codes[:, taken] >= 0).all(axis=1)
         if self.impossible == "error" and not self.traced:
             if not possible.all():
@@ -90,7 +92,7 @@ class _Question:
         net = lowered.net.replace(findings=dict(self.model.findings), unsatisfiable="exclude")
         return impossible_rows_error(net, self.rows, self.options, rows, self.single)
 
-    def _no_policy(self, batch: Batch, rows: list[int]) -> Exception:
+    def _no_policy(self, batch: SolvedRows, rows: list[int]) -> Exception:
         nodes = dict.fromkeys(name for rule in self.model.constraints for name in rule.nodes)
         verb = "is left" if all(part.exact for part in batch.parts) else "was found"
         which = which_rows(self.rows, rows, self.single)
@@ -114,7 +116,8 @@ def decide(
 ) -> Strategy:
     """The policies of highest expected utility, for one case or for each row of a table.
 
-    Works under `jax.jit`, `vmap` and `grad`, unless the result would not be exact.
+    The result's `.expected_utility` is a number, or (rows,) for a table. Works under `jax.jit`,
+    `vmap` and `grad`, unless the result would not be exact.
 
     Args:
         evidence: what is known to all decisions, in any form that `marginals` takes. Evidence on a
@@ -122,9 +125,21 @@ def decide(
         memory: with "full", a decision knows its parents, the earlier decisions and all that those
             knew. With "limited" it knows its parents alone; see `.exact` of the result.
         impossible: "nan" gives NaN, and no error, for a case that is impossible or has no policy.
+
+    Example:
+        >>> model = js.InfluenceDiagram([
+        ...     js.Node("Rain", ["yes", "no"], table=[0.3, 0.7]),
+        ...     js.Decision("Umbrella", ["take", "leave"]),
+        ...     js.Utility("Comfort", ["Umbrella", "Rain"], [[70, 80], [0, 100]]),
+        ... ])
+        >>> best = js.decide(model)
+        >>> best.action, best.options["Umbrella"].values.round(6).tolist()
+        ('take', [77.0, 70.0])
+        >>> js.decide(model, [{"Rain": "yes"}, {"Rain": "no"}]).action.tolist()
+        ['take', 'leave']
     """
-    question = _Question(model, evidence, memory, impossible, options)
-    return question.solve(question.model)
+    query = _DiagramQuery(model, evidence, memory, impossible, options)
+    return query.solve(query.model)
 
 
 @_advises
@@ -141,9 +156,22 @@ def value_of_information(
     """What observing a node, or a list of nodes, before a decision adds to the expected utility.
 
     A number, or (rows,) for a table of cases. The other arguments are those of `decide`.
+
+    Args:
+        node: the name of what is observed, or a list of names.
+        before: the name of the decision, which gets those nodes as further parents.
+
+    Example:
+        >>> model = js.InfluenceDiagram([
+        ...     js.Node("Rain", ["yes", "no"], table=[0.3, 0.7]),
+        ...     js.Decision("Umbrella", ["take", "leave"]),
+        ...     js.Utility("Comfort", ["Umbrella", "Rain"], [[70, 80], [0, 100]]),
+        ... ])
+        >>> round(float(js.value_of_information(model, "Rain", before="Umbrella")), 6)
+        14.0
     """
-    question = _Question(model, evidence, memory, impossible, options)
-    model, lowered = question.model, question.lower(question.model)
+    query = _DiagramQuery(model, evidence, memory, impossible, options)
+    model, lowered = query.model, query.lower(query.model)
     if not isinstance(decision := model[before], Decision):
         names = listing(each.name for each in model.decisions)
         raise ModelError(f"{before!r} is not a decision. Set before= to one of {names}.")
@@ -160,8 +188,8 @@ def value_of_information(
                 "observed before it. Name one of its causes, or a later decision."
             )
     parents = dict.fromkeys([*decision.parents, *[each.name for each in observed]])
-    plain = question.solve(model)
-    informed = question.solve(model.with_node(decision.replace(parents=list(parents))))
+    plain = query.solve(model)
+    informed = query.solve(model.with_node(decision.replace(parents=list(parents))))
     if not (plain.exact and informed.exact):
         raise TooLarge(
             "With limited memory this diagram is too large to solve exactly, so the value of "
@@ -176,10 +204,12 @@ class DecisionEffects:
     """What modelling a diagram's constraints as plain observed nodes would do to its decisions.
 
     Attributes:
-        shielded: the result of `decide`.
-        conditioned: the strategy with plain nodes, and the expected utility that it seems to have.
-        followed: what that strategy is really worth: -inf if it takes a forbidden option.
-        loss: the shielded expected utility, less `followed`. Both are (rows,) for a table.
+        shielded: the `Strategy` that `decide` gives.
+        conditioned: the `Strategy` with plain nodes, and the expected utility that it seems to
+            have.
+        followed: what that strategy is really worth: -inf if it takes a forbidden option. A number,
+            or (rows,) for a table.
+        loss: the shielded expected utility less `followed`, in the same shape.
     """
 
     shielded: Strategy
@@ -212,17 +242,19 @@ def decision_effects(
     impossible: str = "error",
     **options: Any,
 ) -> DecisionEffects:
-    """`side_effects` for a diagram."""
-    question = _Question(model, evidence, memory, impossible, QueryOptions(**options))
-    if question.traced:
+    """`side_effects` for a diagram: both strategies, and the conditioned one's shielded value."""
+    query = _DiagramQuery(model, evidence, memory, impossible, QueryOptions(**options))
+    if query.traced:
         raise OptionError("side_effects cannot run under jax.jit, vmap or grad. Call it outside.")
-    shielded, conditioned = (question.solve(question.model, plain) for plain in (False, True))
-    lowered, batch, values = question.lower(question.model), conditioned._batch, []
+    shielded, conditioned = query.solve(query.model), query.solve(query.model, conditioned=True)
+    lowered, batch, values = query.lower(query.model), conditioned._batch, []
     for part in batch.parts:
-        rows, seen = part.sums.rows, part.sums.seen
-        sliced = seen.sliced.difference(part.sums.lowered.conditions).union(lowered.held)
-        sums = Expectations(lowered, rows, seen._replace(sliced=sliced), part.sums.options)
-        utility, risk, _, _ = follow(sums, lowered.worths, part.policies)
+        rows, seen = part.expectations.rows, part.expectations.seen
+        sliced = seen.sliced.difference(part.expectations.lowered.conditions).union(lowered.fixed)
+        expectations = Expectations(
+            lowered, rows, seen._replace(sliced=sliced), part.expectations.options
+        )
+        utility, risk, _, _ = evaluate_policies(expectations, lowered.utilities, part.policies)
         values.append(np.where(risk > 0, -np.inf, utility))
     best = shielded.expected_utility
     followed = np.where(np.isnan(best), np.nan, batch.joined(values).reshape(np.shape(best)))

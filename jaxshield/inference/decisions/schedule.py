@@ -1,10 +1,10 @@
 """The order in which decisions are solved, and what each needs to know.
 
-A stage solves one decision. It finds the expectation of the utilities below the decision for each
-option and each state of what is known, and puts the maximum in their place as one new utility.
-That is exact if the expectation does not depend on the policy of any decision that is left. With
-full memory it never does, going from the last decision to the first. With limited memory a diagram
-is *soluble* if there is such a decision at every step (Lauritzen and Nilsson, 2001).
+A *stage* solves one decision. It finds the expectation of the utilities below the decision, for
+each option and each state of what is known, and puts the maximum in their place as one new utility.
+That is exact if the expectation does not depend on the policy of any unsolved decision. With full
+memory it never does, going from the last decision to the first. With limited memory a diagram is
+*soluble* if there is such a decision at every step (Lauritzen and Nilsson, 2001).
 
 Where there is none, a decision's whole policy becomes one choice, a *commitment*, made at the start
 and known to all others. That is exact too, and is used while the tables stay small.
@@ -16,68 +16,84 @@ from typing import NamedTuple
 
 from jaxshield.engine.types import Scope
 from jaxshield.errors import ModelError
-from jaxshield.inference.decisions.relevance import Arcs, Request, Seen
+from jaxshield.inference.decisions.relevance import (
+    EvidencePattern,
+    ExpectationRequest,
+    RelevanceGraph,
+)
 from jaxshield.lowering.diagrams import LoweredDiagram
 from jaxshield.model.network import reach
 
 MOST_COMMITTED = 2**23
-"""The most numbers in a stage that goes through whole policies."""
+"""The most numbers that a row may take in a stage with commitments."""
 
 
-class Stage(NamedTuple):
+class DecisionStage(NamedTuple):
+    """How one decision is solved."""
+
     decision: int
     given: Scope
-    worths: tuple[int, ...]
-    """The utilities that it replaces: the diagram's own come first, and then those of stages."""
+    """The variables that its policy depends on."""
+    utilities: tuple[int, ...]
+    """The numbers of the utilities that it replaces. Those that stages make follow the diagram's.
+    """
     made: tuple[int, ...]
-    """The best utility, and then the least risk, if any of `worths` is one."""
-    request: Request
+    """The numbers of those that it makes: the best utility, and the least risk if it took in any.
+    """
+    request: ExpectationRequest
 
 
 class Commitment(NamedTuple):
-    """`variable` has a state for each policy of `decision`. If nothing is given, they are one."""
+    """A choice of a whole policy: `variable` has a state for each policy of `decision`.
+
+    If the policy is `given` nothing, the decision itself is that variable.
+    """
 
     variable: int
     decision: int
     given: Scope
 
 
-class Schedule:
-    """The stages for a pattern of evidence.
+class DecisionSchedule:
+    """The stages for one pattern of evidence.
 
     Attributes:
         decisions: those not yet taken, earlier ones first.
         stages: in the order in which they run.
-        stuck: the decisions that no stage solves, each with the parents that it needs.
-        alive: the utilities that are left after the stages.
-        entangled: a plain constraint lies below a decision, which then bears on every utility.
+        unsolved: the decisions that no stage solves, each with the parents that it needs.
+        remaining: `{number: (scope, whether it is a risk)}` for the utilities left by the stages.
+        commitments: empty, except in the result of `committed`.
+        entangled: a constraint that is taken as a plain finding lies below a decision. The decision
+            then changes the posterior of every utility, and no stage is exact.
     """
 
-    def __init__(self, lowered: LoweredDiagram, seen: Seen, memory: str) -> None:
+    def __init__(self, lowered: LoweredDiagram, seen: EvidencePattern, memory: str) -> None:
         self.lowered, self.seen = lowered, seen
-        self.decisions = [d for d in lowered.informs if d not in seen.sliced]
-        self.stages: list[Stage] = []
+        self.decisions = [d for d in lowered.information if d not in seen.sliced]
+        self.stages: list[DecisionStage] = []
         self.commitments: list[Commitment] = []
-        self.alive = {n: (worth.scope, worth.risk) for n, worth in enumerate(lowered.worths)}
-        self._count = len(self.alive)
+        self.remaining = {
+            n: (factor.scope, factor.risk) for n, factor in enumerate(lowered.utilities)
+        }
+        self._next_number = len(self.remaining)
         self.entangled = not lowered.above(lowered.conditions).isdisjoint(self.decisions)
-        known = self._memories() if memory == "full" else lowered.informs
-        self.stuck = {d: self._with_counts(known[d]) for d in self.decisions}
+        known = self._memories() if memory == "full" else lowered.information
+        self.unsolved = {d: self._with_counts(known[d]) for d in self.decisions}
         in_turn = memory == "full" and not self.entangled
-        self.arcs = Arcs(lowered, seen, {} if in_turn else self.stuck)
+        self.arcs = RelevanceGraph(lowered, seen, {} if in_turn else self.unsolved)
         if in_turn:
             for decision in reversed(self.decisions):
-                self._solve(self._stage(decision, self.stuck.pop(decision)))
-        while self.stuck and (self._solve_one() or self._forget()):
+                self._solve(self._stage(decision, self.unsolved.pop(decision)))
+        while self.unsolved and (self._solve_one() or self._drop_irrelevant_parents()):
             pass
 
     def _memories(self) -> dict[int, set[int]]:
         """What each decision knows: its parents, and all earlier decisions with theirs."""
-        informs, names = self.lowered.informs, self.lowered.names
+        information, names = self.lowered.information, self.lowered.names
         arcs = self.lowered.with_information()
         known: dict[int, set[int]] = {}
         for previous, decision in zip([None, *self.decisions], self.decisions, strict=False):
-            earlier = reach([decision], arcs).intersection(informs)
+            earlier = reach([decision], arcs).intersection(information)
             if previous is not None and previous not in earlier:
                 first, second = names[previous], names[decision]
                 raise ModelError(
@@ -85,13 +101,13 @@ class Schedule:
                     f"memory needs one. Make {first!r} a parent of {second!r} or the reverse, or "
                     'pass memory="limited", with which each decision knows its parents alone.'
                 )
-            known[decision] = earlier.union(*map(informs.__getitem__, earlier)) - {decision}
+            known[decision] = earlier.union(*map(information.__getitem__, earlier)) - {decision}
         return known
 
     def _with_counts(self, variables: Iterable[int]) -> Scope:
-        """The variables that need an axis, and the running counts that they settle.
+        """The known variables that need an axis, with the running counts that they determine.
 
-        A count that the evidence alone settles is the same for every choice, and needs none.
+        A count that the evidence alone determines is the same for every choice, and needs none.
         """
         fixed, known = set(self.seen.sliced), set(self.seen.sliced).union(variables)
         for counter in self.lowered.counters:
@@ -100,59 +116,63 @@ class Schedule:
                     settled.add(counter)
         return tuple(known - fixed)
 
-    def _stage(self, decision: int, known: Collection[int]) -> Stage:
+    def _stage(self, decision: int, known: Collection[int]) -> DecisionStage:
+        """The stage that would solve a decision next, if it knows these variables."""
         below = self.arcs.below(decision)
-        worths = [n for n, (s, _) in self.alive.items() if self.entangled or below.intersection(s)]
-        request = self.arcs.request([self.alive[n][0] for n in worths], {*known, decision})
+        utilities = [
+            n for n, (s, _) in self.remaining.items() if self.entangled or below.intersection(s)
+        ]
+        request = self.arcs.request([self.remaining[n][0] for n in utilities], {*known, decision})
         given = tuple([variable for variable in request.given if variable != decision])
-        kinds = 1 + any(self.alive[n][1] for n in worths)
-        made = tuple(range(self._count, self._count + kinds))
-        return Stage(decision, given, tuple(worths), made, request)
+        kinds = 1 + any(self.remaining[n][1] for n in utilities)
+        made = tuple(range(self._next_number, self._next_number + kinds))
+        return DecisionStage(decision, given, tuple(utilities), made, request)
 
-    def _solve(self, stage: Stage) -> None:
+    def _solve(self, stage: DecisionStage) -> None:
+        """Add a stage, and replace its utilities with the ones that it makes."""
         self.stages.append(stage)
-        for number in stage.worths:
-            del self.alive[number]
-        self.alive |= {n: (stage.given, bool(kind)) for kind, n in enumerate(stage.made)}
-        self._count += len(stage.made)
+        for number in stage.utilities:
+            del self.remaining[number]
+        self.remaining |= {n: (stage.given, bool(kind)) for kind, n in enumerate(stage.made)}
+        self._next_number += len(stage.made)
         for node in self.arcs.below(stage.decision):  # No utility is left below these.
             self.arcs.set_parents(node, ())
 
     def _solve_one(self) -> bool:
-        """Solve a decision whose best policy does not depend on the others', if there is one."""
+        """Solve a decision whose best policy does not depend on the others'. False if none is."""
         if self.entangled:
             return False
         arcs, committed = self.arcs, [each.variable for each in self.commitments]
-        earlier = reach([parent for d in self.stuck for parent in arcs.parents[d]], arcs.parents)
-        for decision in reversed([d for d in self.stuck if d not in earlier]):
-            stage = self._stage(decision, self._with_counts([*self.stuck[decision], *committed]))
-            if stage.request.owners.isdisjoint(self.stuck):
-                del self.stuck[decision]
+        earlier = reach([parent for d in self.unsolved for parent in arcs.parents[d]], arcs.parents)
+        for decision in reversed([d for d in self.unsolved if d not in earlier]):
+            stage = self._stage(decision, self._with_counts([*self.unsolved[decision], *committed]))
+            if stage.request.owners.isdisjoint(self.unsolved):
+                del self.unsolved[decision]
                 self._solve(stage)
                 return True
         return False
 
-    def _forget(self) -> bool:
-        """Drop the parents that cannot bear on a decision's utilities. Says if there were any."""
-        before = dict(self.stuck)
+    def _drop_irrelevant_parents(self) -> bool:
+        """Drop the unsolved decisions' parents that are not requisite. False if none was."""
+        before = dict(self.unsolved)
         for decision, known in reversed(before.items()):
-            self.stuck[decision] = given = self._stage(decision, known).given
+            self.unsolved[decision] = given = self._stage(decision, known).given
             self.arcs.set_parents(decision, given)
-        return sum(map(len, self.stuck.values())) < sum(map(len, before.values()))
+        return sum(map(len, self.unsolved.values())) < sum(map(len, before.values()))
 
-    def improvements(self) -> list[Stage]:
-        """For each stuck decision, the last first, the stage that takes the others as they are."""
-        return [self._stage(decision, known) for decision, known in reversed(self.stuck.items())]
+    def improvements(self) -> list[DecisionStage]:
+        """For each unsolved decision, last first, its stage given the others' policies."""
+        return [self._stage(decision, known) for decision, known in reversed(self.unsolved.items())]
 
-    def committed(self) -> "Schedule | None":
-        """The exact stages for the stuck decisions, unless they are too large."""
+    def committed(self) -> "DecisionSchedule | None":
+        """A schedule that solves the unsolved decisions by commitments, or None if too large."""
         if self.entangled:
             return None
         rest = copy(self)
         rest.stages, rest.commitments = [], []
-        rest.alive, rest.stuck = dict(self.alive), dict(self.stuck)
-        rest.arcs = Arcs(self.lowered, self.seen, self.stuck)
-        while rest.stuck:
+        rest.remaining, rest.unsolved = dict(self.remaining), dict(self.unsolved)
+        rest.arcs = RelevanceGraph(self.lowered, self.seen, self.unsolved)
+        while rest.unsolved:
             if not (rest._solve_one() or rest._commit()):
                 return None
         place = {decision: number for number, decision in enumerate(self.decisions)}
@@ -163,20 +183,20 @@ class Schedule:
         return rest if rest.entries <= MOST_COMMITTED else None
 
     def _commit(self) -> bool:
-        """Make one choice of the policy of the decision that has fewest. Says if that is small."""
+        """Commit the unsolved decision that has the fewest policies. False if it has too many."""
         arcs = self.arcs
-        for decision in self.stuck:
+        for decision in self.unsolved:
             if arcs.sizes[decision] == 1:  # It has one policy, whatever it knows.
-                self.stuck[decision] = ()
+                self.unsolved[decision] = ()
                 arcs.set_parents(decision, ())
 
         def entries(decision: int) -> int:
-            rows, size = arcs.volume(self.stuck[decision]), arcs.sizes[decision]
+            rows, size = arcs.volume(self.unsolved[decision]), arcs.sizes[decision]
             return size ** min(rows, MOST_COMMITTED.bit_length()) * rows * size
 
-        if entries(decision := min(self.stuck, key=entries)) > MOST_COMMITTED:
+        if entries(decision := min(self.unsolved, key=entries)) > MOST_COMMITTED:
             return False
-        variable, given = decision, self.stuck.pop(decision)
+        variable, given = decision, self.unsolved.pop(decision)
         if given:
             variable = arcs.add(arcs.sizes[decision] ** arcs.volume(given))
             arcs.set_parents(decision, (variable, *given))
@@ -185,6 +205,6 @@ class Schedule:
 
     @property
     def entries(self) -> int:
-        """Roughly the numbers that a row takes in the largest stage."""
+        """Roughly how many numbers one row takes in the largest stage."""
         stages = [*self.stages, *self.improvements()]
         return max([stage.request.entries for stage in stages], default=1)

@@ -13,9 +13,9 @@ from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.types import Scope
 from jaxshield.errors import ModelError, OptionError, TooLarge, listing
 from jaxshield.evidence.row_index import RowIndex
-from jaxshield.inference.decisions.batches import Batch
-from jaxshield.inference.decisions.expectation import Choices
-from jaxshield.inference.decisions.solution import Solution, first_best, widened
+from jaxshield.inference.decisions.batches import SolvedRows
+from jaxshield.inference.decisions.expectation import PolicyTable
+from jaxshield.inference.decisions.solution import Solution, filled_out, first_best
 from jaxshield.inference.decisions.tables import OptionValues, Policy, utility_text
 from jaxshield.model.expansion import _certain
 from jaxshield.model.findings import given_findings
@@ -23,12 +23,13 @@ from jaxshield.model.labels import LabelIndex
 from jaxshield.model.network import Network
 from jaxshield.model.variables import Variables
 from jaxshield.modes import numpy_rules
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, is_traced, namespace
 
 if TYPE_CHECKING:
     import pandas as pd
 
-T = TypeVar("T")
+T = TypeVar("T", Policy, OptionValues)
 
 
 class _ByDecision(Mapping[str, T]):
@@ -46,6 +47,9 @@ class _ByDecision(Mapping[str, T]):
                 )
             self._made[name] = self._make(self._names[number])
         return self._made[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._names else default
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -67,18 +71,24 @@ class _Next(NamedTuple):
     decision: Array
     """Its position among those not yet taken, or -1."""
     action: Array
+    """The position of its best option on the evidence so far, or -1."""
     values: Array
-    """(rows, the most options of any next decision)."""
+    """The expected utility of taking each option now, (rows, the most options of any), or NaN."""
     settled: Array
+    """Whether the policy chooses `action` in every situation that can occur."""
 
 
 class _Facts(NamedTuple):
+    """The static part of a `Strategy`."""
+
     decisions: Variables
+    """The options of each decision that some row has not yet taken, earlier ones first."""
     exact: bool
     memory: str
     batched: bool
     row_index: RowIndex
     findings: str
+    """The diagram's findings, as they are printed."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -86,7 +96,7 @@ class Strategy:
     """The best policies of an influence diagram, and what they are worth. Print it to see them.
 
     Attributes:
-        expected_utility: of following the policies; (rows,) for a table of cases.
+        expected_utility: of following the policies: a number, or (rows,) for a table of cases.
         policy: `{decision: Policy}` for those not yet taken, earlier ones first.
         options: `{decision: OptionValues}`, the expected utility of each option.
         exact: whether the policies are known to be the best.
@@ -96,7 +106,7 @@ class Strategy:
 
     policy: Mapping[str, Policy]
     options: Mapping[str, OptionValues]
-    _batch: Batch
+    _batch: SolvedRows
 
     def __init__(self, expected_utility: Array, facts: _Facts) -> None:
         self.expected_utility, self._facts = expected_utility, facts
@@ -104,12 +114,12 @@ class Strategy:
 
     @classmethod
     def of(
-        cls, batch: Batch, values: Array, memory: str, batched: bool, index: Any, findings: str
+        cls, batch: SolvedRows, values: Array, memory: str, batched: bool, index: Any, findings: str
     ) -> "Strategy":
-        """From the solved parts, and each row's expected utility: NaN if it has no answer."""
-        lowered = batch.parts[0].sums.lowered
+        """For `decide`: the strategy of some solved rows, with `values` as expected utilities."""
+        lowered = batch.parts[0].expectations.lowered
         pending = {decision for part in batch.parts for decision in part.policies}
-        names = lowered.named([decision for decision in lowered.informs if decision in pending])
+        names = lowered.named([decision for decision in lowered.information if decision in pending])
         decisions = Variables({name: lowered.net.variables[name] for name in names})
         exact = all(part.exact for part in batch.parts)
         facts = _Facts(decisions, exact, memory, batched, RowIndex(index), findings)
@@ -120,13 +130,16 @@ class Strategy:
         return made
 
     def tree_flatten(self) -> tuple[Any, _Facts]:
+        # Not a dataclass of its fields: the tables are made only now, if they have not been read.
         tables = [*self.policy.values()], [*self.options.values()]
         return (self.expected_utility, *tables, self._next), self._facts
 
     @classmethod
     def tree_unflatten(cls, facts: _Facts, leaves: Any) -> "Strategy":
         made, names = cls(leaves[0], facts), facts.decisions.names
-        made.policy, made.options = (dict(zip(names, x, strict=True)) for x in leaves[1:3])
+        made.policy, made.options = (
+            _ByDecision(names, dict(zip(names, x, strict=True)).__getitem__) for x in leaves[1:3]
+        )
         vars(made)["_next"] = leaves[3]
         return made
 
@@ -140,9 +153,10 @@ class Strategy:
         return xp.where(missing, blank, table) if xp is not np or missing.any() else table
 
     @numpy_rules()
-    def _table(self, name: str, kind: Any) -> Any:
+    def _table(self, name: str, kind: type[T]) -> T:
+        """A decision's policy or options for all rows, given every node that any row needs."""
         batch = self._batch
-        lowered, blank = batch.parts[0].sums.lowered, -1 if kind is Policy else np.nan
+        lowered, blank = batch.parts[0].expectations.lowered, -1 if kind is Policy else np.nan
         decision, sizes = lowered.net.variables.numbers[name], lowered.sizes
         scopes = [
             part.policies[decision].scope for part in batch.parts if decision in part.policies
@@ -155,14 +169,14 @@ class Strategy:
                 "too many for one table. Read .action or .to_frame(), or pass fewer rows."
             )
 
-        def own(part: Solution) -> tuple[Scope, Array]:
+        def of_part(part: Solution) -> tuple[Scope, Array]:
             if (policy := part.policies.get(decision)) is None:
                 return (), np.full(1, blank)
             return (
                 policy if kind is Policy else ((decision, *policy.scope), part.options(decision)[0])
             )
 
-        tables = [widened(*own(part), scope, sizes, part.length) for part in batch.parts]
+        tables = [filled_out(*of_part(part), scope, sizes, part.length) for part in batch.parts]
         table = self._answered(batch.joined(tables), blank)
         axes = Variables({x: lowered.net.variables[x] for x in lowered.named([*given, decision])})
         return kind(table if self.batched else table[0], axes, self._facts.row_index, self.batched)
@@ -170,8 +184,9 @@ class Strategy:
     @cached_property
     @numpy_rules()
     def _next(self) -> _Next:
+        """Each row's next decision, with its options averaged over what is still to be seen."""
         parts, decisions = self._batch.parts, self._facts.decisions
-        lowered = parts[0].sums.lowered
+        lowered = parts[0].expectations.lowered
         width = max([lowered.sizes[d] for p in parts for d in p.schedule.decisions[:1]], default=0)
 
         def of_part(part: Solution) -> _Next:
@@ -183,9 +198,9 @@ class Strategy:
             xp, codes = namespace(values), part.policies[decision].table
             codes, chances = codes.reshape(-1, codes.shape[-1]), chances.reshape(-1, part.length)
             values = xp.where(chances > 0, values.reshape(len(values), *chances.shape), 0.0)
-            barred = ~xp.isfinite(values)
-            means = (xp.where(barred, 0.0, values) * chances).sum(axis=1)
-            means = xp.where(barred.any(axis=1), -np.inf, means)
+            forbidden = ~xp.isfinite(values)
+            means = (xp.where(forbidden, 0.0, values) * chances).sum(axis=1)
+            means = xp.where(forbidden.any(axis=1), -np.inf, means)
             action = codes[0] if len(codes) == 1 else first_best(means)
             settled = ((codes == action) | (chances == 0)).all(axis=0)
             action = xp.where(means.max(axis=0) > -np.inf, action, -1)
@@ -211,21 +226,21 @@ class Strategy:
 
     @property
     def next(self) -> Any:
-        """The name of the first decision not yet taken, or None; an array for a table."""
+        """The name of the first decision not yet taken, or None; (rows,) for a table."""
         names = np.array([*self._facts.decisions.names, None], object)
         return self._unbatch(names[self._concrete_next().decision])
 
     @property
     def action(self) -> Any:
-        """The best option of the next decision on the evidence so far; an array for a table."""
+        """The best option of the next decision on the evidence so far; (rows,) for a table."""
         decisions, (decision, action, _, _) = self._facts.decisions, self._concrete_next()
         labels = np.array([*[x for states in decisions.values() for x in states], None], object)
-        starts = np.cumsum([0, *decisions.sizes])
+        starts = starts_of([*decisions.sizes, 1])
         return self._unbatch(labels[np.where(action < 0, -1, starts[decision] + action)])
 
     @property
     def settled(self) -> Any:
-        """Whether `action` is the policy's choice whatever is still to be seen before it."""
+        """Whether `action` is the choice whatever is still to be seen; (rows,) for a table."""
         return self._unbatch(self._next.settled)
 
     @property
@@ -234,8 +249,11 @@ class Strategy:
         return self._facts.row_index.of(len(self.expected_utility)) if self.batched else None
 
     def to_frame(self) -> "pd.DataFrame":
-        """A pandas frame with a row for each case: `next` as "decision", `action`, `settled`, the
-        expected utility, and as "decision=option" that of taking each option now."""
+        """A pandas frame with a row for each case.
+
+        Its columns are "decision" (which is `next`), "action", "settled", "expected_utility", and
+        for each option, as "decision=option", the expected utility of taking it now.
+        """
         import pandas as pd
 
         decisions, (decision, _, values, settled) = self._facts.decisions, self._concrete_next()
@@ -263,10 +281,10 @@ class Strategy:
                 "transformation. Call decide on that case alone."
             )
         (part,) = self._batch.parts
-        lowered, codes = part.sums.lowered, part.sums.codes
+        lowered, codes = part.expectations.lowered, part.expectations.codes
         net, nodes = lowered.net, list(lowered.net.nodes)
-        for decision in lowered.informs:
-            given, table = part.policies.get(decision) or Choices((), codes[decision])
+        for decision in lowered.information:
+            given, table = part.policies.get(decision) or PolicyTable((), codes[decision])
             table = _certain(np.asarray(table[..., 0], int), lowered.sizes[decision])
             nodes[decision] = nodes[decision].replace(parents=lowered.named(given), table=table)
         findings = {
@@ -275,7 +293,7 @@ class Strategy:
         return net.replace(nodes=nodes, findings=findings)
 
     def sheets(self) -> list[Sheet]:
-        """The expected utility, and the first policies."""
+        """The tables that are printed: the expected utility, and the first policies."""
         if self.batched or is_traced(self.expected_utility):
             title = f"Strategy([{listing(self.policy)}], shape: {np.shape(self.expected_utility)})"
             shown = []

@@ -1,16 +1,16 @@
 """Policies and the values of options, as labelled tables."""
 
-from collections.abc import Iterator, Mapping
-from itertools import product
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product, takewhile
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxshield.display import Sheet, clip, first, more
 from jaxshield.errors import ModelError, listing
 from jaxshield.evidence.row_index import RowIndex
 from jaxshield.inference.results.labels import labels_of
+from jaxshield.inference.results.pytree import result, static
 from jaxshield.inference.results.shown import Shown
 from jaxshield.model.labels import Label
 from jaxshield.model.variables import Variables
@@ -25,37 +25,41 @@ def utility_text(value: Any) -> str:
     return "forbidden" if value == -np.inf else "-" if np.isnan(value) else f"{value:z.8g}"
 
 
+@result
 class _Table(Shown):
-    """An array for one decision: rows first if `batched`, and then an axis for each of `given`.
+    """An array for one decision: rows first if `batched`, and then an axis for each of `given`."""
 
-    Args:
-        axes: the states of what is given, and then those of the decision.
-    """
+    _array: Array
+    _axes: Variables = static()
+    """The states of the nodes `given`, and then those of the decision."""
+    _row_index: RowIndex = static()
+    batched: bool = static()
 
-    def __init__(self, array: Array, axes: Variables, row_index: RowIndex, batched: bool) -> None:
-        self._array, self._axes, self._row_index, self.batched = array, axes, row_index, batched
-        self.given, self.name = axes.names[:-1], axes.names[-1]
-        self.states = axes[self.name]
+    @property
+    def name(self) -> str:
+        """The name of the decision."""
+        return self._axes.names[-1]
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node_class(cls)
+    @property
+    def states(self) -> tuple[Label, ...]:
+        """The decision's options."""
+        return self._axes[self.name]
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self._array,), (self._axes, self._row_index, self.batched)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> Self:
-        return cls(leaves[0], *static)
+    @property
+    def given(self) -> tuple[str, ...]:
+        """The nodes that the choice depends on. Those in the evidence are left out."""
+        return self._axes.names[:-1]
 
     def _at(self, key: Any, most: int) -> Array:
-        """The array at a label for each of `given`, and for `most` axes at most."""
-        if isinstance(key, Mapping):
-            key = tuple([key[name] for name in self._axes.names[:most] if name in key])
+        """The array at a label for each of `given`, and perhaps more, up to `most` in all."""
         labels = key if isinstance(key, tuple) else (key,)
+        if isinstance(key, Mapping):
+            # A name that is lacking ends the labels, so that no later one takes its axis.
+            labels = tuple([key[x] for x in takewhile(key.__contains__, self._axes.names[:most])])
         if not len(self.given) <= len(labels) <= most:
             raise ModelError(
                 f"The choice for {self.name!r} depends on {listing(self.given) or 'nothing'}. Give "
-                f"a label for each, in order or as {{name: label}}, not {labels!r}."
+                f"a label for each, in order or as {{name: label}}, not {key!r}."
             )
         codes = [self._axes.code(axis, label, ModelError) for axis, label in enumerate(labels)]
         return self._array[(*[slice(None)] * self.batched, *codes)]
@@ -65,6 +69,7 @@ class _Table(Shown):
         return iter(np.atleast_1d(np.asarray(self)))
 
     def _situations(self) -> Iterator[tuple[Label, ...]]:
+        """The joint states of `given`, in the order of the array."""
         return product(*[self._axes[name] for name in self.given])
 
     def _frame(self, cells: np.ndarray, columns: "pd.Index") -> "pd.DataFrame":
@@ -79,7 +84,8 @@ class _Table(Shown):
             index = pd.MultiIndex.from_product(levels) if levels[1:] else (levels or [None])[0]
         return pd.DataFrame(cells.reshape(-1, len(columns)), index, columns)
 
-    def _sheet(self, header: list[str], width: int, text: Any) -> Sheet:
+    def _sheet(self, header: list[str], width: int, text: Callable[[Any], str]) -> Sheet:
+        """A printed table with `width` cells for each situation, each written by `text`."""
         if is_traced(self._array) or self.batched:
             given = f" given {listing(self.given)}" * bool(self.given)
             return Sheet(f"{type(self).__name__}({self.name!r}{given}, shape: {self._array.shape})")
@@ -89,6 +95,7 @@ class _Table(Shown):
         return Sheet("", [*map(clip, self.given), *header], rows, more(len(cells), "rows"))
 
 
+@result
 class Policy(_Table):
     """The best choice for each state of what a decision needs to know.
 
@@ -99,6 +106,7 @@ class Policy(_Table):
         name: of the decision.
         states: its options.
         given: the nodes that the choice depends on. Those in the evidence are left out.
+        batched: whether the evidence was a table.
     """
 
     @property
@@ -130,24 +138,27 @@ class Policy(_Table):
         return self._frame(np.asarray(self), pd.Index([self.name]))
 
     def sheet(self) -> Sheet:
+        """The table that is printed."""
         return self._sheet([clip(self.name)], 1, lambda code: clip((*self.states, "-")[code]))
 
 
+@result
 class OptionValues(_Table):
     """The expected utility of each option of a decision, if the others follow their policies.
 
-    It is indexed like a `Policy`, which gives all options, or with one more label for one of them.
-    A forbidden option has -inf, and a situation that cannot occur has NaN.
+    Indexed like a `Policy`, it gives the values of all options. With one more label it gives that
+    option's. A forbidden option has -inf, and a situation that cannot occur has NaN.
 
     Attributes:
         name: of the decision.
         states: its options.
         given: as in the policy.
+        batched: whether the evidence was a table.
     """
 
     @property
     def values(self) -> Array:
-        """(*sizes of `given`, options), after an axis of rows for a table."""
+        """Expected utilities: (*sizes of `given`, options), after an axis of rows for a table."""
         return self._array
 
     def __getitem__(self, key: Any) -> Array:
@@ -163,5 +174,6 @@ class OptionValues(_Table):
         return self._frame(np.asarray(self), pd.Index(list(self.states), name=self.name))
 
     def sheet(self) -> Sheet:
+        """The table that is printed."""
         header = [clip(f"{self.name}={state}") for state in self.states]
         return self._sheet(header, len(header), utility_text)
