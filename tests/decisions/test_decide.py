@@ -372,7 +372,7 @@ def test_float32_keeps_small_gains_and_rare_situations():
         utilities = [js.Utility("U", ["D", "X"], table), js.Utility("V", ["D", "Y"], table)]
         return js.decide(js.InfluenceDiagram(nodes + utilities)).policy["D"].codes
 
-    assert jit(solve)(np.array([[1e6, 0], [1e6 + 3, 1]])).tolist() == [1, 1]
+    assert jax.jit(solve)(np.array([[1e6, 0], [1e6 + 3, 1]])).tolist() == [1, 1]
 
 
 def test_a_strategy_comes_out_of_jit():
@@ -395,7 +395,7 @@ def test_what_takes_no_decisions_names_the_way_forward():
 
 
 def test_compiled_code_keeps_each_utility_s_own_details():
-    same = jit(lambda model: model)
+    same = jax.jit(lambda model: model)
     for comment in "in euros", "in dollars":
         utility = js.Utility("U", ["D"], [1.0, 2.0], details=js.Details(comment))
         model = js.InfluenceDiagram([js.Decision("D", YN), utility])

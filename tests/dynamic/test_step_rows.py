@@ -3,6 +3,8 @@ import datetime
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxshield as js
 from tests.dynamic.models import chain
@@ -35,6 +37,24 @@ def test_every_kind_of_table_gives_sorted_sequences_with_blank_gaps(tmp_path):
     for data in [*forms, tmp_path / "log.csv"]:
         assert codes(data, **KEYS) == [[-1, 1], [0, 1, -1, 2]]
         assert js.encode(NET, data, **KEYS).index.tolist() == [2, 10]
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(-2, 2), st.integers(-6, 6), st.integers(0, 2)),
+        min_size=1,
+        unique_by=lambda row: row[:2],
+    ),
+    st.integers(1, 3),
+)
+def test_rows_in_any_order_land_on_their_steps(rows, every):
+    labels = NET["Sign"].states
+    table = [{"unit": unit, "day": every * day, "Sign": labels[code]} for unit, day, code in rows]
+    expected = []
+    for unit in sorted({row[0] for row in rows}):
+        by_day = {day: code for other, day, code in rows if other == unit}
+        expected.append([by_day.get(day, -1) for day in range(min(by_day), max(by_day) + 1)])
+    assert codes(table, **KEYS, every=every) == expected
 
 
 def test_a_label_as_people_type_it_is_one_sequence(caplog):

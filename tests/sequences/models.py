@@ -7,7 +7,11 @@ import numpy as np
 
 import jaxshield as js
 
-jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+_QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):  # Later versions lack the older emitters, which are quicker.
+    _QUICKLY["xla_cpu_use_fusion_emitters"] = False
+
+jit = partial(jax.jit, compiler_options=_QUICKLY)
 """For code that runs once, where compiling takes all the time."""
 
 

@@ -1,11 +1,12 @@
 """Long sequences, wide steps and faint states, against closed forms."""
 
+import jax
 import numpy as np
 import pytest
 
 import jaxshield as js
 from tests.dynamic.models import YN
-from tests.sequences.models import hmm, jit
+from tests.sequences.models import hmm
 
 
 def test_a_million_steps_in_float32():
@@ -31,7 +32,7 @@ def test_a_state_that_falls_out_of_range_comes_back():
     rest = js.marginals(net, data[:, 50:], filtered=True, after=half)
     assert rest["State"][0, -1] == pytest.approx([0.25, 0.75])
     assert js.most_probable(net, data).codes[:, 0].all()
-    assert jit(js.log_evidence)(net, data) == pytest.approx(expected, rel=1e-5)
+    assert jax.jit(js.log_evidence)(net, data) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_step_with_very_many_sensors():
