@@ -17,6 +17,7 @@ from jaxshield.evidence.observations import Observations, bind_likelihoods, by_n
 from jaxshield.evidence.reading import Reading, SequenceReading, check_reading, refuse_options
 from jaxshield.evidence.sequences import Sequences
 from jaxshield.evidence.shared_rows import Extent, SharedRows
+from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.markov import MarkovNetwork
@@ -70,7 +71,11 @@ def observe(
 
 @overload
 def encode(
-    net: Network | MarkovNetwork, data: Any, *, ignore: Any = (), **reading: Unpack[Reading]
+    net: Network | MarkovNetwork | InfluenceDiagram,
+    data: Any,
+    *,
+    ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Cases: ...
 @overload
 def encode(
@@ -102,7 +107,7 @@ def encode(
         from jaxshield.evidence.sequence_encoding import observe_sequences
 
         return observe_sequences(net.variables, data, ignore, reading).named(net.variables)
-    if not isinstance(net, Network | MarkovNetwork):
+    if not isinstance(net, Network | MarkovNetwork | InfluenceDiagram):
         hint = way_to_network(net)
         raise ModelError(f"encode takes the network first, not {type(net).__name__}.{hint}")
     variables = net.variables

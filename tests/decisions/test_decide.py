@@ -101,6 +101,7 @@ def test_each_row_gets_its_next_action():
     assert frame.loc["c", ["Drill=yes", "Drill=no"]].tolist() == pytest.approx([10, -10])
     assert strategy.policy["Test"].choice.tolist() == ["yes", None, None, None]
     assert strategy.options["Test"].to_frame().loc["a", "no"] == pytest.approx(20)
+    assert js.decide(wildcatter(), js.encode(wildcatter(), cases)).to_frame().equals(frame)
     assert js.decide(wildcatter(), cases[:0]).to_frame().empty
 
 
@@ -385,7 +386,7 @@ def test_a_strategy_comes_out_of_jit():
 
 def test_what_takes_no_decisions_names_the_way_forward():
     model = wildcatter()
-    for call in js.shield, lambda m: js.encode(m, []), lambda m: js.learn.distance(m, m):
+    for call in js.shield, lambda m: js.learn.distance(m, m):
         with pytest.raises(js.ModelError, match=r"Pass decide\(model\).network"):
             call(model)
     with pytest.raises(js.ModelError, match="Build an InfluenceDiagram"):
