@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack, overload
 import numpy as np
 
 from jaxshield.display import Bar, Sheet, clip, first, more, probability_text
-from jaxshield.errors import ModelError, listing
+from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.advice import OBSERVE, advises, approximate, fewer_nodes
 from jaxshield.inference.decisions.queries import DecisionEffects, decision_effects
 from jaxshield.inference.marginals import Marginals, marginals
@@ -125,7 +125,9 @@ def side_effects(
     """
     given: dict[str, Any] = {**options}
     if isinstance(net, InfluenceDiagram):
-        return decision_effects(net, evidence, **given, **{"nodes": nodes} if nodes else {})
+        if nodes is not None:
+            raise OptionError("nodes= is for a network. A diagram gives strategies, so remove it.")
+        return decision_effects(net, evidence, **given)
     net = network_of(net, "side_effects")
     nodes = [net.names[number] for number in own_nodes(net)] if nodes is None else nodes
     shielded = marginals(net, evidence, nodes=nodes, **given)

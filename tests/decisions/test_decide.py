@@ -389,6 +389,8 @@ def test_what_takes_no_decisions_names_the_way_forward():
     for call in js.shield, lambda m: js.learn.distance(m, m):
         with pytest.raises(js.ModelError, match=r"Pass decide\(model\).network"):
             call(model)
+    with pytest.raises(js.OptionError, match="nodes= is for a network"):
+        js.side_effects(model, nodes="Oil")
     with pytest.raises(js.ModelError, match="Build an InfluenceDiagram"):
         js.Network(model.nodes)
     with pytest.raises(js.ModelError, match="'U' is a formula"):
