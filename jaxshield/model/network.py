@@ -1,6 +1,6 @@
 """A Bayesian network: nodes, constraints and findings."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -21,6 +21,7 @@ from jaxshield.model.frozen import Frozen, read_only
 from jaxshield.model.gates import KOfN, k_of_n
 from jaxshield.model.labels import AnyOf, Label, check_distinct
 from jaxshield.model.node import Node
+from jaxshield.model.node_collection import NodeCollection
 from jaxshield.model.noisy import NoisyMax, NoisyOr
 from jaxshield.model.records import Binding, Mask, ShieldRecord
 from jaxshield.model.variables import Variables
@@ -150,7 +151,7 @@ class Structured(Frozen):
 
 
 @jax.tree_util.register_pytree_node_class
-class Network(Structured):
+class Network(NodeCollection, Structured):
     """A discrete Bayesian network. Immutable, and a pytree of its tables and constraint weights.
 
     Args:
@@ -420,20 +421,13 @@ class Network(Structured):
     def __contains__(self, name: object) -> bool:
         return name in self.variables.numbers
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __repr__(self) -> str:
-        counts = {
+    def _counts(self) -> dict[str, int]:
+        return {
             "nodes": len(self),
             "arcs": sum(map(len, self.structure.parents)),
             "constraints": len(self.constraints),
             "findings": len(self.findings),
         }
-        return f"Network({', '.join(f'{what}: {n}' for what, n in counts.items() if n)})"
 
     def _sheet(self) -> Sheet:
         rows = []
@@ -451,12 +445,6 @@ class Network(Structured):
         notes = [*more(len(self), "nodes"), *map(repr, self.constraints[:MOST_ITEMS])]
         notes += more(len(self.constraints), "constraints", MOST_ITEMS)
         return Sheet(repr(self), ["node", "states", "parents", ""], rows, notes)
-
-    def __str__(self) -> str:
-        return self._sheet().text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet().html()
 
 
 def _editing() -> Any:
