@@ -420,7 +420,7 @@ class InfluenceDiagram(NodeCollection, Structured):
         return self.skeleton.constraints
 
     def __getitem__(self, name: str) -> AnyNode:
-        if name in self._by_name:
+        if name in self:
             return self._by_name[name]
         index = LabelIndex(self.names)
         if (number := index.find(name)) is None:
@@ -428,7 +428,7 @@ class InfluenceDiagram(NodeCollection, Structured):
         return self._by_name[self.names[number]]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._by_name
+        return isinstance(name, str) and name in self._by_name
 
     def _counts(self) -> dict[str, int]:
         return {

@@ -115,6 +115,8 @@ def test_value_of_information():
         js.value_of_information(model, "Result", "Test")
     with pytest.raises(js.ModelError, match="'Oil' is not a decision"):
         js.value_of_information(model, "Result", "Oil")
+    with pytest.raises(js.ModelError, match="no node"):
+        js.value_of_information(model, "Oil", ["Test"])
 
 
 def test_a_decision_forgets_what_it_does_not_need():

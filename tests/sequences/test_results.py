@@ -54,6 +54,16 @@ def test_filtering_goes_on_by_label_and_time():
         js.log_evidence(net, LOG, after=js.marginals(net, LOG, **KEYS), **KEYS)
 
 
+def test_filtering_can_begin_with_an_empty_table():
+    net = chain()
+    nothing = js.marginals(net, LOG[:0], filtered=True, **KEYS)
+    found = js.marginals(net, LOG, filtered=True, after=nothing, **KEYS)
+    whole = js.marginals(net, LOG, filtered=True, **KEYS)
+    pd.testing.assert_frame_equal(found.to_frame(), whole.to_frame())
+    assert found.state.steps.tolist() == whole.state.steps.tolist()
+    assert found.state.times.tolist() == [6, 2, 5]
+
+
 def test_an_impossible_sequence_is_named_with_its_step():
     net = hmm(np.eye(2), np.eye(2), [0.5, 0.5])
     data = js.Sequences(["Sign"], [[[0], [0], [0]], [[0], [-1], [1]]], index=["x", "y"])
@@ -94,4 +104,5 @@ def test_no_sequences_and_no_steps():
         data = js.Sequences(["Sign"], np.zeros((*shape, 1), int))
         assert js.marginals(net, data)["State"].shape == (*shape, 2)
         assert js.log_evidence(net, data).tolist() == [0] * shape[0]
+    assert js.marginals(net, LOG, nodes=[], **KEYS).to_frame().shape == (len(LOG), 0)
     assert js.sample(net, 0, steps=2).codes.shape == (0, 2, 2)

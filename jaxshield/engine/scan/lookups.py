@@ -80,10 +80,8 @@ class Lookup:
             blanks.append(blank.repeat(counts[-1]))
             self.columns[number, : len(counts)] = [column[variable] for variable in observed]
             self.strides[number, : len(counts)] = np.cumprod([1, *counts[:0:-1]])[::-1]
-            self.first_lines[number], self.logs[number] = (
-                lines + sensor,
-                span.start < structure.logs,
-            )
+            self.first_lines[number] = lines + sensor
+            self.logs[number] = span.start < structure.logs
             lines += len(parts[-1])
         self.first_lines[len(members) :] = lines
         self.positions = np.concatenate([*parts, np.full((2, *shape), one)], dtype=np.int32)

@@ -26,10 +26,8 @@ def on_numpy(body: Body, carry: Any, inputs: Any, reverse: bool = False) -> tupl
         carry, found = body(carry, structure.unflatten([array[turn] for array in arrays]))
         parts, found_layout = jax.tree.flatten(found)
         if layout is None:
-            outputs, layout = (
-                [np.empty((len(arrays[0]), *x.shape), x.dtype) for x in parts],
-                found_layout,
-            )
+            outputs = [np.empty((len(arrays[0]), *x.shape), x.dtype) for x in parts]
+            layout = found_layout
         for output, part in zip(outputs, parts, strict=True):
             output[turn] = part
     return carry, jax.tree.unflatten(layout, outputs)

@@ -233,34 +233,36 @@ class _ScanRoute:
         # compiled code saves only the overhead of NumPy's calls.
         bound = plan.entries > CACHED_ENTRIES and default_platform() == "cpu"
         saved = overhead if bound else self.seconds
-        spent = saved + (0 if sampled else _SAVINGS.get(job) or 0)
-        due = options.backend == "jax" or spent >= compiling
-        if saved > SCAN.noticed:
-            spent += SCAN.repeats * saved
-        programs = list(_PROGRAMS.keys())
-        if not due and (sampled or not any(key[0] == job for key in programs)):
-            _SAVINGS.put(job, spent)
+        savings = saved + (0 if sampled else _SAVINGS.get(job) or 0)
+        pays = options.backend == "jax" or savings >= compiling
+        if saved > SCAN.noticed:  # If such a job comes again, it is likely to come many times.
+            savings += SCAN.repeats * saved
+        programs = _PROGRAMS.keys()
+        if not pays and (sampled or not any(key[0] == job for key in programs)):
+            _SAVINGS.put(job, savings)
             return
         device, layout, threads = self._compiled(count, steps, options)
         known = [shape for *key, shape in programs if key == [job, device]]
 
-        def serves(other: BlockShape) -> bool:
+        def is_reusable(other: BlockShape) -> bool:
             fits = other == layout or other.bytes(plans, precision) * threads <= limit
             return fits and _can_reuse(other, layout) and not sampled
 
-        fitting = list(filter(serves, known))
-        if not (fitting or due):
-            _SAVINGS.put(job, spent)
+        fitting = list(filter(is_reusable, known))
+        if not (fitting or pays):
+            _SAVINGS.put(job, savings)
             return
         if not fitting:
             _SAVINGS.put(job, 0.0)
             if known:  # Lengths vary, so leave room for longer ones.
-                fitting = list(filter(serves, [layout._replace(length=1 << steps.bit_length())]))
+                fitting = list(
+                    filter(is_reusable, [layout._replace(length=1 << steps.bit_length())])
+                )
         self.device, self.layout = device, min(fitting, default=layout, key=math.prod)
         self.threads, self.seconds = threads, self.seconds / SCAN.gain
 
     def _compiled(self, count: int, steps: int, options: Options) -> tuple[Device, BlockShape, int]:
-        """The device, layout and threads for compiled code."""
+        """The device, block shape and number of threads that compiled code would have."""
         plan, machine = self.plans[-1], self.machine
         if count * plan.cost >= SCAN.gpu_terms:
             machine = machine.on(default_platform())

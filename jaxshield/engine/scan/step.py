@@ -88,11 +88,9 @@ class TimeStep:
 
     def forward(self, inputs: StepInputs, past: Any) -> ForwardValues:
         """Every tensor of the step, given the incoming message `past`, (*states, rows)."""
-        plan, lift, done = (
-            self.plan,
-            self.arithmetic.lift,
-            ForwardValues(inputs, [*self.constants], [], []),
-        )
+        plan = self.plan
+        lift = self.arithmetic.lift
+        done = ForwardValues(inputs, [*self.constants], [], [])
         for tensor in range(len(plan.plan.factors), plan.first_lookup):
             leaf, number = plan.leaves[tensor], tensor - plan.first_soft
             if leaf.source is Source.MASK:
@@ -203,10 +201,8 @@ class TimeStep:
         sizes = [self.sizes[variable] for variable in sensors]
         members = np.repeat([lookup.sensors[variable] for variable in sensors], sizes)
         columns = np.repeat([self.plan.roles.columns.index(v) for v in sensors], sizes)
-        states, codes = (
-            np.concatenate([*map(np.arange, sizes)])[:, None],
-            done.inputs.codes[columns],
-        )
+        states = np.concatenate([*map(np.arange, sizes)])[:, None]
+        codes = done.inputs.codes[columns]
         lines = (done.lines[number][members] - codes + states).clip(0, len(matrix) - 1)
         found = xp.take_along_axis(in_order(expected, (0, ROW)), lines, axis=0)
         found = xp.where(codes < 0, found, codes == states)

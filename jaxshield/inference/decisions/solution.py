@@ -50,15 +50,11 @@ class Solution:
         schedule: DecisionSchedule,
         committed: DecisionSchedule | None,
     ) -> None:
-        self.expectations, self.schedule, self.sizes = (
-            expectations,
-            schedule,
-            expectations.lowered.sizes,
-        )
-        self.length, self.exact = (
-            expectations.rows.length,
-            not schedule.unsolved or committed is not None,
-        )
+        self.expectations = expectations
+        self.schedule = schedule
+        self.sizes = expectations.lowered.sizes
+        self.length = expectations.rows.length
+        self.exact = not schedule.unsolved or committed is not None
         self.policies: dict[int, PolicyTable] = {}
         self._utilities = dict(enumerate(expectations.lowered.utilities))
         self._staged: dict[int, tuple[Expected, list[int]]] = {}
@@ -97,10 +93,8 @@ class Solution:
         self, stage: DecisionStage, sizes: Sequence[int], policies: Mapping[int, PolicyTable]
     ) -> Expected:
         """A stage's expectations. The utility is (options, *sizes of what is given, rows or 1)."""
-        scope, utilities = (
-            (stage.decision, *stage.given),
-            [self._utilities[n] for n in stage.utilities],
-        )
+        scope = (stage.decision, *stage.given)
+        utilities = [self._utilities[n] for n in stage.utilities]
         expected = self.expectations.of(utilities, stage.request, scope, sizes, policies)
         shape = np.broadcast_shapes(
             (*[sizes[variable] for variable in scope], 1), *[x.shape for x in expected[:3]]
@@ -120,12 +114,10 @@ class Solution:
         for number in stage.utilities:
             del self._remaining[number]
         self._staged[stage.decision] = expected, list(self._remaining)
-        for kind, (number, table) in enumerate(zip(stage.made, tables, strict=False)):
+        for is_risk, (number, table) in enumerate(zip(stage.made, tables, strict=False)):
             table = namespace(table).broadcast_to(table, (*codes.shape[:-1], table.shape[-1]))
-            self._utilities[number], self._remaining[number] = (
-                UtilityFactor(stage.given, table, bool(kind)),
-                None,
-            )
+            self._utilities[number] = UtilityFactor(stage.given, table, bool(is_risk))
+            self._remaining[number] = None
         return PolicyTable(stage.given, codes)
 
     def _commit(self, rest: DecisionSchedule) -> None:
@@ -166,7 +158,7 @@ class Solution:
         none changes.
         """
         stages, policies, unchanged = self.schedule.improvements(), self.policies, 0
-        for stage in stages * _MOST_SWEEPS:
+        for stage in stages * _MOST_SWEEPS:  # `unchanged` counts the stages since the last change.
             old = policies.pop(stage.decision, None)
             utility, risk, possible, _ = self._expected(stage, self.schedule.arcs.sizes, policies)
             scores = _scores(utility, np.where(possible, risk, np.inf))
@@ -184,10 +176,9 @@ class Solution:
     def options(self, decision: int) -> tuple[Array, Array]:
         """The value of each of a decision's options, if the others follow their policies.
 
-        Returns:
-            The expected utilities, (options, *sizes of what is given, rows), with -inf if forbidden
-                and NaN where what is given cannot occur; and the probability of what is given,
-                (*sizes, rows).
+        Returns two arrays. One has the expected utilities, (options, *sizes of what is given,
+        rows): -inf if forbidden, and NaN where what is given cannot occur. The other has the
+        probability of what is given, (*sizes, rows).
         """
         if decision not in self._options:
             self._options[decision] = self._find_options(decision)
@@ -210,9 +201,8 @@ class Solution:
             utility, risk = utility + staged.utility, risk + staged.risk
         chances = np.ones(1)
         if given:
-            chances = expectations.joints(arcs.whole([given]), [given], self.sizes, policies)[0][
-                given
-            ]
+            joints, _ = expectations.joints(arcs.whole([given]), [given], self.sizes, policies)
+            chances = joints[given]
         utility = utility + self._nan_gradient
         xp = namespace(utility, risk, chances)
         values = xp.where(possible & (chances > 0), xp.where(risk > 0, -np.inf, utility), np.nan)

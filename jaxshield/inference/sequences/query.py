@@ -75,7 +75,7 @@ class SequenceQuery:
         evidence: the same as the scans take it. With `after`, it has a row for each sequence of the
             state, and blank steps in front where the times have a gap.
         resumption: how the evidence lines up with the state of `after`, or None.
-        resumed: which sequences have had steps before, or None if all or none are known to have.
+        resumed: which sequences have had steps before, or None if all have or there is no `after`.
         offsets: how many steps were put in front of each sequence, or None if none was moved.
         graphs: those of `step_graphs`. Set by `scans`.
         sliced: the nodes that are observed at every step, without a likelihood. Set by `scans`.

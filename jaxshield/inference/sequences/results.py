@@ -97,6 +97,9 @@ class SequenceMarginals(Marginals):
     @property
     def packed(self) -> Array:  # pyright: ignore[reportIncompatibleVariableOverride]
         """All marginals side by side, (sequences, steps, entries)."""
+        if not len(self):
+            steps = 0 if is_traced(self.lengths) else self.lengths.max(initial=0)
+            return np.zeros((*self.lengths.shape, steps, 0), self._dtype)
         return namespace(*self.values()).concatenate([*self.values()], axis=-1)
 
     @property

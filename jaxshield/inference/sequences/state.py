@@ -187,15 +187,13 @@ class Resumption(NamedTuple):
             )
         else:
             index = state.index.append(labels[~labels.isin(state.index)])
-            sources, times = labels.get_indexer(index), state.times
-            old = np.arange(len(index)) < count
-            # A new sequence takes a copy of row 0, which is never read as it has had no steps.
-            state = jax.tree.map(lambda x: x[np.arange(len(index)) * old], state)
-            state.steps, state.index = state.steps * old, index
-            state.log_evidence = namespace(state.log_evidence).where(old, state.log_evidence, 0)
-            state.times = (
-                None if times is None else np.append(times, np.full(len(index) - count, None))
+            sources, new = labels.get_indexer(index), len(index) - count
+            times = None if state.times is None else np.append(state.times, np.full(new, None))
+            # A new sequence gets zeros: no steps, a log-evidence of 0, and beliefs never read.
+            state = jax.tree.map(
+                lambda x: namespace(x).pad(x, [(0, new)] + [(0, 0)] * (x.ndim - 1)), state
             )
+            state.index, state.times = index, times
         return Resumption(state, sources, _gaps(state, seen, sources, every))
 
     def last_times(self, seen: ObservedSequences) -> np.ndarray | None:
