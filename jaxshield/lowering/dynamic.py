@@ -119,7 +119,7 @@ def _components(
         for step, (graph, numbers) in enumerate(zip(graphs, factors, strict=True))
     ]
     scopes = [
-        [tuple([v for v in scope if v not in known]) for scope in numbers] for numbers in scopes
+        [tuple([v for v in scope if v not in known]) for scope in of_step] for of_step in scopes
     ]
     links = [*scopes[0], *scopes[1], *[(n, before[n]) for n in hidden], *query.tied]
     labels = components(tied([()] * sum(len(graph.sizes) for graph in graphs), links))
@@ -129,13 +129,14 @@ def _components(
         """The component of a factor's hidden variables. If it has no hidden chain, the first."""
         return chains.get(labels[variables[0]], 0) if variables else 0
 
+    # For each component, its factors in both slices.
     owned: list[tuple[list[int], list[int]]] = [([], []) for _ in range(max(len(chains), 1))]
     for step in (0, 1):
         for factor, scope in zip(factors[step], scopes[step], strict=True):
             owned[owner(scope)][step].append(factor)
     found = []
-    for number, numbers in enumerate(owned):
-        parts = Subgraph(graphs[0], numbers[0]), Subgraph(graphs[1], numbers[1])
+    for number, its_factors in enumerate(owned):
+        parts = Subgraph(graphs[0], its_factors[0]), Subgraph(graphs[1], its_factors[1])
         read = parts[0].place.keys() | parts[1].place.keys()
         columns = [(n, 0) for n in query.columns if n in read]
         columns += [(n, 1) for n in carried if n in sliced and before[n] in parts[1].place]
@@ -144,6 +145,7 @@ def _components(
         future = tuple([n for n in hidden if owner([n]) == number])
         slices = []
         for step, part in enumerate(parts):
+            # Step 0 has no variable for a column of the step before.
             variables = [(before[n] if step else None) if back else n for n, back in columns]
             places = tuple(
                 [part.place.get(v, ABSENT) if v is not None else ABSENT for v in variables]
@@ -159,11 +161,8 @@ def _components(
             )
             slices.append(Slice(part.graph(), roles))
         places = parts[0].place, parts[1].place
-        found.append(
-            Component(
-                (slices[0], slices[1]), places, numbers, future, tuple(columns), tuple(soft), asked
-            )
-        )
+        pair = slices[0], slices[1]
+        found.append(Component(pair, places, its_factors, future, (*columns,), (*soft,), asked))
     return found
 
 

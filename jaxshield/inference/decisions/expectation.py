@@ -122,6 +122,7 @@ class Expectations:
             sizes: the number of states of each variable, those of commitments too.
             policies: by decision. A decision without one is taken at random.
         """
+        # First find, for each utility, the joint posterior that it is to be averaged by.
         sizes, outputs, children, tables = list(sizes), [], [], []
         for factor, (given, hidden, by_engine, averaged) in zip(
             utilities, request.terms, strict=True
@@ -140,6 +141,7 @@ class Expectations:
             tables.append((axes, table))
             outputs.append((*given, *hidden) if hidden else ())
         joints, log_mass = self.joints(request, outputs, sizes, policies, children)
+        # Then add up the averages: those of utilities in `totals[0]`, of risks in `totals[1]`.
         blank = np.zeros([1] * (len(scope) + 1))
         totals, possible = [blank, blank], blank == 0
         for factor, term, output, (axes, table) in zip(
