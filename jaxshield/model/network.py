@@ -1,6 +1,6 @@
 """The class `Network`. Its edits are carried out by `editing` and `restating`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
@@ -26,6 +26,7 @@ from jaxshield.model.frozen import read_only
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import AnyOf, Label, check_distinct
 from jaxshield.model.node import Node
+from jaxshield.model.node_collection import NodeCollection
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.records import Mask, ShieldRecord
 from jaxshield.model.structure import Structure, Structured, parents_first
@@ -61,7 +62,7 @@ class _Unpacked:
 
 
 @jax.tree_util.register_pytree_node_class
-class Network(Structured):
+class Network(NodeCollection, Structured):
     """A discrete Bayesian network. Immutable, and a pytree of its tables and constraint weights.
 
     `net[name]` is a `Node`. `len`, `in` and iteration go by the names of the nodes.
@@ -362,20 +363,13 @@ class Network(Structured):
     def __contains__(self, name: object) -> bool:
         return name in self.variables.numbers
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __repr__(self) -> str:
-        counts = {
+    def _counts(self) -> dict[str, int]:
+        return {
             "nodes": len(self),
             "arcs": sum(map(len, self.structure.parents)),
             "constraints": len(self.constraints),
             "findings": len(self.findings),
         }
-        return f"Network({', '.join(f'{what}: {n}' for what, n in counts.items() if n)})"
 
     def _sheet(self) -> Sheet:
         """The table of nodes that printing and notebooks show."""
@@ -394,12 +388,6 @@ class Network(Structured):
         notes = [*more(len(self), "nodes"), *map(repr, self.constraints[:MOST_ITEMS])]
         notes += more(len(self.constraints), "constraints", MOST_ITEMS)
         return Sheet(repr(self), ["node", "states", "parents", ""], rows, notes)
-
-    def __str__(self) -> str:
-        return self._sheet().text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet().html()
 
 
 def _editing() -> ModuleType:
