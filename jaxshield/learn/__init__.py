@@ -1,22 +1,22 @@
 """Learning structure from data: the names of `jaxshield.learn`."""
 
-from jaxshield.learn.structure.columns import read_cases
-from jaxshield.learn.structure.comparison import Comparison, Score, compare
-from jaxshield.learn.structure.discretizing import discretize
-from jaxshield.learn.structure.equivalence import distance
-from jaxshield.learn.structure.hidden import add_hidden, merge_hidden
-from jaxshield.learn.structure.loops import remove_loops
-from jaxshield.learn.structure.measures import Dependence, dependence
-from jaxshield.learn.structure.revision import Revision, Step
-from jaxshield.learn.structure.searching import score, search
-from jaxshield.learn.structure.selection import select_nodes
-from jaxshield.learn.structure.strength import ArcStrength, arc_strength
-from jaxshield.learn.structure.structures import (
+from jaxshield.learn.structure.builders import (
     dependency_network,
     naive_bayes,
     spanning_tree,
     tree_augmented,
 )
+from jaxshield.learn.structure.comparison import Comparison, Score, compare
+from jaxshield.learn.structure.measures import Dependence, dependence
+from jaxshield.learn.structure.reading.discretizing import discretize
+from jaxshield.learn.structure.reading.states import read_cases
+from jaxshield.learn.structure.revising.hidden import add_hidden, merge_hidden
+from jaxshield.learn.structure.revising.loops import remove_loops
+from jaxshield.learn.structure.revising.revision import Revision, Step
+from jaxshield.learn.structure.revising.selection import select_nodes
+from jaxshield.learn.structure.searching.equivalence import distance
+from jaxshield.learn.structure.searching.search import score, search
+from jaxshield.learn.structure.searching.strength import ArcStrength, arc_strength
 
 __all__ = [
     "ArcStrength",

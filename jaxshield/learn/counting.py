@@ -26,7 +26,7 @@ _TRANSPOSED = 3400  # Rows at once. They stay in cache, and a power of 2 would c
 _add = partial(np.add.reduce, dtype=np.uint8)
 
 
-class Cells(NamedTuple):
+class CellIndex(NamedTuple):
     """The joint state of some columns in each row, numbered from 0. A blank gives `size`."""
 
     numbers: np.ndarray
@@ -57,7 +57,7 @@ class Counter:
             self._blanks[column] = bool(self.codes[column].min(initial=0) < 0)
         return self._blanks[column]
 
-    def cells(self, columns: Sequence[int], within: Cells | None = None) -> Cells:
+    def cells(self, columns: Sequence[int], within: CellIndex | None = None) -> CellIndex:
         """The cells of some columns, or those into which they split the cells `within`.
 
         They are numbered as the entries of a table are, while there are fewer than rows. From
@@ -74,8 +74,8 @@ class Counter:
         return cells
 
     def _split(
-        self, within: Cells | None, columns: Sequence[int], rows: slice = slice(None)
-    ) -> Cells:
+        self, within: CellIndex | None, columns: Sequence[int], rows: slice = slice(None)
+    ) -> CellIndex:
         states = math.prod([self.sizes[column] for column in columns])
         size = states if within is None else states * within.size
         kind = np.min_scalar_type(max(size, states)) if size < 2**32 else np.dtype(np.int64)
@@ -92,9 +92,9 @@ class Counter:
             np.putmask(numbers, self.codes[column][rows] < 0, size)
         if within is not None and any(self._blanks.values()):
             np.putmask(numbers, within.numbers == within.size, size)
-        return Cells(numbers, size)
+        return CellIndex(numbers, size)
 
-    def count(self, cells: Cells, rows: slice = slice(None)) -> np.ndarray:
+    def count(self, cells: CellIndex, rows: slice = slice(None)) -> np.ndarray:
         """The weight of each cell, (cells,)."""
         weights = None if self.weights is None else self.weights[rows]
         return np.bincount(cells.numbers, weights, cells.size + 1)[:-1]
@@ -115,7 +115,7 @@ class Counter:
             )
         return counts.reshape(shape)
 
-    def against(self, cells: Cells, first: int) -> Iterator[tuple[slice, np.ndarray]]:
+    def against(self, cells: CellIndex, first: int) -> Iterator[tuple[slice, np.ndarray]]:
         """The counts of the cells with the states of each of the `first` so many columns.
 
         It is fastest if the columns with the fewest states come first.
@@ -162,15 +162,15 @@ class Counter:
             yield left, right, first.counts_with(first if right is left else indicators(right))
 
 
-def _occurring(cells: Cells) -> Cells:
+def _occurring(cells: CellIndex) -> CellIndex:
     """The same cells, numbered without gaps."""
     if cells.size > 8 * len(cells.numbers):
         kinds, inverse = np.unique(cells.numbers, return_inverse=True)
-        return Cells(inverse, int((kinds < cells.size).sum()))
+        return CellIndex(inverse, int((kinds < cells.size).sum()))
     present = np.zeros(cells.size + 1, bool)
     present[cells.numbers] = present[-1] = True
     ranks = np.cumsum(present) - 1
-    return Cells(ranks[cells.numbers], int(ranks[-1]))
+    return CellIndex(ranks[cells.numbers], int(ranks[-1]))
 
 
 class _PackedRows:
@@ -219,7 +219,7 @@ class _PackedRows:
             panel[start : start + codes.shape[1]] = high.T
         return panel
 
-    def against(self, cells: Cells, first: int) -> np.ndarray:
+    def against(self, cells: CellIndex, first: int) -> np.ndarray:
         rows, firsts = len(cells.numbers), self.firsts[:first]
         needed = math.ceil(self.starts[first] / 2 / _PANEL)
         self.panels += map(self._panel, range(len(self.panels), needed))

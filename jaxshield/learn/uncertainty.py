@@ -15,7 +15,7 @@ from jaxshield.inference.query import Query, check_network, refuse_traced
 from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.inference.results.shown import Shown
 from jaxshield.inference.variants import Tables, bearing_on, marginals_of_variants
-from jaxshield.learn.fitting.experience import Experienced, rows_of, uncertain_rows
+from jaxshield.learn.fitting.experience import TableExperience, rows_of, uncertain_rows
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.model.findings import given_findings
 from jaxshield.model.network import Network
@@ -137,14 +137,14 @@ def uncertainty(
         )
     query.prepare(asked)
     parameters = Parameters(net, tied=tied)
-    known = Experienced(parameters, experience, "uncertainty")
+    known = TableExperience(parameters, experience, "uncertainty")
     result = query.run(selection.task)
     packed = concrete(query.possible_values(result, impossible)).T
 
     varying = bearing_on(net, rows, asked) & known.counts.keys()
-    dice = _Dirichlets(known, varying, seed)
+    dice = _TableSampler(known, varying, seed)
     if tied is None:
-        _tell_of_sharing(net, dice.nodes)
+        _report_shared_arrays(net, dice.nodes)
     possible = np.flatnonzero(result.log_mass > -np.inf)
     arguments = rows.take(possible), asked, query.options, draws, dice.blocks, dice.draw
     samples = marginals_of_variants(net, *arguments)
@@ -159,7 +159,7 @@ def uncertainty(
     )
 
 
-def _tell_of_sharing(net: Network, nodes: list[int]) -> None:
+def _report_shared_arrays(net: Network, nodes: list[int]) -> None:
     """Nodes may share an array because `fit` tied them, or merely to save typing."""
     sharing: dict[int, list[str]] = {}
     for node in nodes:
@@ -173,14 +173,14 @@ def _tell_of_sharing(net: Network, nodes: list[int]) -> None:
         )
 
 
-class _Dirichlets:
+class _TableSampler:
     """Draws the tables of some nodes.
 
     Each has its own stream of random numbers, so its draws depend on neither the query nor the
     size of the batches.
     """
 
-    def __init__(self, known: Experienced, nodes: set[int], seed: int) -> None:
+    def __init__(self, known: TableExperience, nodes: set[int], seed: int) -> None:
         parameters = self._parameters = known.parameters
         self.nodes = [node for node in sorted(nodes) if uncertain_rows(parameters, node).any()]
         self._streams: dict[int, tuple[np.ndarray, np.random.Generator]] = {}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxshield as js
-from jaxshield.learn.structure.study import Study
+from jaxshield.learn.structure.revising.holdout import Holdout
 from tests import oracle
 from tests.inference.test_loopy import diamond
 from tests.learn.planted import arcs, hidden_cause, singly_connected, with_blanks
@@ -111,10 +111,10 @@ def test_what_cannot_be_done_is_refused():
 
 @pytest.mark.parametrize(("states", "iterations"), [(2, 60), (130, 39), (400, 21)])
 def test_large_tables_get_fewer_iterations(states, iterations):
-    study = Study("test", js.learn.naive_bayes(FRAME, "Y"), FRAME, None, "likelihood", 1, 0, ())
+    holdout = Holdout("test", js.learn.naive_bayes(FRAME, "Y"), FRAME, None, "likelihood", 1, 0, ())
     flat = np.full((states, states), 1 / states)
     nodes = [js.Node("A", range(states), [], flat[0]), js.Node("B", range(states), ["A"], flat)]
-    assert study.affordable(js.Network(nodes)) == iterations
+    assert holdout.affordable(js.Network(nodes)) == iterations
 
 
 def test_written_zeros_stay_where_parents_do_and_fitted_ones_are_free():

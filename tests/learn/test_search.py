@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxshield as js
-from jaxshield.learn.structure import exhaustive
+from jaxshield.learn.structure.searching import exhaustive
 from tests.learn.planted import arcs, hidden_cause, noisy, with_blanks
 
 

@@ -13,12 +13,12 @@ from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.advice import EXACT_SHIELDS, advises
 from jaxshield.inference.marginals import marginals
 from jaxshield.learn.fitting import memory
-from jaxshield.learn.fitting.boundary import run_to_end
-from jaxshield.learn.fitting.descent import Objective, run_lbfgs
 from jaxshield.learn.fitting.fit import concrete_network
-from jaxshield.learn.fitting.losses import BuiltInLoss, ValueAndGrad
+from jaxshield.learn.fitting.losses import BuiltInLoss
+from jaxshield.learn.fitting.optimisers.boundary import run_to_end
+from jaxshield.learn.fitting.optimisers.lbfgs import run_lbfgs
+from jaxshield.learn.fitting.optimisers.objective import Objective, Stopping, ValueAndGrad
 from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters, axes_of
-from jaxshield.learn.fitting.result import Stopping
 from jaxshield.learn.fitting.settings import check_tolerance
 from jaxshield.model.alignment import align, is_labelled
 from jaxshield.model.arrays import ROUNDING, check_rows, check_weights
@@ -65,7 +65,7 @@ class Calibration:
         return "\n  ".join([title, *misses, *given_findings(shown_findings(self.network))])
 
 
-class _Misses(BuiltInLoss):
+class _TargetPenalty(BuiltInLoss):
     """The augmented Lagrangian of the targets. Each row states one, and the last is blank.
 
     A miss is measured between square roots, so that small probabilities count too.
@@ -172,7 +172,7 @@ def _solve(
     for row, (node, state) in zip(codes, stated, strict=False):
         row[columns[node]] = state
     rows, wanted = Rows(tuple(columns), codes), np.array(list(stated.values()))
-    misses = _Misses(parameters, wanted, rows, replace(options, progress=False))
+    misses = _TargetPenalty(parameters, wanted, rows, replace(options, progress=False))
 
     def lagrangian(values: np.ndarray) -> ValueAndGrad:
         (distance, pull), (value, gradient, counts) = (

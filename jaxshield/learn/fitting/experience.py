@@ -14,7 +14,7 @@ from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.omission import findings_by_node
 from jaxshield.learn.counting import Counter
 from jaxshield.learn.fitting.parameters import Parameters
-from jaxshield.learn.fitting.problem import Problem
+from jaxshield.learn.fitting.problem import FitProblem
 from jaxshield.lowering.graphs import solve_model
 from jaxshield.model.alignment import is_pandas
 from jaxshield.model.experience import by_link, check_experience
@@ -28,7 +28,7 @@ from jaxshield.tracing import concrete
 _ENTRIES_AT_ONCE = 1 << 22
 
 
-class Experienced:
+class TableExperience:
     """The experience of a network's tables, for a call `what` with the other arguments.
 
     Attributes:
@@ -116,7 +116,9 @@ def _for_rows(net: Network, node: int, given: Any) -> np.ndarray:
     return np.hstack([*links, counts.sum()])
 
 
-def with_cases(net: Network, problem: Problem, expected: np.ndarray | None = None) -> Network:
+def with_fitted_experience(
+    net: Network, problem: FitProblem, expected: np.ndarray | None = None
+) -> Network:
     """A fitted network, with the pseudo-counts and the cases behind each row as its experience.
 
     A table that has neither keeps the experience that it had.
@@ -146,7 +148,7 @@ def with_cases(net: Network, problem: Problem, expected: np.ndarray | None = Non
 
 
 def _uncounted_cases(
-    net: Network, spans: dict[int, slice], problem: Problem, expected: np.ndarray | None
+    net: Network, spans: dict[int, slice], problem: FitProblem, expected: np.ndarray | None
 ) -> np.ndarray:
     """For each row of the parameters, the weight of the cases that bear on it.
 
@@ -182,7 +184,7 @@ def _uncounted_cases(
 
 
 def _expected_rows(
-    net: Network, parts: list[tuple[int, slice, Scope]], problem: Problem
+    net: Network, parts: list[tuple[int, slice, Scope]], problem: FitProblem
 ) -> np.ndarray:
     """For some stretches of rows, the posterior of their parents' states summed over the cases."""
     rows, options = problem.data.distinct, replace(problem.options, progress=False)

@@ -13,14 +13,15 @@ from jaxshield.inference.options import SequenceOptions
 from jaxshield.inference.query import check_network
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.data import Data
-from jaxshield.learn.fitting.experience import with_cases
+from jaxshield.learn.fitting.experience import with_fitted_experience
+from jaxshield.learn.fitting.iteration import iterate
+from jaxshield.learn.fitting.optimisers.objective import Run
 from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters
-from jaxshield.learn.fitting.problem import Problem
-from jaxshield.learn.fitting.result import Fit, Fitted, Run
-from jaxshield.learn.fitting.search import search
-from jaxshield.learn.fitting.sequence_data import SequenceData
-from jaxshield.learn.fitting.sequence_options import parameters_of
-from jaxshield.learn.fitting.sequence_problem import SequenceProblem
+from jaxshield.learn.fitting.problem import FitProblem
+from jaxshield.learn.fitting.result import Fit, Fitted
+from jaxshield.learn.fitting.sequences.data import SequenceData
+from jaxshield.learn.fitting.sequences.options import parameters_of
+from jaxshield.learn.fitting.sequences.problem import SequenceProblem
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.learn.fitting.starts import starting_points
 from jaxshield.model.dynamic import DynamicNetwork
@@ -110,11 +111,11 @@ def fit(
     if dynamic:
         parameters = parameters_of(dynamic, frozen, tied, pseudocount, learn_weights, keep_zeros)
         sequences = SequenceData.of(dynamic, data, weights, ignore, reading)
-        problem: Problem = SequenceProblem(parameters, sequences, drop, left)
+        problem: FitProblem = SequenceProblem(parameters, sequences, drop, left)
     else:
         parameters = Parameters(plain, frozen, tied, pseudocount, learn_weights, keep_zeros)
         rows = Data.read(plain.variables, data, weights, ignore, reading)
-        problem = Problem(parameters, rows, drop, left)
+        problem = FitProblem(parameters, rows, drop, left)
     _check_data(problem, settings)
     method, fitted = _choose_method(problem, settings), parameters.free
 
@@ -132,7 +133,7 @@ def fit(
             problem.options = memory.reserve(plain, memory.vectors(method, starts), limits)
 
         starts = starting_points(parameters, problem.cases, restarts, seed, reserve)
-        run = search(problem, method, starts, settings)
+        run = iterate(problem, method, starts, settings)
         counts = np.where(settled, counts, run.counts)
     else:
         run = Run(parameters.given, [], True, counts)
@@ -149,7 +150,7 @@ def fit(
         changed = set(range(dynamic.table_count)).difference(parameters.frozen)
         network: Any = dynamic.with_template(without_experience(tables, changed))
     else:
-        network = with_cases(tables, problem, expected)
+        network = with_fitted_experience(tables, problem, expected)
     converged = bool(run.converged)
     return Fit(network, float(log_likelihood), history, converged, method, unseen, problem.dropped)
 
@@ -163,7 +164,7 @@ def concrete_network(net: Any, what: str) -> Network:
     return checked
 
 
-def _check_data(problem: Problem, settings: Settings) -> None:
+def _check_data(problem: FitProblem, settings: Settings) -> None:
     data, names = problem.data, problem.net.names
     if not (data.seen or callable(settings.loss)):
         raise EvidenceError(
@@ -177,7 +178,7 @@ def _check_data(problem: Problem, settings: Settings) -> None:
         )
 
 
-def _choose_method(problem: Problem, settings: Settings) -> str:
+def _choose_method(problem: FitProblem, settings: Settings) -> str:
     method = settings.method
     coupled = problem.moving(problem.coupled & problem.informed)
     uncounted = problem.moving(problem.unsettled(True))
@@ -196,7 +197,7 @@ def _choose_method(problem: Problem, settings: Settings) -> str:
     return method
 
 
-def _tidy(problem: Problem, values: np.ndarray, empty: np.ndarray) -> np.ndarray:
+def _tidy(problem: FitProblem, values: np.ndarray, empty: np.ndarray) -> np.ndarray:
     """Undo the random start of rows without data, and round what stood for 0 to 0.
 
     Neither changes the likelihood, except in tables that enter a normaliser. Those are left alone.

@@ -86,15 +86,15 @@ def from_logits(net: Fitted, logits: Any) -> Fitted:
     return cast(Fitted, net.with_template(found) if isinstance(net, DynamicNetwork) else found)
 
 
-def _laid_out(model: Any, what: str) -> tuple[Network, "_Layout"]:
+def _laid_out(model: Any, what: str) -> tuple[Network, "_LogitLayout"]:
     """The network that holds a model's numbers, and their layout."""
     dynamic = isinstance(model, DynamicNetwork)
     net = check_network(model.template if dynamic else model, what)
-    layout = net.memo.get("logits") or _Layout(net, model.table_count if dynamic else len(net))
+    layout = net.memo.get("logits") or _LogitLayout(net, model.table_count if dynamic else len(net))
     return net, layout if net.traced else net.memo.setdefault("logits", layout)
 
 
-def _with_logits(net: Network, layout: "_Layout", logits: Any) -> Network:
+def _with_logits(net: Network, layout: "_LogitLayout", logits: Any) -> Network:
     keys, vector = layout.read(logits)
     old = layout.entries[layout.places(keys)]
     with numpy_rules(), np.errstate(invalid="ignore", over="ignore"):
@@ -140,7 +140,7 @@ def _with_logits(net: Network, layout: "_Layout", logits: Any) -> Network:
     ).checked()
 
 
-class _Layout:
+class _LogitLayout:
     """Where the logits of each node and constraint lie among a network's entries.
 
     Attributes:

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence, Set
 from functools import cache, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, RowFactors, Rows, Task
 from jaxshield.errors import OptionError
 from jaxshield.inference.rows import cases_of
+from jaxshield.learn.fitting.optimisers.objective import ValueAndGrad
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.lowering.gradients import OnEngine, arrays_of, differentiable, with_arrays
 from jaxshield.lowering.graphs import lower_apart, solve_model
@@ -26,19 +27,6 @@ from jaxshield.model.network import Network
 from jaxshield.modes import own_settings
 from jaxshield.shielding.groups.membership import groups_of
 from jaxshield.tracing import Array
-
-
-class ValueAndGrad(NamedTuple):
-    """A loss at one point."""
-
-    value: float
-    gradient: np.ndarray
-    counts: np.ndarray
-    """About how many rows bear on each entry, which tells how sharply the loss bends there."""
-
-    @property
-    def finite(self) -> bool:
-        return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all())
 
 
 def log_mass_of(net: Network, options: Options) -> Array:
@@ -206,7 +194,7 @@ class TracedLoss(Loss):
         return ValueAndGrad(float(value), gradient, self.counts(values, rows))
 
 
-class OwnLoss(TracedLoss):
+class UserLoss(TracedLoss):
     """The caller's function of the network, and of the rows and their weights if it takes them."""
 
     def __init__(

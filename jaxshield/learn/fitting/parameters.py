@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxshield.errors import ModelError, OptionError, TooLarge, listing
+from jaxshield.errors import ModelError, OptionError, TooLarge
+from jaxshield.learn.fitting.node_options import has_one_level, read_frozen, read_ties
 from jaxshield.lowering.gradients import traced_network
 from jaxshield.model.alignment import align, is_labelled, is_pandas
 from jaxshield.model.arrays import check_weights
@@ -80,8 +81,8 @@ class Parameters:
     ) -> None:
         self.net, self.filled = net, with_tables(net)
         self.leaves, self._treedef = jax.tree.flatten(self.filled)
-        self.frozen, held = _frozen(net, frozen)
-        self._lay_out(_leaders(net, tied, self.frozen))
+        self.frozen, held = read_frozen(net, frozen)
+        self._lay_out(read_ties(net, tied, self.frozen))
         rules = [rule for rule in net.constraints if isinstance(rule, Constraint)]
         learned = iter(
             rule.nodes not in held and (is_soft(rule) if learn_weights is None else learn_weights)
@@ -158,7 +159,7 @@ class Parameters:
         if pseudocount is None:
             return prior
         if (
-            _is_flat(pseudocount)
+            has_one_level(pseudocount)
             and is_pandas(pseudocount)
             and set(pseudocount.index) <= set(names)
         ):
@@ -171,7 +172,7 @@ class Parameters:
             what, own = f"The pseudocount of {name!r}", self.net.nodes[node]
             try:
                 if is_labelled(counts):
-                    by_state = _is_flat(counts) or isinstance(own.table, NoisyMax)
+                    by_state = has_one_level(counts) or isinstance(own.table, NoisyMax)
                     axes = axes_of(self.net, [*(() if by_state else own.parents), own.name])
                     counts = align(counts, axes, what, fill=0.0)
                 counts = check_weights(counts, what)
@@ -260,68 +261,3 @@ class Parameters:
                 found[node] = np.concatenate([zeros[:0], *[zeros[block.span] for block in blocks]])
         kept = {node: own for node, own in fitted_zeros(self.net).items() if node in self.frozen}
         return marked(self.network(values), found | kept)
-
-
-def _is_flat(counts: Any) -> bool:
-    """Whether labelled numbers have one level of labels."""
-    if isinstance(counts, Mapping):
-        return not any(
-            isinstance(key, tuple) or is_labelled(value) or np.ndim(value)
-            for key, value in counts.items()
-        )
-    if is_pandas(counts):
-        return counts.ndim == 1 and counts.index.nlevels == 1
-    return hasattr(counts, "_asdict") or getattr(counts, "ndim", 0) == 1
-
-
-def _listed(given: Any) -> list[Any]:
-    """None, one item or a collection, as a list."""
-    if given is None:
-        return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def _frozen(net: Network, frozen: Any) -> tuple[set[int], set[tuple[str, ...]]]:
-    """The frozen nodes, and the nodes of each frozen constraint."""
-    items = _listed(frozen)
-    nodes = set(net.variables.select([x for x in items if not isinstance(x, AnyConstraint)]))
-    held = {rule.nodes for rule in items if isinstance(rule, AnyConstraint)}
-    if unknown := held - {rule.nodes for rule in net.constraints}:
-        raise ModelError(f"The network has no constraint on {listing(min(unknown))} to freeze.")
-    if empty := [net.names[node] for node in sorted(nodes) if net.tables[node] is None]:
-        raise ModelError(f"{listing(empty)}: frozen, but without a table. Give one, or unfreeze.")
-    return nodes, held
-
-
-def _leaders(net: Network, tied: Any, frozen: set[int]) -> dict[int, int]:
-    """For each tied node, the one that stands for its set."""
-    sets = _listed(tied)
-    if any(isinstance(names, str) or not isinstance(names, Iterable) for names in sets):
-        raise OptionError("tied takes lists of names, such as tied=[['A1', 'A2'], ['B1', 'B2']].")
-    leaders: dict[int, int] = {}
-    for nodes in map(net.variables.select, sets):
-        for node in nodes:
-            if node in leaders or node in frozen:
-                problem = "tied twice" if node in leaders else "both frozen and tied"
-                raise OptionError(f"{net.names[node]!r} is {problem}. Name it once.")
-            _check_alike(net, nodes[0], node)
-            leaders[node] = nodes[0]
-    return leaders
-
-
-def _check_alike(net: Network, first: int, second: int) -> None:
-    states, others = (
-        [net.variables[net.names[n]] for n in (*net.structure.parents[node], node)]
-        for node in (first, second)
-    )
-    orders = [getattr(net.tables[node], "order", None) for node in (first, second)]
-    ranks = [x and list(map(s[-1].index, x)) for x, s in zip(orders, (states, others), strict=True)]
-    if (
-        list(map(len, states)) != list(map(len, others))
-        or any(a != b and set(a) == set(b) for a, b in zip(states, others, strict=True))
-        or ranks[0] != ranks[1]
-    ):
-        raise ModelError(
-            f"{net.names[first]!r} and {net.names[second]!r} cannot be tied. Their tables must be "
-            "of one kind and shape, with the states of each axis in the same order."
-        )

@@ -10,15 +10,15 @@ from jaxshield.errors import ImpossibleEvidence, listing
 from jaxshield.inference.conflicts import impossible_error
 from jaxshield.learn.fitting.counts import count, countable
 from jaxshield.learn.fitting.data import Data
-from jaxshield.learn.fitting.em import Derive
 from jaxshield.learn.fitting.losses import (
     Likelihood,
     Loss,
-    OwnLoss,
     SquaredError,
+    UserLoss,
     log_mass_of,
     run_query,
 )
+from jaxshield.learn.fitting.optimisers.em import Derive
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.lowering.gradients import ByCase, grouped, with_fixed_shields
@@ -29,7 +29,7 @@ from jaxshield.shielding.groups.membership import groups_of, tied
 from jaxshield.tracing import concrete
 
 
-class Problem:
+class FitProblem:
     """Parameters and the rows that are possible under them.
 
     Attributes:
@@ -120,7 +120,7 @@ class Problem:
     def loss(self, values: np.ndarray, settings: Settings, options: Options) -> Loss:
         """What a gradient fit from `values` minimises."""
         if callable(settings.loss):
-            return OwnLoss(self.parameters, settings.loss, options)
+            return UserLoss(self.parameters, settings.loss, options)
         kind = SquaredError if settings.loss == "squared" else Likelihood
         targets, known = settings.targets, self.data.complete.difference(settings.targets)
         rows, counts = self.data.rows, self.rough_counts

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, product
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -16,27 +16,6 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 
 Fitted = TypeVar("Fitted", bound=Network | DynamicNetwork)
-
-
-class Stopping(NamedTuple):
-    iterations: int
-    tolerance: float
-    """A fit has converged once a step gains no more than this."""
-
-    def done(self, gain: float, earlier: float) -> bool:
-        """Whether to stop. Past the tolerance a fit goes on while digits come cheaply."""
-        polished = gain <= self.tolerance**3 or gain > earlier / 10
-        return gain <= self.tolerance and polished
-
-
-class Run(NamedTuple):
-    """Where an optimiser ended."""
-
-    values: np.ndarray
-    history: list[float]
-    converged: bool
-    counts: np.ndarray
-    """The expected count of each entry there."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxshield.engine.types import Rows
 from jaxshield.errors import OptionError, check_choice, check_whole
-from jaxshield.learn.fitting.result import Stopping
+from jaxshield.learn.fitting.optimisers.objective import Stopping
 
 
 def check_tolerance(tolerance: Any) -> None:
@@ -66,7 +66,7 @@ class Settings:
         tolerance = default if self.tolerance is None else self.tolerance
         return Stopping(self.max_iterations, tolerance * unit)
 
-    def check_own_loss(self, arity: int, rows: Rows) -> None:
+    def check_user_loss(self, arity: int, rows: Rows) -> None:
         """Refuse what a loss of so many arguments would silently leave unused."""
         if arity == 1 and self.batch_size:
             raise OptionError("batch_size needs a loss that takes the batch: loss(net, cases).")

@@ -11,7 +11,7 @@ from jaxshield.errors import check_whole
 from jaxshield.inference.advice import EXACT_SHIELDS, advises
 from jaxshield.inference.options import QueryOptions
 from jaxshield.learn.fitting import memory
-from jaxshield.learn.fitting.experience import Experienced
+from jaxshield.learn.fitting.experience import TableExperience
 from jaxshield.learn.fitting.fit import MORE_COLUMNS, concrete_network, fit
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.learn.fitting.result import Fit
@@ -108,7 +108,7 @@ def update(
     memory.reserve(net, memory.COUNTING, Options(memory_limit=options.get("memory_limit")))
     tied = [names if isinstance(names, str) else list(names) for names in tied or ()]
     parameters = Parameters(net, frozen, tied, keep_zeros=keep_zeros)
-    known = Experienced(parameters, experience, "update")
+    known = TableExperience(parameters, experience, "update")
     prior = {}
     for node in known.counts:
         counts, noisy = known.prior(node), isinstance(net.tables[node], NoisyMax)

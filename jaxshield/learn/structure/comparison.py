@@ -19,25 +19,20 @@ from jaxshield.errors import (
 from jaxshield.evidence.cases import Cases
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.planning import plan
-from jaxshield.learn.structure.columns import (
-    Learning,
-    keep_columns,
-    one_row_each,
-    read_cases,
-    target_number,
-)
-from jaxshield.learn.structure.hidden import add_hidden
-from jaxshield.learn.structure.loops import remove_loops
-from jaxshield.learn.structure.revision import Revision
-from jaxshield.learn.structure.searching import search
-from jaxshield.learn.structure.selection import select_nodes
-from jaxshield.learn.structure.structures import (
+from jaxshield.learn.structure.builders import (
     dependency_network,
     naive_bayes,
     spanning_tree,
     tree_augmented,
 )
-from jaxshield.learn.structure.study import Study
+from jaxshield.learn.structure.columns import keep_columns, one_row_each, target_number
+from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
+from jaxshield.learn.structure.revising.hidden import add_hidden
+from jaxshield.learn.structure.revising.holdout import Holdout
+from jaxshield.learn.structure.revising.loops import remove_loops
+from jaxshield.learn.structure.revising.revision import Revision
+from jaxshield.learn.structure.revising.selection import select_nodes
+from jaxshield.learn.structure.searching.search import search
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
@@ -84,7 +79,7 @@ class Learner:
     def trained(self, training: str) -> Network:
         """What `add_hidden` gives with that training, without a second search."""
         net, given = self.hidden.network, (self.target, training, self.pseudocount, self.seed)
-        return Study("add_hidden", net, self.cases, *given, ()).train(net, self.hidden.hidden)
+        return Holdout("add_hidden", net, self.cases, *given, ()).train(net, self.hidden.hidden)
 
     @property
     def prior(self) -> Network:
@@ -208,7 +203,7 @@ def compare(
     effort: int | None = None,
     ignore: Any = (),
     progress: bool | None = None,
-    **reading: Unpack[Learning],
+    **reading: Unpack[LearnerOptions],
 ) -> Comparison:
     """The cross-validated accuracy, log loss and query cost of each kind of model.
 

@@ -10,7 +10,8 @@ from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.evidence.cases import Cases
 from jaxshield.learn.counting import BYTES_A_PAIR, Counter
-from jaxshield.learn.structure.columns import Learning, column_numbers, counter_of, read_cases
+from jaxshield.learn.structure.columns import column_numbers, counter_of
+from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
 from jaxshield.model.labels import LabelIndex
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ MOST_COLUMNS = 10_000
 _MANY_STATES = 32  # From here on, counting a column's pairs one by one beats a matrix product.
 
 
-class Sums(NamedTuple):
+class PairStatistics(NamedTuple):
     """What adds up over the strata of the given columns. Each is an array over pairs."""
 
     gain: np.ndarray
@@ -53,7 +54,7 @@ class Dependence:
 
     names: tuple[str, ...]
     given: tuple[str, ...]
-    sums: Sums
+    sums: PairStatistics
 
     @property
     def values(self) -> np.ndarray:
@@ -72,7 +73,7 @@ class Dependence:
 
     def __getitem__(self, pair: tuple[str, str]) -> float:
         at = pair_places(self.names, pair)
-        return float(Sums(*(part[at] for part in self.sums)).information)
+        return float(PairStatistics(*(part[at] for part in self.sums)).information)
 
     def strongest(self, count: int = 10) -> list[tuple[str, str, float]]:
         """The most dependent pairs, as (name, name, nats)."""
@@ -105,7 +106,7 @@ def pair_places(names: Sequence[str], pair: Any) -> tuple[Any, ...]:
 
 
 def dependence(
-    data: Any, given: Any = None, *, ignore: Any = (), **reading: Unpack[Learning]
+    data: Any, given: Any = None, *, ignore: Any = (), **reading: Unpack[LearnerOptions]
 ) -> Dependence:
     """The mutual information of all pairs of columns, or that given some other columns.
 
@@ -138,7 +139,7 @@ def check_pairs(columns: int) -> None:
         )
 
 
-def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -> Sums:
+def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -> PairStatistics:
     """The sums for all pairs of some columns, each (numbers, numbers)."""
     check_pairs(len(numbers))
     counter, chosen = counter_of(cases), np.array(numbers, int)
@@ -155,10 +156,12 @@ def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -
     for wide in np.flatnonzero(sizes > _MANY_STATES):
         sums[:, wide] = sums[:, :, wide] = one_against(cases, chosen[wide], numbers, given)
     sums[0] = (sums[0] + sums[0].T) / 2
-    return Sums(*sums)
+    return PairStatistics(*sums)
 
 
-def one_against(cases: Cases, column: int, others: Sequence[int], given: Sequence[int]) -> Sums:
+def one_against(
+    cases: Cases, column: int, others: Sequence[int], given: Sequence[int]
+) -> PairStatistics:
     """The sums for one column with each of some others."""
     counter, sums = counter_of(cases), np.zeros((3, len(others)))
     strata = counter.cells(given)
@@ -177,7 +180,7 @@ def one_against(cases: Cases, column: int, others: Sequence[int], given: Sequenc
         seen = [np.bincount(stratum[first]) for first, _ in margins[1:]]
         gain = counts @ np.log(counts * total / (left * right))
         sums[:, place] = gain, counts.sum(), np.maximum(seen[0] - 1, 0) @ np.maximum(seen[1] - 1, 0)
-    return Sums(*sums)
+    return PairStatistics(*sums)
 
 
 def _strata(counter: Counter, given: Sequence[int]) -> list[Any]:

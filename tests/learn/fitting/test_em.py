@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxshield as js
-from jaxshield.learn.fitting import em
+from jaxshield.learn.fitting.optimisers import em
 from jaxshield.lowering import gradients
 from tests import oracle
 from tests.learn.fitting.models import (

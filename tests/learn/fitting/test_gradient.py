@@ -10,9 +10,10 @@ from scipy.optimize import minimize
 
 import jaxshield as js
 from jaxshield.engine.options import DEFAULTS
-from jaxshield.learn.fitting import descent, losses
+from jaxshield.learn.fitting import losses
 from jaxshield.learn.fitting.data import Data
 from jaxshield.learn.fitting.losses import Likelihood, SquaredError
+from jaxshield.learn.fitting.optimisers import lbfgs
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.lowering import gradients
 from tests import oracle
@@ -251,8 +252,8 @@ def test_none_stands_for_no_prior_knowledge():
 
 
 def test_a_loss_that_has_levelled_off_has_converged(monkeypatch):
-    monkeypatch.setattr(descent.Objective, "gain", lambda *_: 1.0)
-    monkeypatch.setattr(descent, "_LEVEL", 3)
+    monkeypatch.setattr(lbfgs.Objective, "gain", lambda *_: 1.0)
+    monkeypatch.setattr(lbfgs, "_LEVEL", 3)
     net = oracle.random_network(1)
     cases = draw(net, 300, blanks=0.3)
     assert js.fit(net, cases, method="gradient", pseudocount=1).converged

@@ -1,0 +1,1 @@
+"""The optimisers of a fit. Each takes a start and a `Stopping` rule, and returns a `Run`."""

@@ -1,0 +1,156 @@
+"""Expectation maximisation, with extrapolated steps that are kept only where they gain."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxshield.engine.graph import FactorGraph
+from jaxshield.engine.solve import solve
+from jaxshield.engine.types import Factor, Rows
+from jaxshield.learn.fitting.optimisers.objective import Advance, Run, Stopping
+from jaxshield.learn.fitting.parameters import Parameters
+from jaxshield.lowering.gradients import Derivatives, OnEngine
+from jaxshield.tracing import concrete
+
+Derive = Callable[[np.ndarray, Rows], Derivatives]
+"""From a network's entries and some rows."""
+
+_STACKED_ROWS = 4096  # Beyond this, a call's overhead is too small to be worth sharing.
+
+
+class Iterate(NamedTuple):
+    """Values, and what one step of EM finds there. Each has a leading axis of starts."""
+
+    values: np.ndarray
+    objective: np.ndarray
+    following: np.ndarray
+    """The values after the step."""
+    counts: np.ndarray
+    """The expected counts."""
+    gain: np.ndarray
+    """What the step gains at least, to second order. Unlike a difference, it has no rounding."""
+
+    def where(self, chosen: np.ndarray, other: "Iterate") -> "Iterate":
+        return Iterate(*(np.where(chosen, a.T, b.T).T for a, b in zip(self, other, strict=True)))
+
+
+class StackedStarts:
+    """Several sets of values in one graph: a variable, given in each row, chooses among them."""
+
+    def __init__(self, derive: OnEngine, rows: Rows, layers: int) -> None:
+        self.derive, single = derive, derive.whole.like
+        switch, self.log_scale = len(single.sizes), single.log_scale
+        factors = [
+            Factor((switch, *scope), np.stack([concrete(table)] * layers), conditional)
+            for scope, table, conditional in single.factors
+        ]
+        graph = FactorGraph(
+            (*single.sizes, layers), factors, single.fixed, headroom=single.headroom
+        )
+        self.structure = graph.structure
+        places = np.arange(layers * len(single.values)).reshape(layers, -1)
+        parts = [places[:, span].ravel() for span, _ in single.structure.spans]
+        self.sources = np.concatenate([*parts, places[0, -1:]])
+        """For each value of the stacked graph, its place in the layers' own, end to end."""
+        tiled = rows.take(np.tile(np.arange(rows.length), layers))
+        chosen = np.repeat(np.arange(layers, dtype=np.int32), rows.length)
+        codes = np.vstack([tiled.codes.T, chosen]).T
+        self.rows = tiled._replace(columns=(*rows.columns, switch), codes=codes)
+
+    def __call__(self, entries: list[np.ndarray]) -> tuple[np.ndarray, Any]:
+        """For each layer, the rows' log masses and the gradient by its entries."""
+        derive = self.derive
+        values = np.array([derive.whole.values(own) for own in entries])
+        graph = FactorGraph.of_values(self.structure, values.take(self.sources), self.log_scale)
+        log_mass, slopes = solve(graph, self.rows, derive.task, derive.options)
+        values.put(self.sources, slopes)
+        return concrete(log_mass).reshape(len(values), -1), map(derive.whole.gradient, values)
+
+
+class EMStep:
+    """Steps of EM for several starts at once. `log_total` is ln of the mass without evidence."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        derive: Derive,
+        rows: Rows,
+        starts: int,
+        log_total: float,
+    ) -> None:
+        self.parameters = parameters
+        self.derive = derive
+        self.rows = rows
+        self.log_total = log_total
+        stacked = starts > 1 and starts * rows.length <= _STACKED_ROWS
+        self.stack = (
+            StackedStarts(derive, rows, starts)
+            if stacked and isinstance(derive, OnEngine)
+            else None
+        )
+
+    def expect(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each start, the log-likelihood and the expected counts."""
+        entries = [self.parameters.entries(own) for own in values]
+        if self.stack is None:
+            log_mass, gradients, _ = zip(
+                *[self.derive(own, self.rows) for own in entries], strict=True
+            )
+        else:
+            log_mass, gradients = self.stack(entries)
+        counts = values * np.array([self.parameters.gathered(own) for own in gradients])
+        return ((np.asarray(log_mass) - self.log_total) * self.rows.weighting).sum(axis=1), counts
+
+    def __call__(self, values: np.ndarray) -> Iterate:
+        parameters = self.parameters
+        log_likelihood, counts = self.expect(values)
+        weights = counts + parameters.prior
+        following = parameters.lifted(parameters.normalised(weights, values))
+        moves = (np.sqrt(following) - np.sqrt(values)) ** 2
+        gain = 2 * (parameters.sums(weights) * moves).sum(axis=1)
+        objective = log_likelihood + parameters.log_prior(values)
+        return Iterate(values, objective, following, counts, gain)
+
+
+def run_em(step: EMStep, starts: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
+    """EM from each of `starts`, (starts, entries), until all have stopped. Returns the best.
+
+    After two plain steps the path is extrapolated (SQUAREM), in the square roots of the values so
+    that they stay positive.
+    """
+    point = step(starts)
+    history = [point.objective]
+
+    def reach(point: Iterate) -> Iterate:
+        history.append(point.objective)
+        advance(1)
+        return point
+
+    longest, earlier = np.full(len(starts), 4.0), np.inf
+    while len(history) <= stopping.iterations and not stopping.done(point.gain.max(), earlier):
+        before, earlier = point, point.gain.max()
+        point = reach(step(point.following))
+        if len(history) + 2 > stopping.iterations:
+            continue
+        values, length = _extrapolate(step.parameters, before, point, longest)
+        leap = step(values)
+        gains = leap.objective >= point.objective
+        point = reach(leap.where(gains, point))
+        longest = np.where(gains, np.maximum(longest, 4 * length), np.maximum(length / 2, 1))
+        point = reach(step(point.following))
+    best = point.objective.argmax()
+    objectives = [float(objective[best]) for objective in history]
+    converged = bool(point.gain[best] <= stopping.tolerance)
+    return Run(point.values[best], objectives, converged, point.counts[best])
+
+
+def _extrapolate(
+    parameters: Parameters, first: Iterate, second: Iterate, longest: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    a, b, c = np.sqrt(first.values), np.sqrt(second.values), np.sqrt(second.following)
+    move, bend = b - a, c - 2 * b + a
+    ratio = (move**2).sum(axis=1) / np.maximum((bend**2).sum(axis=1), 1e-200)
+    length = np.clip(np.sqrt(ratio), 1, longest)
+    roots = a + 2 * length[:, None] * move + length[:, None] ** 2 * bend
+    return parameters.lifted(parameters.normalised(roots**2, second.following)), length

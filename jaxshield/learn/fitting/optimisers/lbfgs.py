@@ -1,0 +1,111 @@
+"""Minimising a loss over distributions by L-BFGS."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from jaxshield.learn.fitting.optimisers.objective import (
+    Advance,
+    Objective,
+    Run,
+    Stopping,
+)
+from jaxshield.learn.fitting.parameters import TINY
+
+_MEMORY = 20
+_WINDOW = 5  # Iterations over which progress is judged.
+_LEVEL = 20  # Iterations without progress that count as convergence.
+
+
+@cache
+def _thread_pools() -> Any:
+    """Those loaded at the first call, which must come after SciPy's import."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+class _Lbfgs:
+    """The loss as SciPy sees it, and the points that SciPy accepts.
+
+    Its variables are the square roots of the free entries, each times the root of its row's
+    preconditioner. Over those a likelihood bends about alike in all directions, and a best value
+    of 0 lies at a finite point. On logits a fit of the alarm network takes seven times the steps.
+    """
+
+    def __init__(
+        self, objective: Objective, values: np.ndarray, stopping: Stopping, advance: Advance
+    ) -> None:
+        self.objective, self.stopping, self.advance = objective, stopping, advance
+        self.values, self.slope = self._tried = values, objective.start(values)
+        self.history = [-self.slope.value]
+        self.gains = [*[np.inf] * _WINDOW, objective.gain(values, self.slope)]
+
+    @property
+    def noise(self) -> float:
+        """No search can find a gain that is lost in the rounding of the loss."""
+        return self.objective.rounding * abs(self.slope.value) / 10
+
+    @property
+    def finished(self) -> bool:
+        spent = len(self.history) > self.stopping.iterations
+        return (
+            spent
+            or self.gains[-1] <= self.noise
+            or self.stopping.done(self.gains[-1], self.gains[-1 - _WINDOW])
+        )
+
+    def descend(self) -> bool:
+        """Go on from the last point until SciPy stops. Returns whether to try again."""
+        from scipy.optimize import minimize
+
+        objective, before = self.objective, self.history[-1]
+        free = objective.parameters.free
+        scales = np.sqrt(objective.preconditioner(self.slope)[free] / objective.unit)
+        limits = {"maxcor": _MEMORY, "maxiter": 10**9, "maxfun": 10**9, "ftol": 0, "gtol": 0}
+        start = np.sqrt(self.values[free]) * scales
+        # SciPy's tiny products would wake the threads of BLAS, which then spin beside the engine.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            minimize(
+                self._try, start, (scales,), "L-BFGS-B", True, callback=self._accept, options=limits
+            )
+        return self.history[-1] > before and self.gains[-1] > self.stopping.tolerance
+
+    def _try(self, point: np.ndarray, scales: np.ndarray) -> tuple[float, np.ndarray]:
+        parameters, unit = self.objective.parameters, self.objective.unit
+        roots = np.zeros(len(self.values))
+        roots[parameters.free] = point / scales
+        values = parameters.lifted(parameters.normalised(roots**2, self.values))
+        slope = self.objective(values)
+        self._tried = values, slope
+        if not slope.finite:  # A value that is plainly worse makes the line search step back.
+            return (self.slope.value + abs(self.slope.value)) / unit + 1, np.zeros(len(point))
+        gradient = 2 * roots * slope.gradient / np.maximum(parameters.sums(roots**2), TINY)
+        return slope.value / unit, gradient[parameters.free] / scales / unit
+
+    def _accept(self, _: np.ndarray) -> None:
+        values, slope = self._tried
+        if not (slope.finite and slope.value <= self.slope.value):
+            raise StopIteration
+        self.values, self.slope = values, slope
+        self.history.append(-slope.value)
+        self.gains.append(self.objective.gain(values, slope))
+        self.advance(1)
+        if self.finished:
+            raise StopIteration
+
+
+def run_lbfgs(
+    objective: Objective, values: np.ndarray, stopping: Stopping, advance: Advance
+) -> Run:
+    """SciPy's L-BFGS from `values`, started afresh if it gains and then stalls too soon."""
+    search = _Lbfgs(objective, values, stopping, advance)
+    while not search.finished and search.descend():
+        pass
+    enough = max(stopping.tolerance, 1000 * search.noise)
+    # Where weights drift apart without limit, the gain overstates what is left.
+    recent = search.history[-_LEVEL:]
+    level = len(recent) == _LEVEL and recent[-1] - recent[0] <= stopping.tolerance / 100
+    converged = search.gains[-1] <= enough or level
+    return Run(search.values, search.history, converged, search.slope.counts)

@@ -1,0 +1,1 @@
+"""Fitting a dynamic network: what differs from the fit of a `Network`."""

@@ -1,0 +1,71 @@
+"""The options of `fit` that name nodes, in the terms of a dynamic network's template.
+
+A node with a stand-in has two tables. Its name means both, `"name[0]"` that of step 0 alone, and
+`"name[t]"` that of the later steps alone.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxshield.learn.fitting.node_options import has_one_level
+from jaxshield.learn.fitting.parameters import Parameters
+from jaxshield.model.alignment import is_labelled, is_pandas
+from jaxshield.model.constraints import AnyConstraint
+from jaxshield.model.dynamic import LATER, DynamicNetwork
+
+
+def parameters_of(
+    net: DynamicNetwork, frozen: Any, tied: Any, pseudocount: Any, *others: Any
+) -> Parameters:
+    """The parameters of the template, with its roots frozen. The arguments are `fit`'s."""
+    items = [frozen] if isinstance(frozen, str | AnyConstraint) else frozen
+    held: list[Any] = list(net.template.names[net.table_count :])
+    for item in () if items is None else items:
+        own, *stand_ins = [item] if isinstance(item, AnyConstraint) else _tables(net, item)
+        held += [own, *[name for name in stand_ins if net.template[str(name)].table is not None]]
+    return Parameters(
+        net.template, held, _tied(net, tied, held), _counts(net, pseudocount), *others
+    )
+
+
+def _tables(net: DynamicNetwork, name: Any) -> list[str]:
+    """The nodes of the template that a name means."""
+    names = net.template.names
+    if name not in net and name in names[len(net) : net.table_count]:
+        return [name]
+    if name not in net and isinstance(name, str) and name.endswith(LATER):
+        return [net[name.removesuffix(LATER)].name]
+    node = net.variables.number(name)
+    return list(dict.fromkeys([names[node], names[net.initial_sources[node]]]))
+
+
+def _tied(net: DynamicNetwork, tied: Any, frozen: list[Any]) -> Any:
+    """Nodes that all have stand-ins tie those too, unless one of them is named on its own."""
+    sets: list[Any] = list(() if tied is None else tied)
+    if isinstance(tied, str | Mapping) or any(isinstance(names, str) for names in sets):
+        return tied  # `Parameters` says what is wrong with it.
+    found = [[_tables(net, name) for name in names] for names in sets]
+    named = [*frozen, *[own[0] for tables in found for own in tables]]
+    stand_ins = [
+        [own[1] for own in tables]
+        for tables in found
+        if all(len(own) == 2 and own[1] not in named for own in tables)
+    ]
+    return [[own[0] for own in tables] for tables in found] + stand_ins
+
+
+def _counts(net: DynamicNetwork, pseudocount: Any) -> Any:
+    """A node's number, or its number for each state, also holds for its stand-in."""
+    flat = is_pandas(pseudocount) and has_one_level(pseudocount)
+    by_node = flat and all(name in net for name in pseudocount.index[:1])
+    if not (by_node or isinstance(pseudocount, Mapping)):
+        return pseudocount
+    found = [(_tables(net, name), counts) for name, counts in pseudocount.items()]
+    inherited = {
+        names[-1]: counts
+        for names, counts in found
+        if (has_one_level(counts) if is_labelled(counts) else np.ndim(counts) < 2)
+    }
+    return inherited | {names[0]: counts for names, counts in found}

@@ -1,0 +1,1 @@
+"""Reading a table that no model describes: the states, bands and ids of its columns."""

@@ -1,0 +1,129 @@
+"""Putting a hidden node into a network: its first states, its first tables, and fewer states."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from jaxshield.engine.runtime.chunks import distinct_rows
+from jaxshield.evidence.cases import Cases
+from jaxshield.inference.marginals import marginals
+from jaxshield.learn.structure.builders import check_size
+from jaxshield.learn.structure.columns import column_numbers, states_of
+from jaxshield.learn.structure.revising.holdout import Holdout, clearly_worse
+from jaxshield.learn.structure.revising.revision import Step
+from jaxshield.model.network import Network
+from jaxshield.model.node import Node
+from jaxshield.tracing import concrete
+
+_RARE = 0.005
+_SOFTENING = 0.1
+_NEGLIGIBLE = 0.001  # Nats a row: no reason to keep a state.
+
+
+def with_cluster_column(
+    cases: Cases, name: str, sources: Sequence[str], most: int, pad: bool = False
+) -> Cases:
+    """The cases with a new column: the nearest of up to `most` typical patterns of `sources`.
+
+    Where no more patterns occur, the column loses nothing. `pad` adds unused states up to `most`.
+    """
+    codes = cases.codes[:, column_numbers(cases, sources)]
+    first, kinds = distinct_rows(concrete(codes))
+    patterns, counts = codes[first], np.bincount(kinds)
+    nearest, distance = np.zeros(len(first), int), np.full(len(first), len(sources) + 1)
+    # Patterns with blanks become typical only where the whole ones leave some rows far off.
+    worth, states = counts * np.where(patterns.min(axis=1) < 0, 1e-3, 1), 0
+    while states < most and distance.any():
+        typical = patterns[(worth * distance).argmax()]
+        apart = ((patterns != typical) & (patterns >= 0)).sum(axis=1)
+        nearest[apart < distance] = states
+        distance, states = np.minimum(distance, apart), states + 1
+    labels = {**states_of(cases), name: range(most if pad else states)}
+    column = nearest[kinds].astype(np.min_scalar_type(-most - 1))
+    return Cases(list(labels), np.column_stack([cases.codes, column]), labels)
+
+
+def rewired(
+    net: Network,
+    completed: Cases,
+    parents: Mapping[str, Iterable[str]],
+    removed: Iterable[str] = (),
+) -> Network:
+    """The network with new `parents` for some nodes, new or old, which are left without tables."""
+    states, nodes = states_of(completed), {node.name: node for node in net.nodes}
+    for name in removed:
+        del nodes[name]
+    for name, listed in parents.items():
+        above = list(dict.fromkeys(listed))
+        shape = [len(states[other]) for other in (*above, name)]
+        check_size(name, shape, "Give hidden nodes fewer states, or start from fewer arcs.")
+        node = nodes.get(name) or Node(name, states[name])
+        nodes[name] = node.replace(parents=above, table=None)
+    return net.replace(nodes=nodes.values(), helpers=net.helpers & nodes.keys())
+
+
+def fit_hidden_node(
+    holdout: Holdout, net: Network, completed: Cases, name: str, prune: bool
+) -> tuple[Network, list[Step]]:
+    """Fit the tables of a new hidden node and its children, and remove the states it can spare.
+
+    Only those tables and the columns of their parents take part, so the rest costs nothing.
+    """
+    children = [node.name for node in net.nodes if name in node.parents]
+    own = [name, *children]
+    context = dict.fromkeys(p for node in own for p in net[node].parents if p not in own)
+    part = Network([*(Node(p, net[p].states) for p in context), *(net[node] for node in own)])
+    part = holdout.fit(part, completed, iterations=0)
+    # Counts of the first guess are all but certain, and EM would hardly move from them.
+    part = _with(part, [_softened(part[child]) for child in children])
+    shown = [other for other in completed.names if other != name]
+    cases = Cases(shown, completed.codes[:, column_numbers(completed, shown)], completed.states)
+    ladder = [holdout.fit(part, cases)]
+    scores = [holdout.scores(ladder[0], cases)]
+    while prune and len(ladder[-1][name].states) > 2 and _near_best(scores, -1, errors=3):
+        ladder.append(holdout.fit(_without_rare(ladder[-1], name, children, holdout, cases), cases))
+        scores.append(holdout.scores(ladder[-1], cases))
+    chosen = max(rung for rung in range(len(ladder)) if _near_best(scores, rung, errors=1))
+    steps = []
+    for rung in range(1, len(ladder)):
+        gain = float((scores[rung] - scores[rung - 1]).mean())
+        more, fewer = (len(model[name].states) for model in ladder[rung - 1 : rung + 1])
+        steps.append(Step("prune", (name,), gain, rung <= chosen, f"from {more} states to {fewer}"))
+    return _with(net, [ladder[chosen][node] for node in own]), steps
+
+
+def _near_best(scores: list[np.ndarray], rung: int, errors: float) -> bool:
+    return not clearly_worse(scores[rung] + _NEGLIGIBLE, max(scores, key=np.mean), errors)
+
+
+def _with(net: Network, nodes: Iterable[Node]) -> Network:
+    changed = {node.name: node for node in nodes}
+    return net.replace(nodes=[changed.get(node.name, node) for node in net.nodes])
+
+
+def _softened(node: Node) -> Node:
+    return node.replace(table=(1 - _SOFTENING) * node.table + _SOFTENING / len(node.states))
+
+
+def _without_rare(
+    net: Network, name: str, children: Sequence[str], holdout: Holdout, cases: Cases
+) -> Network:
+    """The rarest quarter of a node's states, or all the rare ones, each joined to its likest."""
+    others = [column for column in cases.names if column not in net]
+    shares = marginals(net, cases[holdout.fitted], nodes=name, ignore=others)[name].mean(axis=0)
+    size = len(shares)
+    leaving = min(max(math.ceil(size / 4), int((shares < _RARE).sum())), size - 2)
+    kept = np.sort(np.argsort(-shares, kind="stable")[: size - leaving])
+    axes = {child: net[child].parents.index(name) for child in children}
+    tables = {child: np.moveaxis(net[child].table, axis, -1) for child, axis in axes.items()}
+    roots = np.sqrt(np.vstack([table.reshape(-1, size) for table in tables.values()]))
+    heirs = (roots.T @ roots[:, kept]).argmax(axis=1)
+    heirs[kept] = np.arange(len(kept))
+    joined = np.eye(len(kept))[heirs]
+    mixing = joined * (shares[:, None] + 1e-12)
+    mixing /= mixing.sum(axis=0)
+    nodes = [net[name].replace(states=range(len(kept)), table=net[name].table @ joined)]
+    for child, table in tables.items():
+        nodes.append(net[child].replace(table=np.moveaxis(table @ mixing, -1, axes[child])))
+    return _with(net, nodes)

@@ -1,0 +1,180 @@
+"""Selective naive Bayes: deleting or adding columns while the prediction of held-out rows gains."""
+
+from numbers import Real
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxshield.errors import OptionError, check_choice, check_whole
+from jaxshield.evidence.cases import Cases
+from jaxshield.learn.structure.builders import naive_bayes
+from jaxshield.learn.structure.columns import (
+    counter_of,
+    keep_columns,
+    one_row_each,
+    states_of,
+    target_number,
+)
+from jaxshield.learn.structure.measures import all_pairs, one_against
+from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
+from jaxshield.learn.structure.revising.revision import Revision, Step
+
+_JUDGED_ROWS = 20_000
+_SCORES_AT_ONCE = 2**20
+_LEAST_GAIN = 1e-9
+_SUSPECT = 0.01
+
+
+def select_nodes(
+    data: Any,
+    target: str,
+    direction: str = "backward",
+    *,
+    pseudocount: float = 1,
+    seed: int = 0,
+    ignore: Any = (),
+    **reading: Unpack[LearnerOptions],
+) -> Revision:
+    """Naive Bayes on the columns that help to predict the target.
+
+    The score is the mean of ln P(target given the columns), each row held out in turn.
+
+    Args:
+        data: a data frame, a list of dictionaries, the path of a CSV file, or `Cases`.
+        target: the column to predict.
+        direction: "backward" starts from all columns. Among the suspects, those that depend on
+            another given the target, it deletes the one that gains most, until none gains.
+            "forward" starts from none, and adds the column most dependent on the target among
+            those that gain.
+        pseudocount: a number, as in `fit`.
+        seed: for the choice of 20,000 rows to score, where there are more.
+        ignore: columns to leave out.
+        reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
+    """
+    check_choice("direction", direction, ("backward", "forward"))
+    check_whole("seed", seed, 0)
+    cases = one_row_each(read_cases(data, ignore=ignore, **reading), "select_nodes")
+    number = target_number(cases, target)
+    features = [n for n in range(len(cases.names)) if n != number]
+    judge = LeaveOneOut(cases, number, features, search_pseudocount(pseudocount), seed)
+    if direction == "backward":
+        judge.toggle(range(len(features)))
+    before = judge.score()
+    steps = (_backward if direction == "backward" else _forward)(judge)
+    kept = sorted([number, *(features[f] for f in np.flatnonzero(judge.used))])
+    network = naive_bayes(keep_columns(cases, kept), cases.names[number], pseudocount=pseudocount)
+    dropped = tuple(name for name in cases.names if name not in network)
+    return Revision(network, tuple(steps), before, judge.score(), dropped)
+
+
+def search_pseudocount(pseudocount: Any) -> float:
+    """The pseudo-count for scoring. Without any, one unseen state would make every score -inf."""
+    if not (isinstance(pseudocount, Real) and 0 <= float(pseudocount) < np.inf):
+        raise OptionError(f"pseudocount must be a number of at least 0 here, not {pseudocount!r}.")
+    return float(pseudocount) or 0.1
+
+
+class LeaveOneOut:
+    """Leave-one-out scores of naive Bayes. Each feature adds a term to each row's log odds.
+
+    Attributes:
+        used: which features are in the model.
+    """
+
+    def __init__(
+        self, cases: Cases, target: int, features: list[int], pseudocount: float, seed: int
+    ) -> None:
+        self.cases, self.target, self.features = cases, target, features
+        self.names = [cases.names[feature] for feature in features]
+        sizes, labelled = states_of(cases).sizes, np.flatnonzero(cases.codes[:, target] >= 0)
+        counter, classes = counter_of(cases), cases.codes[labelled, target].astype(np.intp)
+        judged = np.random.default_rng(seed).permutation(len(labelled))[:_JUDGED_ROWS]
+        self.classes, count = classes[judged], sizes[target]
+
+        # A term depends on the row's class and state alone, so it is looked up: in `others` for
+        # the other classes, and in `own` for the row's class, whose counts lose the row.
+        others, own, places, start = [np.zeros((count, 1))], [np.zeros((count, 1))], [], 1
+        for feature in features:
+            codes, size = cases.codes[labelled, feature].astype(np.intp), sizes[feature]
+            counts = counter.table([target, feature])
+            others.append(_log_shares(counts, pseudocount, 0))
+            own.append(_log_shares(counts, pseudocount, 1))
+            places.append(np.where(codes < 0, 0, start + codes)[judged])
+            start += size
+        self.others, self.own = np.hstack(others), np.hstack(own)
+        self.places = np.array(places, np.int32).reshape(len(features), len(judged))
+        self.used = np.zeros(len(features), bool)
+        self.truth = self.classes == np.arange(count)[:, None]
+        self.logs = np.log(counter.table([target])[:, None] - self.truth + pseudocount)
+
+    def _changes(self, features: np.ndarray) -> np.ndarray:
+        """What toggling each feature adds to `logs`: (classes, features, rows)."""
+        places = self.places[features]
+        terms = np.where(
+            self.truth[:, None], self.own[self.classes, places], self.others[:, places]
+        )
+        return terms * np.where(self.used[features], -1, 1)[:, None]
+
+    def _scores(self, logs: np.ndarray) -> np.ndarray:
+        logs = logs - logs.max(axis=0)
+        right = (logs * self.truth[:, None]).sum(axis=0)
+        return (right - np.log(np.exp(logs).sum(axis=0))).mean(axis=1)
+
+    def score(self) -> float:
+        return float(self._scores(self.logs[:, None])[0])
+
+    def gains(self, features: np.ndarray) -> np.ndarray:
+        """What toggling each of some features would gain, as one batch."""
+        batches = np.array_split(features, len(features) * self.logs.size // _SCORES_AT_ONCE + 1)
+        scores = [self._scores(self.logs[:, None] + self._changes(batch)) for batch in batches]
+        return np.concatenate(scores) - self.score()
+
+    def toggle(self, features: Any) -> None:
+        for feature in features:
+            self.logs = self.logs + self._changes(np.array([feature]))[:, 0]
+            self.used[feature] ^= True
+
+
+def _log_shares(counts: np.ndarray, pseudocount: float, without: int) -> np.ndarray:
+    totals = np.maximum(counts.sum(axis=1, keepdims=True) - without, 0)
+    shares = (np.maximum(counts - without, 0) + pseudocount) / (
+        totals + pseudocount * counts.shape[1]
+    )
+    return np.log(shares)
+
+
+def _backward(judge: LeaveOneOut) -> list[Step]:
+    sums = all_pairs(judge.cases, judge.features, [judge.target])
+    suspicion = np.where(sums.p_values < _SUSPECT, sums.information, 0)
+    np.fill_diagonal(suspicion, 0)
+    steps: list[Step] = []
+    while len(suspects := np.flatnonzero(suspicion.any(axis=1))[::-1]):
+        # The list runs backwards, so that of two copies the later one goes.
+        gains = judge.gains(suspects)
+        best = int(gains.round(12).argmax())
+        feature, kept = suspects[best], bool(gains[best] > _LEAST_GAIN)
+        partner = suspicion[feature].argmax()
+        note = f"{suspicion[feature, partner]:.3f} nats with {judge.names[partner]}"
+        steps.append(Step("delete", (judge.names[feature],), float(gains[best]), kept, note))
+        if not kept:
+            break
+        judge.toggle([feature])
+        suspicion[feature] = suspicion[:, feature] = 0
+    return steps
+
+
+def _forward(judge: LeaveOneOut) -> list[Step]:
+    strength = one_against(judge.cases, judge.target, judge.features, ()).information
+    waiting, steps = np.argsort(-strength.round(13), kind="stable"), []
+    while len(waiting):
+        gains = judge.gains(waiting)
+        useful = np.flatnonzero(gains > _LEAST_GAIN)
+        for place in useful[:1] if len(useful) else range(len(waiting)):
+            note = f"{strength[waiting[place]]:.3f} nats with the target"
+            name = judge.names[waiting[place]]
+            steps.append(Step("add", (name,), float(gains[place]), bool(len(useful)), note))
+        if not len(useful):
+            break
+        judge.toggle(waiting[useful[:1]])
+        waiting = np.delete(waiting, useful[0])
+    return steps

@@ -1,0 +1,1 @@
+"""Score-based search for a graph, and measures of the graphs that it finds."""

@@ -1,0 +1,236 @@
+"""A search over the orders of the nodes, which leaves the local optima of a climb.
+
+In a given order each node takes its parents from those before it, so no cycle can arise, and
+moving one node to its best place can turn and replace many arcs in one step (as in BOSS, the best
+order score search). Where no such move gains, a few neighbouring nodes are put in a random order,
+and the moves start again from there. The result is kept unless it is worse.
+"""
+
+import math
+from bisect import insort
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from random import Random
+from typing import NamedTuple
+
+from jaxshield.learn.structure.searching.families import AllowedFamilies
+from jaxshield.learn.structure.searching.scores import members
+
+_MOST_SHAKEN = 7
+_MOST_CANDIDATES = 64  # For one more parent. It bounds the memory for wide tables.
+_MICROSECONDS_A_CHOICE = 4
+# A node is tried no further from its place once that loses this share of what its parents give
+# it, and so many nats more.
+_HOPELESS_SHARE, _HOPELESS_NATS = 0.2, 50
+
+
+class ParentChoice(NamedTuple):
+    """A node's parents in some order, and their score.
+
+    Attributes:
+        tried: the nodes that were taken, or would have been. The place of no other matters.
+    """
+
+    score: float
+    parents: int
+    tried: int
+
+
+class ParentChooser:
+    """Finds good parents for a node among some others, and remembers all that it has found."""
+
+    def __init__(self, families: AllowedFamilies, start: list[int]) -> None:
+        self.families, self.calls = families, 0
+        self._steps: list[dict[int, tuple[float, int, list[int]]]] = [{} for _ in start]
+        self._bits = [1 << node for node in range(len(start))]
+        self._seen = [{parents} for parents in start]
+        self._ranked = [[(-families.scores.family(n, own), own)] for n, own in enumerate(start)]
+
+    def choose(self, node: int, among: int, start: int) -> ParentChoice:
+        """The parents that a climb from `start` reaches, unless better ones are known."""
+        self.calls += 1
+        score, parents, tried = self._climb(node, start & among, among)
+        if parents.bit_count() == (knowledge := self.families.knowledge).max_parents:
+            # No parent can be added, but one may give way to a better one.
+            for rest in [parents ^ 1 << p for p in members(parents & ~knowledge.required[node])]:
+                other = self._climb(node, rest, among)
+                (score, parents), tried = max((score, parents), other[:2]), tried | other[2]
+        for loss, known in self._ranked[node]:
+            if -loss <= score:
+                break
+            tried |= known
+            if not known & ~among:
+                score, parents, more = self._climb(node, known, among)
+                tried |= more
+                break
+        if parents not in self._seen[node]:
+            self._seen[node].add(parents)
+            insort(self._ranked[node], (-score, parents))
+        return ParentChoice(score, parents, tried)
+
+    def _climb(self, node: int, parents: int, among: int) -> tuple[float, int, int]:
+        steps, tried = self._steps[node], parents
+        while True:
+            score, spare, additions = steps.get(parents) or self._step(node, parents)
+            parents ^= spare
+            for addition in additions:
+                tried |= addition
+                if addition & among:
+                    parents |= addition
+                    break
+            else:
+                if not spare:
+                    return score, parents, tried
+
+    def _step(self, node: int, parents: int) -> tuple[float, int, list[int]]:
+        """A family's score, and the parent that it is best without or else those that it wants."""
+        removals, score = (
+            self.families.removals(node, parents),
+            self.families.scores.family(node, parents),
+        )
+        if removals and removals[spare := max(removals, key=removals.__getitem__)] >= 0:
+            step = score, 1 << spare, []
+        else:
+            best = islice(self.families.additions(node, parents), _MOST_CANDIDATES)
+            step = score, 0, [self._bits[other] for other in best]
+        self._steps[node][parents] = step
+        return step
+
+
+class OrderSearch:
+    """An order of the nodes, and their parents in it. The score never falls."""
+
+    def __init__(self, families: AllowedFamilies, start: list[int], random: Random) -> None:
+        self.families, self.random, self.chooser = families, random, ParentChooser(families, start)
+        self.required, self.tolerance = families.knowledge.required, families.scores.tolerance
+        self.nodes = range(len(start))
+        self.order, self.before = list(self.nodes), [0] * len(start)
+        self.chosen = [ParentChoice(0, parents, 0) for parents in start]
+
+    @property
+    def graph(self) -> list[int]:
+        return [choice.parents for choice in self.chosen]
+
+    @property
+    def work(self) -> float:
+        """The microseconds spent so far, as estimated from counts of steps."""
+        return self.families.scores.work + _MICROSECONDS_A_CHOICE * self.chooser.calls
+
+    def steps(self) -> Iterator[None]:
+        """Search without end. Each round settles every node, and then shakes as many times."""
+        while True:
+            self._reshuffle()
+            for node in self.random.sample(self.nodes, len(self.nodes)):
+                self._settle(1 << node)
+                yield
+            near = self.graph
+            for child, parents in enumerate(self.graph):
+                for parent in members(parents):
+                    near[parent] |= 1 << child
+            # An arc that points the wrong way calls for further arcs, which close triangles.
+            triangles = [sum((own & near[n]).bit_count() for n in members(own)) for own in near]
+            odds = [1 + 3 * math.sqrt(count) for count in triangles]
+            for node in self.random.choices(self.nodes, odds, k=len(odds)):
+                self._shake(node, near)
+                yield
+
+    def _reshuffle(self) -> None:
+        """Take a random order that the graph allows, and choose all parents afresh."""
+        self.order = _parents_first(self.graph, self.random.sample(self.nodes, len(self.nodes)), 0)
+        before = 0
+        for node in self.order:
+            self.chosen[node] = self.chooser.choose(node, before, self.required[node])
+            self.before[node], before = before, before | 1 << node
+
+    def _rearrange(self, start: int, run: list[int]) -> int:
+        """Put a run of the order in a new one. Returns the members of the families that change."""
+        before, changed = self.before[self.order[start]], 0
+        for node in run:
+            old = self.chosen[node]
+            if (before ^ self.before[node]) & old.tried:
+                new = self.chosen[node] = self.chooser.choose(node, before, old.parents)
+                if new.parents != old.parents:
+                    changed |= new.parents | old.parents | 1 << node
+            self.before[node], before = before, before | 1 << node
+        self.order[start : start + len(run)] = run
+        return changed
+
+    def _places(self, node: int, at: int, step: int) -> Iterator[tuple[float, int]]:
+        """The places on one side of a node at which it would change the graph, after their gain."""
+        order, chosen, choose, bit = self.order, self.chosen, self.chooser.choose, 1 << node
+        own, later = chosen[node], step > 0
+        gain = -own.score
+        hopeless = _HOPELESS_SHARE * (self.families.scores.family(node, 0) + gain) - _HOPELESS_NATS
+        for place in range(at + step, len(order) if later else -1, step):
+            old = chosen[other := order[place]]
+            if not (old.tried & bit or own.tried >> other & 1):
+                continue
+            first, second = (node, other) if later else (other, node)
+            if self.required[second] >> first & 1:
+                return
+            # Of the two, one can no longer be the other's parent, and the other now can.
+            former, new, among = own, old, self.before[other] ^ bit
+            if (own.tried if later else own.parents) >> other & 1:
+                own = choose(node, among | 1 << other if later else among ^ bit, own.parents)
+            if (old.parents if later else old.tried) & bit:
+                new = choose(other, among, old.parents)
+            if own.parents != former.parents or new.parents != old.parents:
+                gain += new.score - old.score
+                if gain + own.score < hopeless:
+                    return
+                yield gain + own.score, place
+
+    def _settle(self, nodes: int) -> None:
+        """Move some nodes to their best places, and after a gain those whose families changed."""
+        while nodes:
+            waiting, nodes = members(nodes), 0
+            self.random.shuffle(waiting)
+            for node in waiting:
+                at = self.order.index(node)
+                places = [*self._places(node, at, -1), *self._places(node, at, 1)]
+                # A move that gains nothing leads to an equivalent graph, from which another may.
+                if places and (gain := max(places)[0]) >= -self.tolerance:
+                    to = self.random.choice(
+                        [p for own, p in places if own >= gain - self.tolerance]
+                    )
+                    run = [*self.order[at + 1 : to + 1], node, *self.order[to:at]]
+                    changed = self._rearrange(min(at, to), run)
+                    nodes |= changed if gain > self.tolerance else 0
+
+    def _shake(self, node: int, near: list[int]) -> None:
+        """Make the arcs of a few nodes around `node` point away from it, and settle from there."""
+        shaken, group, border = [node], 1 << node, near[node]
+        for _ in range(self.random.randrange(1, _MOST_SHAKEN)):
+            if border:
+                shaken.append(other := self.random.choice(members(border)))
+                group |= 1 << other
+                border = (border | near[other]) & ~group
+        start, *_, last = sorted(map(self.order.index, [node, *shaken]))
+        # The group keeps its parents from outside, unless they descend from it.
+        run, kept, below = self.order[start : last + 1], {}, group
+        for other in run:
+            parents = self.chosen[other].parents
+            kept[other] = parents & ~below | self.required[other] if other in shaken else parents
+            below |= bool(parents & below) << other
+        saved, total = (self.order.copy(), self.before.copy(), self.chosen.copy()), self._total()
+        run = _parents_first(kept, shaken + run, self.before[run[0]])
+        self._settle(self._rearrange(start, run))
+        if self._total() < total - self.tolerance:
+            self.order, self.before, self.chosen = saved
+
+    def _total(self) -> float:
+        return sum([choice.score for choice in self.chosen])
+
+
+def _parents_first(
+    graph: Sequence[int] | Mapping[int, int], nodes: list[int], placed: int
+) -> list[int]:
+    """The nodes in their order, but each after its parents. Those `placed` are left out."""
+    order, stack = [], nodes[::-1]
+    while stack:
+        if waiting := graph[stack[-1]] & ~placed:
+            stack += members(waiting)
+        elif not placed >> (node := stack.pop()) & 1:
+            order.append(node)
+            placed |= 1 << node
+    return order
