@@ -13,9 +13,9 @@ import pandas as pd
 
 import jaxshield as js
 from benchmarks.readers import seconds
+from jaxshield.learn.structure.builders import heaviest_tree
 from jaxshield.learn.structure.comparison import USUAL_MODELS
 from jaxshield.learn.structure.measures import all_pairs
-from jaxshield.learn.structure.structures import heaviest_tree
 
 TABLES = ["vote", "soybean", "car", "nursery", "mushroom"]
 

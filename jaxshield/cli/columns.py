@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxshield.cli.words import split_names
 from jaxshield.errors import EvidenceError
 from jaxshield.evidence.frames import Table
-from jaxshield.learn.structure.measurements import ID_NAME
+from jaxshield.learn.structure.reading.measurements import ID_NAME
 from jaxshield.model.labels import LabelIndex
 from jaxshield.model.variables import Variables
 

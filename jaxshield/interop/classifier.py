@@ -22,8 +22,9 @@ from jaxshield.evidence.cases import Cases
 from jaxshield.evidence.encoding import encode, read_table
 from jaxshield.evidence.frames import Column
 from jaxshield.inference.marginals import marginals
-from jaxshield.learn.structure.columns import read_cases, states_of
+from jaxshield.learn.structure.columns import states_of
 from jaxshield.learn.structure.comparison import MODELS, Learner, search_options
+from jaxshield.learn.structure.reading.states import read_cases
 from jaxshield.model.alignment import align_rows, is_pandas
 from jaxshield.model.expansion import fresh_name
 from jaxshield.model.labels import LabelIndex, as_label

@@ -17,7 +17,7 @@ from jaxshield.learn.fitting.calibrate import Calibration
 from jaxshield.learn.fitting.result import Fit
 from jaxshield.learn.fitting.update import Update
 from jaxshield.learn.structure.measures import Dependence
-from jaxshield.learn.structure.strength import ArcStrength
+from jaxshield.learn.structure.searching.strength import ArcStrength
 from jaxshield.learn.uncertainty import Uncertainty
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.dynamic import DynamicNetwork

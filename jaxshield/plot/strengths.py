@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxshield.display import clip
-from jaxshield.learn.structure.strength import ArcStrength
+from jaxshield.learn.structure.searching.strength import ArcStrength
 from jaxshield.plot.canvas import BLUE, INK, ORANGE, Picture
 from jaxshield.plot.charts import _chosen, bar_chart
 
