@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxshield.engine.runtime.machine import default_limit
+from jaxshield.segments import starts_of
 
 BYTES_A_PAIR = 64
 """Of columns or of states: their counts, and what is made from them."""
@@ -110,9 +111,8 @@ class Counter:
         step = max(_CHUNK, 4 * math.prod(shape))
         counts = self.count(self._split(None, columns, slice(step)), slice(step))
         for start in range(step, self.rows, step):
-            counts += self.count(
-                self._split(None, columns, span := slice(start, start + step)), span
-            )
+            span = slice(start, start + step)
+            counts += self.count(self._split(None, columns, span), span)
         return counts.reshape(shape)
 
     def against(self, cells: CellIndex, first: int) -> Iterator[tuple[slice, np.ndarray]]:
@@ -269,7 +269,7 @@ class _Indicators:
 
     def __init__(self, codes: np.ndarray, sizes: np.ndarray, weights: np.ndarray | None) -> None:
         self.weights = weights
-        self.codes, self.starts = codes, np.cumsum(sizes) - sizes
+        self.codes, self.starts = codes, starts_of(sizes)
         self.owners = np.repeat(np.arange(len(sizes)), sizes)
         self.implied = (codes.min(axis=1) >= 0) & (weights is None)
         self.kept = np.delete(np.arange(len(self.owners)), self.starts[self.implied])

@@ -78,7 +78,7 @@ class Evaluation(Shown):
         return (self.probabilities >= best * (1 - self._tie)).argmax(axis=1)
 
     @cached_property
-    def _chances(self) -> np.ndarray:
+    def _true_probabilities(self) -> np.ndarray:
         return self.probabilities[np.arange(len(self.truth)), self.truth].astype(float)
 
     @cached_property
@@ -90,7 +90,7 @@ class Evaluation(Shown):
     def log_loss(self) -> float:
         """The mean of -ln P(true state). It is inf if a true state had probability 0."""
         with np.errstate(divide="ignore"):
-            return 0.0 - self._mean(np.log(self._chances))
+            return 0.0 - self._mean(np.log(self._true_probabilities))
 
     @cached_property
     def brier(self) -> float:
@@ -135,13 +135,13 @@ class Evaluation(Shown):
     def calibration(self, state: Label, bins: int = 10) -> Reliability:
         """`(predicted, observed, weight)` of one state, for the rows in each of `bins` equal
         stretches of probability. Stretches without rows are left out."""
-        check_whole("bins", bins, 1)
+        bins = check_whole("bins", bins, 1)
         code = Variables({self.target: self.states}).code(0, state, ModelError)
-        chances = self.probabilities[:, code]
-        places = (np.ceil(chances * (1 - self._tie) * bins) - 1).clip(0, bins - 1)
+        probabilities = self.probabilities[:, code]
+        places = (np.ceil(probabilities * (1 - self._tie) * bins) - 1).clip(0, bins - 1)
         places = np.unique(places, return_inverse=True)[1]
         weight, *sums = (
-            np.bincount(places, self.weights * x) for x in (1, chances, self.truth == code)
+            np.bincount(places, self.weights * x) for x in (1, probabilities, self.truth == code)
         )
         return Reliability(sums[0] / weight, sums[1] / weight, weight)
 
@@ -162,7 +162,9 @@ class Evaluation(Shown):
         notes += [f"Rows left out as the target is blank: {self.blank:,}"] * bool(self.blank)
         for what, own in {
             "Impossible rows left out": self.dropped,
-            "Rows whose true state had probability 0": self.rows[self._chances == 0].tolist(),
+            "Rows whose true state had probability 0": self.rows[
+                self._true_probabilities == 0
+            ].tolist(),
         }.items():
             notes += [f"{what}: {len(own):,} (counted from 0: {listing(own)})"] * bool(own)
         notes += given_findings(self._findings)

@@ -15,7 +15,7 @@ from jaxshield.inference.query import Query, check_network, refuse_traced
 from jaxshield.inference.results.beliefs import Marginals, Selection
 from jaxshield.inference.results.shown import Shown
 from jaxshield.inference.variants import Tables, bearing_on, marginals_of_variants
-from jaxshield.learn.fitting.experience import TableExperience, rows_of, uncertain_rows
+from jaxshield.learn.fitting.experience import TableExperience
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.model.findings import given_findings
 from jaxshield.model.network import Network
@@ -122,8 +122,7 @@ def uncertainty(
         >>> uncertainty(net, {"Smoker": "yes"}, experience=50).interval("Cancer")  # doctest: +SKIP
     """
     net = check_network(net, "uncertainty")
-    check_whole("draws", draws, 1)
-    check_whole("seed", seed, 0)
+    draws, seed = check_whole("draws", draws, 1), check_whole("seed", seed)
     selection = Selection.of(net, nodes)
     query = Query(net, evidence, None, options)
     rows, asked = query.rows, selection.numbers
@@ -137,16 +136,16 @@ def uncertainty(
         )
     query.prepare(asked)
     parameters = Parameters(net, tied=tied)
-    known = TableExperience(parameters, experience, "uncertainty")
+    experienced = TableExperience(parameters, experience, "uncertainty")
     result = query.run(selection.task)
     packed = concrete(query.possible_values(result, impossible)).T
 
-    varying = bearing_on(net, rows, asked) & known.counts.keys()
-    dice = _TableSampler(known, varying, seed)
+    varying = bearing_on(net, rows, asked) & experienced.counts.keys()
+    sampler = _TableSampler(experienced, varying, seed)
     if tied is None:
-        _report_shared_arrays(net, dice.nodes)
+        _report_shared_arrays(net, sampler.nodes)
     possible = np.flatnonzero(result.log_mass > -np.inf)
-    arguments = rows.take(possible), asked, query.options, draws, dice.blocks, dice.draw
+    arguments = rows.take(possible), asked, query.options, draws, sampler.blocks, sampler.draw
     samples = marginals_of_variants(net, *arguments)
     if len(possible) < rows.length:
         found, samples = samples, np.full((draws, rows.length, entries), np.nan, samples.dtype)
@@ -155,7 +154,7 @@ def uncertainty(
     return Uncertainty(
         Marginals(selection.for_rows(query.index), query.unbatch(packed), log_evidence, exact),
         Marginals(selection, samples[:, 0] if query.single else samples, log_evidence, exact),
-        tuple(known.kept),
+        tuple(experienced.kept),
     )
 
 
@@ -180,15 +179,15 @@ class _TableSampler:
     size of the batches.
     """
 
-    def __init__(self, known: TableExperience, nodes: set[int], seed: int) -> None:
-        parameters = self._parameters = known.parameters
-        self.nodes = [node for node in sorted(nodes) if uncertain_rows(parameters, node).any()]
+    def __init__(self, experienced: TableExperience, nodes: set[int], seed: int) -> None:
+        parameters = self._parameters = experienced.parameters
+        self.nodes = [node for node in sorted(nodes) if parameters.has_choice(node)]
         self._streams: dict[int, tuple[np.ndarray, np.random.Generator]] = {}
         for node in self.nodes:
-            if (start := parameters.of_node[node][0].span.start) not in self._streams:
-                positive = rows_of(parameters, parameters.given, node) > 0
-                prior = np.maximum(known.prior(node), 1e-290)
-                alphas = np.where(known.counts[node][:, None] > 0, prior, 1) * positive
+            if (start := parameters.span_of(node).start) not in self._streams:
+                positive = parameters.rows_of(parameters.given, node) > 0
+                prior = np.maximum(experienced.prior(node), 1e-290)
+                alphas = np.where(experienced.counts[node][:, None] > 0, prior, 1) * positive
                 self._streams[start] = alphas, np.random.default_rng([seed, start])
         chosen = set(self.nodes)
         self.blocks = {n: x for n, x in enumerate(parameters.blocks) if x.node in chosen}
@@ -197,7 +196,8 @@ class _TableSampler:
         count, tables = span.stop - span.start, {}
         drawn = {start: _dirichlet(*own, count) for start, own in self._streams.items()}
         for number, (node, place, shape) in self.blocks.items():
-            start = self._parameters.of_node[node or 0][0].span.start
+            assert node is not None
+            start = self._parameters.span_of(node).start
             own = drawn[start].reshape(count, -1)[:, place.start - start : place.stop - start]
             tables[number] = own.reshape(count, *shape)
         return tables

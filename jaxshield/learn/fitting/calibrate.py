@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from math import isnan
 from typing import Any, Unpack
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxshield.inference.marginals import marginals
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.fit import concrete_network
 from jaxshield.learn.fitting.losses import BuiltInLoss
+from jaxshield.learn.fitting.node_options import tied_sets
 from jaxshield.learn.fitting.optimisers.boundary import run_to_end
 from jaxshield.learn.fitting.optimisers.lbfgs import run_lbfgs
 from jaxshield.learn.fitting.optimisers.objective import Objective, Stopping, ValueAndGrad
@@ -30,7 +32,7 @@ from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.text import tell
 
 _ROUNDS = 40
-_STIFFEST = 1e12
+_MOST_PENALTY = 1e12
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -75,7 +77,7 @@ class _TargetPenalty(BuiltInLoss):
         self, parameters: Parameters, wanted: np.ndarray, rows: Rows, options: Options
     ) -> None:
         super().__init__(parameters, parameters.given, rows, options)
-        self.roots, self.prices, self.penalty = np.sqrt(wanted), np.zeros(len(wanted)), 100.0
+        self.roots, self.multipliers, self.penalty = np.sqrt(wanted), np.zeros(len(wanted)), 100.0
         self.reached = wanted
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
@@ -83,16 +85,16 @@ class _TargetPenalty(BuiltInLoss):
         self.reached = np.exp(logs[:-1] - logs[-1])
         roots = np.sqrt(self.reached)
         misses = roots - self.roots
-        pulls = (self.prices + self.penalty * misses) * roots / 2
-        weighted = rows._replace(weights=np.append(pulls, -pulls.sum()))
+        row_weights = (self.multipliers + self.penalty * misses) * roots / 2
+        weighted = rows._replace(weights=np.append(row_weights, -row_weights.sum()))
         gradient = self.masses(values, weighted)[1].gradient
         return ValueAndGrad(
-            float(misses @ (self.prices + self.penalty * misses / 2)), gradient, 0 * values
+            float(misses @ (self.multipliers + self.penalty * misses / 2)), gradient, 0 * values
         )
 
     def tighten(self, stalled: bool) -> None:
         # At a target of 0 the square root has a kink, which a price would make the search meet.
-        self.prices += self.penalty * (np.sqrt(self.reached) - self.roots) * (self.roots > 0)
+        self.multipliers += self.penalty * (np.sqrt(self.reached) - self.roots) * (self.roots > 0)
         self.penalty *= 10 if stalled else 1
 
 
@@ -130,7 +132,7 @@ def calibrate(
     check_tolerance(tolerance)
     stated = _read_targets(net, targets)
     names = [net.names[node] for node, _ in stated]
-    shown = memory.reserve(net, memory.vectors("gradient", 1), Options.of(options))
+    limits = memory.reserve(net, memory.vectors("gradient", 1), Options.of(options))
 
     def measure(candidate: Network) -> np.ndarray:
         found = marginals(candidate, nodes=names, **options)
@@ -138,11 +140,12 @@ def calibrate(
 
     wanted, reached = np.array(list(stated.values())), measure(net)
     history, distance = [abs(reached - wanted).max(initial=0)], 0.0
+    tied = tied_sets(tied)
     parameters = Parameters(net, frozen, tied, learn_weights=False)
     raised = parameters.free & (parameters.given == 0)
     parameters.given = parameters.lifted(parameters.given)
     if (history[0] > tolerance or tied) and parameters.free.any():
-        values = _solve(parameters, stated, tolerance, shown, history)
+        values = _solve(parameters, stated, tolerance, limits, history)
         distance = _distance(parameters, values)[0]
         net = parameters.result(np.where(raised & (values < NEGLIGIBLE), 0.0, values))
         reached = measure(net)
@@ -175,12 +178,10 @@ def _solve(
     misses = _TargetPenalty(parameters, wanted, rows, replace(options, progress=False))
 
     def lagrangian(values: np.ndarray) -> ValueAndGrad:
-        (distance, pull), (value, gradient, counts) = (
-            _distance(parameters, values),
-            misses(values, rows),
-        )
+        distance, distance_gradient = _distance(parameters, values)
+        value, gradient, counts = misses(values, rows)
         # The 1 tells the search how coarse the rounding is: the terms cancel, but are not small.
-        return ValueAndGrad(1 + distance + value, gradient + pull, counts)
+        return ValueAndGrad(1 + distance + value, gradient + distance_gradient, counts)
 
     objective, values = Objective(parameters, lagrangian), parameters.given
     descend = partial(run_lbfgs, objective)
@@ -189,8 +190,8 @@ def _solve(
             values = run_to_end(descend, objective, values, Stopping(200, 1e-13), advance).values
             misses(values, rows)
             history.append(abs(misses.reached - wanted).max(initial=0))
-            stuck = misses.penalty >= 1e6 and history[-1] > 0.99 * history[-2]
-            if history[-1] <= tolerance / 2 or stuck or misses.penalty >= _STIFFEST:
+            stalled_for_good = misses.penalty >= 1e6 and history[-1] > 0.99 * history[-2]
+            if history[-1] <= tolerance / 2 or stalled_for_good or misses.penalty >= _MOST_PENALTY:
                 break
             misses.tighten(stalled=history[-1] > history[-2] / 20)
     return values
@@ -222,5 +223,5 @@ def _read_targets(net: Network, targets: Any) -> dict[tuple[int, int], float]:
             row = check_rows(given, what)
         if row.shape != (size,):
             raise ModelError(f"{what} has shape {row.shape}. Give one for each of {size} states.")
-        stated.update({(node, state): p for state, p in enumerate(row.tolist()) if p == p})
+        stated.update({(node, state): p for state, p in enumerate(row.tolist()) if not isnan(p)})
     return stated

@@ -18,6 +18,11 @@ from jaxshield.model.labels import one_or_many
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import concrete
 
+DISTINCT_SHARE = 0.95
+"""Repeated rows are merged if that leaves at most about this share of the rows."""
+
+NOT_TRACEABLE = "fit cannot run under jit, vmap or grad. Use from_logits there."
+
 
 class Data:
     """Rows that all have a weight above 0.
@@ -44,7 +49,7 @@ class Data:
         ignore, weights = take_weights(data, ignore, weights)
         seen = observe(variables, data, ignore)
         if (rows := rows_of(seen)).traced:
-            raise EvidenceError("fit cannot run under jit, vmap or grad. Use from_logits there.")
+            raise EvidenceError(NOT_TRACEABLE)
         weights = all_weights(data, ignore, weights, rows.length, seen.index)
         if weights is None:
             return Data(rows, np.arange(rows.length))
@@ -79,7 +84,7 @@ class Data:
     @cached_property
     def distinct(self) -> Rows:
         """The weighted rows, with repeats merged if there are many."""
-        rows, _ = merge_repeats(self.weighted, 0.95)
+        rows, _ = merge_repeats(self.weighted, DISTINCT_SHARE)
         return rows._replace(codes=_by_column(concrete(rows.codes)))
 
 
@@ -92,7 +97,7 @@ def take_weights(data: Any, ignore: Any, weights: Any) -> tuple[Any, Any]:
     return [*one_or_many(ignore), weights], column_of_weights(data, weights)
 
 
-def all_weights(data: Any, ignore: Any, weights: Any, rows: int, index: Any) -> Any:
+def all_weights(data: Any, ignore: Any, weights: Any, rows: int, index: Any) -> np.ndarray | None:
     """The caller's weights times the data's own, (rows,), or None if there are neither."""
     if weights is not None:
         weights = check_row_weights(weights, rows, index)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,22 @@ from jaxshield.model.experience import by_link, check_experience
 from jaxshield.model.network import Network, reach, with_experience
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
-from jaxshield.shielding.groups.membership import groups_of, tied
+from jaxshield.segments import split
+from jaxshield.shielding.groups.membership import dependencies_of
 from jaxshield.text import tell
 from jaxshield.tracing import concrete
 
 _ENTRIES_AT_ONCE = 1 << 22
+
+
+class _Array(NamedTuple):
+    """An ordinary table, or one link or the leak of a noisy table."""
+
+    node: int
+    rows: slice
+    """Its rows among all the rows of the parameters."""
+    parents: Scope
+    """The variables whose states select the row."""
 
 
 class TableExperience:
@@ -47,9 +58,9 @@ class TableExperience:
                 continue
             if (own := given.get(node, 0 if net.tables[node] is None else None)) is not None:
                 self.counts[node] = _for_rows(net, node, own)
-            elif uncertain_rows(parameters, node).any():
+            elif parameters.has_choice(node):
                 self.kept.append(net.names[node])
-        if self.kept and not any(uncertain_rows(parameters, node).any() for node in self.counts):
+        if self.kept and not any(parameters.has_choice(node) for node in self.counts):
             raise OptionError(
                 f"{what} needs to know how many cases the tables count as, and none has any "
                 "experience. Pass a number such as experience=10, for each row of each table."
@@ -60,32 +71,21 @@ class TableExperience:
 
     def prior(self, node: int) -> np.ndarray:
         """The cases behind each entry of a node, (rows, states)."""
-        return self.counts[node][:, None] * rows_of(self.parameters, self.parameters.given, node)
+        return self.counts[node][:, None] * self.parameters.rows_of(self.parameters.given, node)
 
     def _check_ties(self) -> None:
         net, first = self.parameters.net, dict[int, int]()
         for node, blocks in enumerate(self.parameters.of_node):
-            if not blocks or (leader := first.setdefault(blocks[0].span.start, node)) == node:
+            if not blocks or (first_tied := first.setdefault(blocks[0].span.start, node)) == node:
                 continue
-            tables = [net.tables[leader], net.tables[node]]
+            tables = [net.tables[first_tied], net.tables[node]]
             leaves = [[*x.links, x.leak] if isinstance(x, NoisyMax) else [x] for x in tables]
-            counts: list[Any] = [self.counts.get(leader), self.counts.get(node)]
+            counts: list[Any] = [self.counts.get(first_tied), self.counts.get(node)]
             if not (all(map(np.array_equal, *leaves)) and np.array_equal(*counts)):
                 raise OptionError(
-                    f"{net.names[leader]!r} and {net.names[node]!r} are tied, but differ in their "
-                    "tables or their experience. Give them the same."
+                    f"{net.names[first_tied]!r} and {net.names[node]!r} are tied, but differ in "
+                    "their tables or their experience. Give them the same."
                 )
-
-
-def rows_of(parameters: Parameters, vector: np.ndarray, node: int) -> np.ndarray:
-    """A node's part of a vector, as (rows, states)."""
-    blocks = parameters.of_node[node]
-    return vector[blocks[0].span.start : blocks[-1].span.stop].reshape(-1, blocks[0].shape[-1])
-
-
-def uncertain_rows(parameters: Parameters, node: int) -> np.ndarray:
-    """Which rows of a node leave a choice of states."""
-    return rows_of(parameters, parameters.allowed, node).sum(axis=1) > 1
 
 
 def _by_node(net: Network, experience: Any) -> dict[int, Any]:
@@ -127,13 +127,10 @@ def with_fitted_experience(
         expected: the expected count of each entry, if the fit has found those.
     """
     parameters, starts = problem.parameters, problem.parameters.rows.starts
-    ends = {
-        node: (own[0].span.start, own[-1].span.stop)
-        for node, own in enumerate(parameters.of_node)
-        if own and node not in parameters.frozen
-    }
-    places = starts.searchsorted(list(ends.values())).tolist()
-    spans = dict(zip(ends, starmap(slice, places), strict=True))
+    nodes = [n for n, blocks in enumerate(parameters.of_node) if blocks]
+    nodes = [node for node in nodes if node not in parameters.frozen]
+    ends = [(span.start, span.stop) for span in map(parameters.span_of, nodes)]
+    spans = dict(zip(nodes, starmap(slice, starts.searchsorted(ends).tolist()), strict=True))
     totals = np.add.reduceat(parameters.prior + problem.counts, starts)
     if uncounted := {node: spans[node] for node in spans.keys() - problem.complete}:
         by_row = None if expected is None else np.add.reduceat(expected, starts)
@@ -160,56 +157,56 @@ def _uncounted_cases(
         expected: the weight of all cases that is expected to pass through each row.
     """
     rows, sizes = problem.data.distinct, net.variables.sizes
-    bearing, weights = _bearing(net, rows), concrete(rows.weighting)
+    informative, weights = _informative_rows(net, rows), concrete(rows.weighting)
     column = dict.fromkeys(range(len(net)), np.full(rows.length, -1, np.int8))
     column.update(zip(rows.columns, concrete(rows.codes).T, strict=True))
-    parts: list[tuple[int, slice, Scope]] = []
+    parts: list[_Array] = []
     for node, span in sorted(spans.items()):
         parents, start = net.structure.parents[node], span.start
         for scope in [*zip(parents), ()] if isinstance(net.tables[node], NoisyMax) else [parents]:
             stop = start + math.prod([sizes[variable] for variable in scope])
-            parts.append((node, slice(start, start := stop), scope))
+            parts.append(_Array(node, slice(start, start := stop), scope))
     # Of all cases, and of those that bear on the table.
     shown, hidden = np.zeros((2, 2, len(problem.parameters.rows.starts)))
     for node, span, scope in parts:
-        for kind, own in enumerate([weights, weights * bearing.get(node, False)]):
+        for kind, own in enumerate([weights, weights * informative.get(node, False)]):
             counts = Counter(column, sizes, rows.length, own).with_blanks(scope)
             shown[kind, span] += counts[:-1]
             hidden[kind, span] += counts[-1]
     if expected is None:
-        wanted = [part for part in parts if hidden[1, part[1].start]]
+        wanted = [part for part in parts if hidden[1, part.rows.start]]
         expected = _expected_rows(net, wanted, problem)
     share = np.divide(hidden[1], hidden[0], out=np.zeros_like(expected), where=hidden[0] > 0)
     return shown[1] + share * (expected - shown[0]).clip(min=0)
 
 
-def _expected_rows(
-    net: Network, parts: list[tuple[int, slice, Scope]], problem: FitProblem
-) -> np.ndarray:
+def _expected_rows(net: Network, parts: list[_Array], problem: FitProblem) -> np.ndarray:
     """For some stretches of rows, the posterior of their parents' states summed over the cases."""
     rows, options = problem.data.distinct, replace(problem.options, progress=False)
     task = Task("marginals", tuple(dict.fromkeys([scope for _, _, scope in parts if scope])))
     lengths = [math.prod([net.variables.sizes[v] for v in scope]) for scope in task.outputs]
     sums, found = np.zeros(sum(lengths)), np.zeros(len(problem.parameters.rows.starts))
     room = min(_ENTRIES_AT_ONCE, (options.memory_limit or default_limit()) / 32)
-    for start in range(0, rows.length if lengths else 0, step := int(room // (len(sums) + 1)) + 1):
+    step = int(room // (len(sums) + 1)) + 1
+    for start in range(0, rows.length if lengths else 0, step):
         own = rows.take(slice(start, start + step))
         log_mass, values = solve_model(net, own._replace(weights=None), task, options)
         sums += np.where(log_mass > -np.inf, values, 0) @ own.weighting
-    by_scope = dict(zip(task.outputs, np.split(sums, np.cumsum(lengths)[:-1]), strict=False))
+    by_scope = dict(zip(task.outputs, split(sums, lengths), strict=True))
     for _, span, scope in parts:
         found[span] += by_scope.get(scope, 0)
     return found
 
 
-def _bearing(net: Network, rows: Rows) -> dict[int, np.ndarray]:
+def _informative_rows(net: Network, rows: Rows) -> dict[int, np.ndarray]:
     """For each node that any row bears on, which rows do."""
-    above = tied(net.structure.parents, [group.members for group in groups_of(net)])
+    above = dependencies_of(net)
     found = findings_by_node(rows)
     needed = reach(found, above)
     pending = dict.fromkeys([node for node in net.structure.order if node in needed])
     while pending:
-        if (own := found.get(node := pending.popitem()[0])) is None:
+        node, _ = pending.popitem()
+        if (own := found.get(node)) is None:
             continue
         for parent in above[node]:
             if parent not in found or (own > found[parent]).any():

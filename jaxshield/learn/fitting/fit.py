@@ -102,7 +102,7 @@ def fit(
     plain = concrete_network(dynamic.template if dynamic else net, "fit")
     check_choice("impossible", impossible, ("error", "drop"))
     chosen = tuple(dict.fromkeys(net.variables.select(targets)))
-    settings = Settings(
+    settings = Settings.checked(
         method, loss, chosen, optimizer, batch_size, restarts, max_iterations, tolerance, seed
     )
     reading: Any = take_sequence_reading(options) if dynamic else take_reading(options)
@@ -123,21 +123,23 @@ def fit(
     by_counts = method == "counts" or (
         method == "gradient"
         and not settings.needs_gradient
-        and bool(problem.moving(problem.unsettled(True)))
+        and bool(problem.names_to_fit(problem.needs_iteration(True)))
     )
-    settled = np.zeros_like(fitted) if callable(loss) else problem.settle(by_counts)
+    closed_form = np.zeros_like(fitted) if callable(loss) else problem.fix_closed_form(by_counts)
     counts = problem.counts if by_counts else np.zeros(len(fitted))
     if parameters.free.any():
 
         def reserve(starts: int) -> None:
             problem.options = memory.reserve(plain, memory.vectors(method, starts), limits)
 
-        starts = starting_points(parameters, problem.cases, restarts, seed, reserve)
+        starts = starting_points(
+            parameters, problem.cases, settings.restarts, settings.seed, reserve
+        )
         run = iterate(problem, method, starts, settings)
-        counts = np.where(settled, counts, run.counts)
+        counts = np.where(closed_form, counts, run.counts)
     else:
         run = Run(parameters.given, [], True, counts)
-    empty = fitted & (parameters.sums(counts) <= _NO_DATA * problem.data.unit * ~settled)
+    empty = fitted & (parameters.sums(counts) <= _NO_DATA * problem.data.unit * ~closed_form)
     values = _tidy(problem, run.values, empty) if loss == "likelihood" else run.values
 
     log_prior = parameters.log_prior(run.values)
@@ -180,8 +182,8 @@ def _check_data(problem: FitProblem, settings: Settings) -> None:
 
 def _choose_method(problem: FitProblem, settings: Settings) -> str:
     method = settings.method
-    coupled = problem.moving(problem.coupled & problem.informed)
-    uncounted = problem.moving(problem.unsettled(True))
+    coupled = problem.names_to_fit(problem.coupled & problem.informed)
+    uncounted = problem.names_to_fit(problem.needs_iteration(True))
     if method == "auto":
         return "gradient" if coupled or settings.needs_gradient else "em" if uncounted else "counts"
     if method != "gradient" and coupled:

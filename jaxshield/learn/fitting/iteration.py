@@ -1,9 +1,7 @@
 """The iterative part of a fit: building the optimiser, and racing it from several starts."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from jaxshield.learn.fitting.optimisers.lbfgs import run_lbfgs
 from jaxshield.learn.fitting.optimisers.objective import (
     Advance,
     Objective,
+    Optimiser,
     Run,
     Stopping,
     ValueAndGrad,
@@ -23,9 +22,6 @@ from jaxshield.learn.fitting.optimisers.optax_descent import OptaxDescent
 from jaxshield.learn.fitting.problem import FitProblem
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.progress import progress_bar
-
-Optimiser = Callable[[np.ndarray, Stopping, Advance], Run]
-"""Takes (starts, entries), and returns the best run."""
 
 _RACE_ITERATIONS = 45
 _RACE_TOLERANCE = 1e-3
@@ -92,7 +88,7 @@ def _gradient(problem: FitProblem, loss: Loss, settings: Settings) -> tuple[Opti
     if isinstance(loss, UserLoss):
         settings.check_user_loss(loss.arity, data.rows)
     objective = Objective(loss.parameters, partial(loss, rows=rows), data.unit, loss.options.dtype)
-    descend: Any
+    descend: Optimiser
     if settings.uses_optax:
         optimizer, batch_size = settings.optimizer, settings.batch_size
         descend = OptaxDescent(loss, rows, optimizer, batch_size, data.unit, settings.seed)

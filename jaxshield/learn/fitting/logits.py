@@ -124,9 +124,8 @@ def _with_logits(net: Network, layout: "_LogitLayout", logits: Any) -> Network:
                 else source[span].reshape(shape)
             )
         if key not in net:
-            rules[layout.rules[key]] = jax.tree.structure(rules[layout.rules[key]]).unflatten(
-                arrays
-            )
+            position = layout.rules[key]
+            rules[position] = jax.tree.structure(rules[position]).unflatten(arrays)
             continue
         number = net.variables.numbers[key]
         tables[number] = jax.tree.structure(layout.net.tables[number]).unflatten(arrays)

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxshield.engine.options import Options
+from jaxshield.engine.seen import with_columns
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, RowFactors, Rows, Task
 from jaxshield.errors import OptionError
@@ -79,7 +80,7 @@ class BuiltInLoss(Loss):
         options: Options,
         targets: Sequence[int] = (),
         known: Set[int] = frozenset(),
-        counts: Callable[[], Any] = float,
+        counts: Callable[[], np.ndarray | float] = lambda: 0.0,
     ) -> None:
         super().__init__(parameters, options)
         net, self.targets, self._counts = parameters.network(start), targets, cache(counts)
@@ -87,6 +88,10 @@ class BuiltInLoss(Loss):
         groups = range(len(groups_of(net)))
         leaves = leaves_for(net, self._inputs(rows), range(len(net)), kept=targets)
         self.derive = differentiable(net, parameters.moving, groups, known, options, leaves=leaves)
+
+    def _inputs(self, rows: Rows) -> Rows:
+        """The rows without the targets' columns."""
+        return with_columns(rows, set(rows.columns).difference(self.targets))
 
     def masses(self, values: np.ndarray, rows: Rows) -> tuple[np.ndarray, ValueAndGrad]:
         """Each row's log mass, and their weighted sum with its gradient."""
@@ -100,12 +105,6 @@ class BuiltInLoss(Loss):
                 float((logs * rows.weighting).sum()), parameters.gathered(gradient), counts
             )
 
-    def _inputs(self, rows: Rows) -> Rows:
-        """The rows without the targets' columns."""
-        kept = [place for place, node in enumerate(rows.columns) if node not in self.targets]
-        columns = tuple([rows.columns[place] for place in kept])
-        return rows._replace(columns=columns, codes=rows.codes[:, np.array(kept, int)])
-
 
 class Likelihood(BuiltInLoss):
     """Minus ln P(row), or minus ln P(targets given the other columns) if there are targets."""
@@ -117,12 +116,16 @@ class Likelihood(BuiltInLoss):
         return -(logs * rows.weighting).sum()
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
-        _, top = self.masses(values, rows)
+        _, numerator = self.masses(values, rows)
         if self.normalised and not self.targets:
-            return ValueAndGrad(-top.value, -top.gradient, top.counts)
+            return ValueAndGrad(-numerator.value, -numerator.gradient, numerator.counts)
         nothing = NO_EVIDENCE._replace(weights=rows.weighting.sum(keepdims=True))
-        _, bottom = self.masses(values, self._inputs(rows) if self.targets else nothing)
-        return ValueAndGrad(bottom.value - top.value, bottom.gradient - top.gradient, top.counts)
+        _, denominator = self.masses(values, self._inputs(rows) if self.targets else nothing)
+        return ValueAndGrad(
+            denominator.value - numerator.value,
+            denominator.gradient - numerator.gradient,
+            numerator.counts,
+        )
 
 
 class SquaredError(BuiltInLoss):
@@ -158,7 +161,7 @@ class SquaredError(BuiltInLoss):
             posteriors = solve(graph, inputs, task, self.options).values
         else:
             return ValueAndGrad(np.nan, values * np.nan, values)
-        value, gradient, counts, pulls = 0.0, 0 * values, 0 * values, np.zeros(rows.length)
+        value, gradient, counts, total_weights = 0.0, 0 * values, 0 * values, np.zeros(rows.length)
         for node, (posterior, error) in zip(
             self.targets, self._errors(posteriors, rows), strict=True
         ):
@@ -169,10 +172,12 @@ class SquaredError(BuiltInLoss):
             _, part = self.masses(values, inputs._replace(soft=soft, weights=weights))
             gradient = gradient + part.gradient
             counts = counts + part.counts
-            pulls = pulls + weights
-        _, below = self.masses(values, inputs._replace(weights=pulls))
+            total_weights = total_weights + weights
+        _, denominator = self.masses(values, inputs._replace(weights=total_weights))
         return ValueAndGrad(
-            value, gradient - below.gradient, counts * (rows.weighting.sum() / pulls.sum())
+            value,
+            gradient - denominator.gradient,
+            counts * (rows.weighting.sum() / total_weights.sum()),
         )
 
 

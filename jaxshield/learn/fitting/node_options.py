@@ -11,16 +11,30 @@ from jaxshield.model.constraints import AnyConstraint
 from jaxshield.model.network import Network
 
 
-def _listed(given: Any) -> list[Any]:
-    """None, one item or a collection, as a list."""
-    if given is None:
+def frozen_items(frozen: Any) -> list[Any]:
+    """`frozen`, which is None, one name or constraint, or any iterable of them, as a list."""
+    if frozen is None:
         return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    many = isinstance(frozen, Iterable) and not isinstance(frozen, str)
+    return list(frozen) if many else [frozen]
+
+
+def tied_sets(tied: Any) -> list[list[Any]]:
+    """`tied` as lists of names, which can be read more than once. None has no sets."""
+
+    def listed(items: Any) -> list[Any]:
+        if isinstance(items, str) or not isinstance(items, Iterable):
+            raise OptionError(
+                "tied takes lists of names, such as tied=[['A1', 'A2'], ['B1', 'B2']]."
+            )
+        return list(items)
+
+    return [] if tied is None else [listed(names) for names in listed(tied)]
 
 
 def read_frozen(net: Network, frozen: Any) -> tuple[set[int], set[tuple[str, ...]]]:
     """The frozen nodes, and the nodes of each frozen constraint."""
-    items = _listed(frozen)
+    items = frozen_items(frozen)
     nodes = set(net.variables.select([x for x in items if not isinstance(x, AnyConstraint)]))
     held = {rule.nodes for rule in items if isinstance(rule, AnyConstraint)}
     if unknown := held - {rule.nodes for rule in net.constraints}:
@@ -30,11 +44,8 @@ def read_frozen(net: Network, frozen: Any) -> tuple[set[int], set[tuple[str, ...
     return nodes, held
 
 
-def read_ties(net: Network, tied: Any, frozen: set[int]) -> dict[int, int]:
+def read_ties(net: Network, sets: list[list[Any]], frozen: set[int]) -> dict[int, int]:
     """For each tied node, the one that stands for its set."""
-    sets = _listed(tied)
-    if any(isinstance(names, str) or not isinstance(names, Iterable) for names in sets):
-        raise OptionError("tied takes lists of names, such as tied=[['A1', 'A2'], ['B1', 'B2']].")
     leaders: dict[int, int] = {}
     for nodes in map(net.variables.select, sets):
         for node in nodes:

@@ -1,14 +1,14 @@
 """All the numbers of a network as one flat vector, and which of them may move."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxshield.errors import ModelError, OptionError, TooLarge
-from jaxshield.learn.fitting.node_options import has_one_level, read_frozen, read_ties
+from jaxshield.learn.fitting.node_options import has_one_level, read_frozen, read_ties, tied_sets
 from jaxshield.lowering.gradients import traced_network
 from jaxshield.model.alignment import align, is_labelled, is_pandas
 from jaxshield.model.arrays import check_weights
@@ -19,6 +19,7 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
+from jaxshield.segments import split
 from jaxshield.tracing import Array, Packed, SameArray
 
 TINY = 1e-100
@@ -82,7 +83,8 @@ class Parameters:
         self.net, self.filled = net, with_tables(net)
         self.leaves, self._treedef = jax.tree.flatten(self.filled)
         self.frozen, held = read_frozen(net, frozen)
-        self._lay_out(read_ties(net, tied, self.frozen))
+        leaders = read_ties(net, tied_sets(tied), self.frozen)
+        self._lay_out(leaders)
         rules = [rule for rule in net.constraints if isinstance(rule, Constraint)]
         learned = iter(
             rule.nodes not in held and (is_soft(rule) if learn_weights is None else learn_weights)
@@ -90,7 +92,11 @@ class Parameters:
         )
         size = int(self.rows.lengths.sum())
         self.given, self.free = np.full(size, np.nan), np.ones(size, bool)
-        earlier = {node: self._split(node, zeros) for node, zeros in fitted_zeros(net).items()}
+        # For each node with zeros from an earlier fit, their mask in each of its blocks in turn.
+        earlier = {
+            node: iter(split(zeros, [math.prod(block.shape) for block in self.of_node[node]]))
+            for node, zeros in fitted_zeros(net).items()
+        }
         for block, leaf in zip(self.blocks, self.leaves, strict=True):
             node, span, values = block.node, block.span, leaf.ravel()
             if node is None:
@@ -104,15 +110,10 @@ class Parameters:
             elif keep_zeros or isinstance(net.tables[node], NoisyMax):
                 self.free[span] &= (values > 0) | (node in earlier and next(earlier[node]))
         np.copyto(self.given, 1 / self.sums(np.ones(size)), where=np.isnan(self.given))
-        if tied:
+        if leaders:
             self._share_zeros()
         self.prior = self._pseudocounts(pseudocount) * self.free
         self.allowed = self.free
-
-    def _split(self, node: int, entries: np.ndarray) -> Iterator[np.ndarray]:
-        """The part for each of a node's blocks, of an array that holds them end to end."""
-        stops = np.cumsum([math.prod(block.shape) for block in self.of_node[node]])
-        return iter(np.split(entries, stops[:-1]))
 
     def _lay_out(self, leaders: dict[int, int]) -> None:
         self.blocks: list[Block] = []
@@ -177,12 +178,9 @@ class Parameters:
                     counts = align(counts, axes, what, fill=0.0)
                 counts = check_weights(counts, what)
                 blocks = self.of_node[node]
-                whole = prior[blocks[0].span.start : blocks[-1].span.stop] if blocks else prior[:0]
-                if len(blocks) > 1 and counts.shape == (
-                    len(whole) / len(own.states),
-                    len(own.states),
-                ):
-                    whole[:] = counts.ravel()  # The rows of each link in turn, and then the leak.
+                if len(blocks) > 1 and counts.shape == self.rows_of(prior, node).shape:
+                    # A noisy table: the rows of each link in turn, and then the leak.
+                    self.rows_of(prior, node)[:] = counts
                     continue
                 for block in blocks:
                     self.view(prior, block)[...] = counts
@@ -200,6 +198,19 @@ class Parameters:
     def view(values: SameArray, block: Block) -> SameArray:
         """A block's part of a vector, in the block's shape."""
         return values[block.span].reshape(block.shape)
+
+    def span_of(self, node: int) -> slice:
+        """Where a node's blocks lie in the vector. Tied nodes have the same span."""
+        blocks = self.of_node[node]
+        return slice(blocks[0].span.start, blocks[-1].span.stop)
+
+    def rows_of(self, vector: np.ndarray, node: int) -> np.ndarray:
+        """A view of a node's part of a vector, as (rows, states)."""
+        return vector[self.span_of(node)].reshape(-1, self.net.variables.sizes[node])
+
+    def has_choice(self, node: int) -> bool:
+        """Whether some row of a node's table allows more than one state, and so could differ."""
+        return bool((self.rows_of(self.allowed, node).sum(axis=1) > 1).any())
 
     def mask(self, nodes: Collection[int | None]) -> np.ndarray:
         """The entries that belong to any of some nodes. None stands for the constraints."""

@@ -25,7 +25,7 @@ from jaxshield.lowering.gradients import ByCase, grouped, with_fixed_shields
 from jaxshield.lowering.graphs import lower_apart
 from jaxshield.model.expansion import COMPACT
 from jaxshield.model.network import Network, reach
-from jaxshield.shielding.groups.membership import groups_of, tied
+from jaxshield.shielding.groups.membership import dependencies_of, groups_of
 from jaxshield.tracing import concrete
 
 
@@ -50,12 +50,11 @@ class FitProblem:
 
     def _find_normalisers(self) -> None:
         net = self.net
-        groups = [group.members for group in groups_of(net)]
-        self._above = tied(net.structure.parents, groups)
+        self._dependencies = dependencies_of(net)
         self._normalising = list(net.variables.select(net.findings))
         if net.unsatisfiable == "exclude":
-            self._normalising += [members[0] for members in groups]
-        self.coupled = grouped(net) | reach(self._normalising, self._above)
+            self._normalising += [group.members[0] for group in groups_of(net)]
+        self.coupled = grouped(net) | reach(self._normalising, self._dependencies)
 
     @cached_property
     def complete(self) -> set[int]:
@@ -79,26 +78,26 @@ class FitProblem:
     @cached_property
     def informed(self) -> set[int | None]:
         """The nodes whose tables the likelihood of the rows depends on."""
-        return {None, *reach([*self.data.seen, *self._normalising], self._above)}
+        return {None, *reach([*self.data.seen, *self._normalising], self._dependencies)}
 
-    def unsettled(self, by_counts: bool) -> set[int | None]:
+    def needs_iteration(self, by_counts: bool) -> set[int | None]:
         """The nodes that need iterations: those with data, less those that can be counted."""
         return self.informed - self.complete if by_counts else self.informed
 
-    def moving(self, nodes: set[int | None]) -> list[str]:
+    def names_to_fit(self, nodes: set[int | None]) -> list[str]:
         """The names of those among some nodes that have entries to fit."""
         found = self.parameters.moving & nodes
         names = [self.net.names[node] for node in sorted(n for n in found if n is not None)]
         return names + ["the weights of a constraint"] * (None in found)
 
-    def settle(self, by_counts: bool) -> np.ndarray:
+    def fix_closed_form(self, by_counts: bool) -> np.ndarray:
         """Fix all entries but the unsettled nodes' at their best values. Returns which they are."""
         parameters = self.parameters
-        settled = parameters.free & ~parameters.mask(self.unsettled(by_counts))
+        closed_form = parameters.free & ~parameters.mask(self.needs_iteration(by_counts))
         weights = parameters.prior + (self.counts if by_counts else 0)
         values = parameters.normalised(weights, parameters.given)
-        parameters.fix(parameters.sums(settled * 1.0) > 0, values)
-        return settled
+        parameters.fix(parameters.sums(closed_form * 1.0) > 0, values)
+        return closed_form
 
     @property
     def cases(self) -> Data:
@@ -165,7 +164,7 @@ class FitProblem:
         self.dropped = tuple(data.positions[bad].tolist())
         if not drop:
             remedy = f'Correct the {self.ROWS}, or pass impossible="drop" to leave them out.'
-            raise self._refusal(net, int(bad.argmax()), remedy)
+            raise self._impossible_error(net, int(bad.argmax()), remedy)
         self.data = data.without(bad)
         for derived in "complete", "counts":
             self.__dict__.pop(derived, None)
@@ -179,11 +178,11 @@ class FitProblem:
             remedy = "Remove or loosen one of them."
             raise impossible_error(net, NO_EVIDENCE, self.options, cause, remedy)
 
-    def _refusal(self, net: Network, row: int, remedy: str) -> ImpossibleEvidence:
+    def _impossible_error(self, net: Network, row: int, remedy: str) -> ImpossibleEvidence:
         cause, first = f"{self._cause()} Take the first.", self.data.rows.take([row])
         return impossible_error(net, first, self.options, cause, remedy, self.dropped)
 
-    def _cause(self) -> str:
+    def _impossible_cause(self) -> str:
         net = self.net
         causes = {
             "break a constraint": net.constraints,

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxshield.display import Sheet, clip, more, some
 from jaxshield.errors import listing
+from jaxshield.inference.results.shown import Shown
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import Label
@@ -17,9 +18,11 @@ from jaxshield.model.network import Network
 
 Fitted = TypeVar("Fitted", bound=Network | DynamicNetwork)
 
+_MOST_NOTES = 12  # Nodes with unseen rows that a printed result lists.
+
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit(Generic[Fitted]):
+class Fit(Shown, Generic[Fitted]):
     """What `fit` returns.
 
     Attributes:
@@ -60,22 +63,16 @@ class Fit(Generic[Fitted]):
     def iterations(self) -> int:
         return len(self.history) - 1
 
-    def _sheet(self) -> Sheet:
+    def sheet(self) -> Sheet:
         ending = "converged" if self.converged else "NOT converged"
         steps = "" if self.method == "counts" else f", {ending} after {self.iterations} iterations"
         title, notes = f"Fit by {self.method}: log-likelihood {self.log_likelihood:.8g}{steps}", []
-        for name in list(self._unseen)[:12]:
+        for name in list(self._unseen)[:_MOST_NOTES]:
             parents, rows = self._tables[name].parents, self._unseen_rows(name)
             given = f" given ({some(parents)}) = {listing(rows, 4)}" if parents else ""
             notes.append(f"no data for {clip(name)}{given}")
-        notes += more(len(self._unseen), "nodes with such rows: see .unseen", 12)
+        notes += more(len(self._unseen), "nodes with such rows: see .unseen", _MOST_NOTES)
         if self.dropped:
             rows = "rows" if self._tables is self.network else "sequences"
             notes.append(f"{len(self.dropped)} impossible {rows} left out: {listing(self.dropped)}")
         return Sheet(title, notes=notes + given_findings(shown_findings(self._tables)))
-
-    def __repr__(self) -> str:
-        return self._sheet().text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet().html()

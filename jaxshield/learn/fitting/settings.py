@@ -1,6 +1,6 @@
 """The options of `fit` that steer its search, checked against each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -44,13 +44,21 @@ class Settings:
                 f"optimizer={self.optimizer!r} is not an optax optimiser. Give one such as "
                 "optax.adam(0.1)."
             )
-        for option, least in ("batch_size", 1), ("restarts", 1):
-            if getattr(self, option) is not None:
-                check_whole(option, getattr(self, option), least)
-        check_whole("max_iterations", self.max_iterations, 0)
-        check_whole("seed", self.seed, 0)
         if self.tolerance is not None:
             check_tolerance(self.tolerance)
+
+    @staticmethod
+    def checked(*options: Any) -> "Settings":
+        """The settings from the caller's values of the fields, with counts such as 1e3 as ints."""
+        given = Settings(*options)
+        batch_size, restarts = given.batch_size, given.restarts
+        return replace(
+            given,
+            batch_size=None if batch_size is None else check_whole("batch_size", batch_size, 1),
+            restarts=None if restarts is None else check_whole("restarts", restarts, 1),
+            max_iterations=check_whole("max_iterations", given.max_iterations),
+            seed=check_whole("seed", given.seed),
+        )
 
     @property
     def uses_optax(self) -> bool:

@@ -10,7 +10,7 @@ from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.model.noisy import NoisyMax
 
 RESTARTS = 8
-_NUDGE = 0.05
+_SLIGHT_SPREAD = 0.05
 
 
 def starting_points(
@@ -37,21 +37,21 @@ def starting_points(
     weights[(weights == 0) & parameters.free] = 0.01
     first = parameters.normalised(weights, parameters.given)
 
-    blind, alike = _symmetric(parameters, data, first)
-    drawn = parameters.mask(blind)
+    all_alike, some_alike = _symmetric(parameters, data, first)
+    drawn = parameters.mask(all_alike)
     total = restarts or (RESTARTS if (drawn & parameters.free).any() else 1)
     reserve(total)
     spread = np.ones((total, len(first)))
-    spread[0] = np.where(drawn, 1, _NUDGE * parameters.mask(alike))
+    spread[0] = np.where(drawn, 1, _SLIGHT_SPREAD * parameters.mask(some_alike))
     if restarts is None:
         spread[1:] = spread[0]
-    shaken = first * np.exp(spread * rng.standard_normal(spread.shape))
-    return parameters.lifted(parameters.normalised(shaken, parameters.given))
+    perturbed = first * np.exp(spread * rng.standard_normal(spread.shape))
+    return parameters.lifted(parameters.normalised(perturbed, parameters.given))
 
 
 def _symmetric(parameters: Parameters, data: Data, values: np.ndarray) -> tuple[set[int], set[int]]:
     """The children of hidden nodes that treat all their states alike, and some of them alike."""
-    net, blind, alike = parameters.net, set(), set()
+    net, all_alike, some_alike = parameters.net, set(), set()
     for node, children in enumerate(net.structure.children):
         # A gate has no numbers, and tells its parents' states apart.
         gated = not all(parameters.of_node[child] for child in children)
@@ -66,10 +66,10 @@ def _symmetric(parameters: Parameters, data: Data, values: np.ndarray) -> tuple[
             slices.append(np.moveaxis(parameters.view(values, block), axis, 0).reshape(size, -1))
         kinds = len({row.tobytes() for row in np.hstack(slices).round(12)})
         if kinds == 1 < size:
-            blind.update(children)
+            all_alike.update(children)
         elif kinds < size or _has_twin(parameters, data, node):
-            alike.update(children)
-    return blind, alike
+            some_alike.update(children)
+    return all_alike, some_alike
 
 
 def _has_twin(parameters: Parameters, data: Data, node: int) -> bool:

@@ -13,6 +13,7 @@ from jaxshield.inference.options import QueryOptions
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.experience import TableExperience
 from jaxshield.learn.fitting.fit import MORE_COLUMNS, concrete_network, fit
+from jaxshield.learn.fitting.node_options import tied_sets
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.learn.fitting.result import Fit
 from jaxshield.model.entry_names import entry_name, largest_by_row, table_rows
@@ -45,7 +46,7 @@ class Update(Fit[Network]):
 
     def changes(self, top: int = 15, nodes: Any = None) -> list[Change]:
         """The entry that moved most in each of the `top` rows that moved most."""
-        check_whole("top", top, 1)
+        top = check_whole("top", top, 1)
         net, pairs, gaps = self.network, {}, {}
         for node in range(len(net)) if nodes is None else net.variables.select(nodes):
             if self.source.tables[node] is not None:
@@ -58,10 +59,10 @@ class Update(Fit[Network]):
             for n, *at in largest_by_row(gaps, top)
         ]
 
-    def _sheet(self) -> Sheet:
+    def sheet(self) -> Sheet:
         # A row that had numbers, and that these cases say nothing about, is no cause for a note.
         unseen = {name: x for name, x in self._unseen.items() if self.source[name].table is None}
-        title, _, _, notes = Fit._sheet(replace(self, _unseen=unseen))
+        title, _, _, notes = Fit.sheet(replace(self, _unseen=unseen))
         rows = [[x.entry, Bar(x.before), Bar(x.after)] for x in self.changes(MOST_ITEMS)]
         kept = [f"Kept as they were, having no experience: {some(self.kept)}"] * bool(self.kept)
         header = ["moved most", "before", "after"] * bool(rows)
@@ -106,12 +107,12 @@ def update(
     """
     net = concrete_network(net, "update")
     memory.reserve(net, memory.COUNTING, Options(memory_limit=options.get("memory_limit")))
-    tied = [names if isinstance(names, str) else list(names) for names in tied or ()]
+    tied = tied_sets(tied)
     parameters = Parameters(net, frozen, tied, keep_zeros=keep_zeros)
-    known = TableExperience(parameters, experience, "update")
+    experienced = TableExperience(parameters, experience, "update")
     prior = {}
-    for node in known.counts:
-        counts, noisy = known.prior(node), isinstance(net.tables[node], NoisyMax)
+    for node in experienced.counts:
+        counts, noisy = experienced.prior(node), isinstance(net.tables[node], NoisyMax)
         prior[net.names[node]] = (
             counts if noisy else counts.reshape(parameters.of_node[node][0].shape)
         )
@@ -131,11 +132,11 @@ def update(
         tolerance=tolerance,
         **options,
     )
-    fields: dict[str, Any] = {"network": _unrounded(result.network, net)}
-    return Update(**vars(result) | fields, source=net, kept=tuple(known.kept))
+    fields: dict[str, Any] = {"network": _with_unmoved_tables(result.network, net)}
+    return Update(**vars(result) | fields, source=net, kept=tuple(experienced.kept))
 
 
-def _unrounded(net: Network, source: Network) -> Network:
+def _with_unmoved_tables(net: Network, source: Network) -> Network:
     """The network with the source's own table wherever only rounding sets the two apart."""
     tables = list(net.tables)
     for node, table in enumerate(source.tables):

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any, Unpack
 
 import numpy as np
 
-from jaxshield.errors import OptionError, TooLarge, check_whole
+from jaxshield.errors import OptionError, TooLarge, check_share, check_whole
 from jaxshield.evidence.cases import Cases
 from jaxshield.learn.fitting.fit import fit
 from jaxshield.learn.structure.columns import column_numbers, counter_of, states_of, target_number
@@ -123,9 +122,8 @@ def dependency_network(
 
     The other arguments are those of `naive_bayes`.
     """
-    check_whole("max_parents", max_parents, 0)
-    if not (isinstance(significance, Real) and 0 < float(significance) < 1):
-        raise OptionError(f"significance must lie between 0 and 1, not {significance!r}.")
+    max_parents = check_whole("max_parents", max_parents)
+    check_share("significance", significance, 0.01)
     cases = read_cases(data, ignore=ignore, **reading)
     weights = all_pairs(cases, range(len(cases.names))).information
     order = [first := _root(cases, root), *heaviest_tree(weights, first)]

@@ -55,6 +55,12 @@ def keep_columns(cases: Cases, numbers: Sequence[int]) -> Cases:
     return Cases(names, codes, cases.states, weights=cases.weights, index=cases.index)
 
 
+def take_rows(cases: Cases, rows: np.ndarray, weights: np.ndarray | None = None) -> Cases:
+    """Some rows, with new `weights`. The codes stay stored by column, as counting needs them."""
+    codes = concrete(cases.codes).T.take(rows, axis=1).T
+    return Cases(cases.names, codes, cases.states, weights=weights)
+
+
 def one_row_each(cases: Cases, what: str) -> Cases:
     """The cases with each row repeated as often as it counts, for `what` to hold some out."""
     if cases.weights is not None and (cases.weights % 1).any():
@@ -78,5 +84,4 @@ def split_weighted_rows(cases: Cases, reason: str) -> Cases:
         )
     rows = np.arange(len(cases)).repeat(times.astype(np.intp))
     weights = cases.weights[rows] / times[rows] if (cases.weights != times).any() else None
-    codes = concrete(cases.codes).T.take(rows, axis=1).T
-    return Cases(cases.names, codes, cases.states, weights=weights)
+    return take_rows(cases, rows, weights)

@@ -1,7 +1,7 @@
 """Cross-validation of each kind of model on one table."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
@@ -106,7 +106,8 @@ MODELS: dict[str, Callable[[Learner], Network]] = {
 }
 """How each kind of model is learned."""
 
-USUAL_MODELS = tuple(MODELS)[:-2]
+USUAL_MODELS = tuple(x for x in MODELS if x not in ("hidden_forward", "hidden_alternating"))
+"""The kinds that `compare` tries by default."""
 
 
 def search_options(kinds: Sequence[str], **options: Any) -> dict[str, Any]:
@@ -164,7 +165,7 @@ class Comparison:
         check_choice("model", model, [score.model for score in self.scores])
         return next(score for score in self.scores if score.model == model)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Score]:
         return iter(self.scores)
 
     def to_frame(self) -> "pd.DataFrame":
@@ -230,8 +231,7 @@ def compare(
     options = search_options(
         kinds, score=score, max_parents=max_parents, effort=effort, **knowledge
     )
-    check_whole("folds", folds, 2)
-    check_whole("seed", seed, 0)
+    folds, seed = check_whole("folds", folds, 2), check_whole("seed", seed)
     if pseudocount == 0:
         raise OptionError("With pseudocount=0 a held-out row can be impossible. Give one above 0.")
     cases = one_row_each(read_cases(data, ignore=ignore, **reading), "compare")

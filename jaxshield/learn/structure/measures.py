@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 import numpy as np
 
 from jaxshield.engine.runtime.machine import this_machine
-from jaxshield.errors import ModelError, TooLarge
+from jaxshield.errors import ModelError, TooLarge, check_whole
 from jaxshield.evidence.cases import Cases
 from jaxshield.learn.counting import BYTES_A_PAIR, Counter
 from jaxshield.learn.structure.columns import column_numbers, counter_of
 from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
 from jaxshield.model.labels import LabelIndex
+from jaxshield.segments import starts_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,31 +55,33 @@ class Dependence:
 
     names: tuple[str, ...]
     given: tuple[str, ...]
-    sums: PairStatistics
+    _statistics: PairStatistics
 
     @property
     def values(self) -> np.ndarray:
         """(Conditional) mutual information in nats, (names, names). The diagonal is entropy."""
-        return self.sums.information
+        return self._statistics.information
 
     @property
     def rows(self) -> np.ndarray:
         """For each pair, the number of rows that show both columns and the given ones."""
-        return self.sums.rows.astype(int)
+        rows = self._statistics.rows
+        return rows.copy() if (rows % 1).any() else rows.astype(int)
 
     @property
     def p_values(self) -> np.ndarray:
         """For each pair, the chance of so much dependence if there is none, by the G-test."""
-        return self.sums.p_values
+        return self._statistics.p_values
 
     def __getitem__(self, pair: tuple[str, str]) -> float:
         at = pair_places(self.names, pair)
-        return float(PairStatistics(*(part[at] for part in self.sums)).information)
+        return float(PairStatistics(*(part[at] for part in self._statistics)).information)
 
-    def strongest(self, count: int = 10) -> list[tuple[str, str, float]]:
+    def strongest(self, count: int | None = 10) -> list[tuple[str, str, float]]:
         """The most dependent pairs, as (name, name, nats)."""
         first, second = np.triu_indices(len(self.names), 1)
         values = self.values[first, second]
+        count = None if count is None else check_whole("count", count)
         best = np.argsort(-values, kind="stable")[:count]
         return [(self.names[first[i]], self.names[second[i]], float(values[i])) for i in best]
 
@@ -174,8 +177,8 @@ def one_against(
         row[cells.numbers] = np.arange(counter.rows)
         row, counts = row[:-1][counts > 0], counts[counts > 0]
         stratum = strata.numbers[row].astype(np.intp)
-        theirs = stratum * counter.sizes[other] + counter.codes[other][row]
-        margins = [np.unique(k, True, True)[1:] for k in (stratum, own.numbers[row], theirs)]
+        other_cells = stratum * counter.sizes[other] + counter.codes[other][row]
+        margins = [np.unique(k, True, True)[1:] for k in (stratum, own.numbers[row], other_cells)]
         total, left, right = (np.bincount(kind, counts)[kind] for _, kind in margins)
         seen = [np.bincount(stratum[first]) for first, _ in margins[1:]]
         gain = counts @ np.log(counts * total / (left * right))
@@ -183,7 +186,7 @@ def one_against(
     return PairStatistics(*sums)
 
 
-def _strata(counter: Counter, given: Sequence[int]) -> list[Any]:
+def _strata(counter: Counter, given: Sequence[int]) -> Sequence[np.ndarray | slice]:
     """The rows of each joint state of some columns that occurs."""
     if not given:
         return [slice(None)]
@@ -197,10 +200,10 @@ def _from_counts(counts: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.
     """The sums of one stratum, (3, columns, columns), given the columns' numbers of states."""
 
     def down(values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, np.cumsum(left) - left, axis=0, dtype=float)
+        return np.add.reduceat(values, starts_of(left), axis=0, dtype=float)
 
     def across(values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, np.cumsum(right) - right, axis=1, dtype=float)
+        return np.add.reduceat(values, starts_of(right), axis=1, dtype=float)
 
     by_left, by_right = across(counts), down(counts)
     rows = down(by_left)

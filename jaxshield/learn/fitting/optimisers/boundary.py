@@ -5,11 +5,15 @@ vanish with the entry. A point counts as converged only if a step that adds to t
 gains nothing either.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
-from jaxshield.learn.fitting.optimisers.objective import Advance, Objective, Run, Stopping
+from jaxshield.learn.fitting.optimisers.objective import (
+    Advance,
+    Objective,
+    Optimiser,
+    Run,
+    Stopping,
+)
 
 _SMALL = 0.01
 _SHRINK = 8
@@ -25,26 +29,26 @@ def raise_small(
     parameters = objective.parameters
     if not (low := parameters.free & (values < small)).any():
         return None
-    slope = objective(values)
-    if not slope.finite:
+    evaluated = objective(values)
+    if not evaluated.finite:
         return None
-    pull = np.maximum(-slope.gradient, 0) * low
-    direction = np.minimum(pull / objective.preconditioner(slope), 1)
+    descent = np.maximum(-evaluated.gradient, 0) * low
+    direction = np.minimum(descent / objective.preconditioner(evaluated), 1)
     if not direction.any():
         return None
-    enough = max(tolerance, 100 * objective.rounding * abs(slope.value))
+    enough = max(tolerance, 100 * objective.rounding * abs(evaluated.value))
     step = direction / (2 * direction.max())
     # Where the loss is convex, a step gains no more than its slope promises.
-    while (step := step * (step > values)) @ pull > enough:
+    while (step := step * (step > values)) @ descent > enough:
         moved = parameters.normalised(values + step, values)
-        if (found := objective(moved)).finite and found.value < slope.value - enough:
+        if (found := objective(moved)).finite and found.value < evaluated.value - enough:
             return moved
         step /= _SHRINK
     return None
 
 
 def run_to_end(
-    optimise: Callable[[np.ndarray, Stopping, Advance], Run],
+    optimise: Optimiser,
     objective: Objective,
     values: np.ndarray,
     stopping: Stopping,

@@ -1,7 +1,7 @@
 """Expectation maximisation, with extrapolated steps that are kept only where they gain."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,27 +38,27 @@ class Iterate(NamedTuple):
 class StackedStarts:
     """Several sets of values in one graph: a variable, given in each row, chooses among them."""
 
-    def __init__(self, derive: OnEngine, rows: Rows, layers: int) -> None:
+    def __init__(self, derive: OnEngine, rows: Rows, starts: int) -> None:
         self.derive, single = derive, derive.whole.like
-        switch, self.log_scale = len(single.sizes), single.log_scale
+        selector, self.log_scale = len(single.sizes), single.log_scale
         factors = [
-            Factor((switch, *scope), np.stack([concrete(table)] * layers), conditional)
+            Factor((selector, *scope), np.stack([concrete(table)] * starts), conditional)
             for scope, table, conditional in single.factors
         ]
         graph = FactorGraph(
-            (*single.sizes, layers), factors, single.fixed, headroom=single.headroom
+            (*single.sizes, starts), factors, single.fixed, headroom=single.headroom
         )
         self.structure = graph.structure
-        places = np.arange(layers * len(single.values)).reshape(layers, -1)
+        places = np.arange(starts * len(single.values)).reshape(starts, -1)
         parts = [places[:, span].ravel() for span, _ in single.structure.spans]
         self.sources = np.concatenate([*parts, places[0, -1:]])
         """For each value of the stacked graph, its place in the layers' own, end to end."""
-        tiled = rows.take(np.tile(np.arange(rows.length), layers))
-        chosen = np.repeat(np.arange(layers, dtype=np.int32), rows.length)
+        tiled = rows.take(np.tile(np.arange(rows.length), starts))
+        chosen = np.repeat(np.arange(starts, dtype=np.int32), rows.length)
         codes = np.vstack([tiled.codes.T, chosen]).T
-        self.rows = tiled._replace(columns=(*rows.columns, switch), codes=codes)
+        self.rows = tiled._replace(columns=(*rows.columns, selector), codes=codes)
 
-    def __call__(self, entries: list[np.ndarray]) -> tuple[np.ndarray, Any]:
+    def __call__(self, entries: list[np.ndarray]) -> tuple[np.ndarray, Iterable[np.ndarray]]:
         """For each layer, the rows' log masses and the gradient by its entries."""
         derive = self.derive
         values = np.array([derive.whole.values(own) for own in entries])
@@ -122,7 +122,7 @@ def run_em(step: EMStep, starts: np.ndarray, stopping: Stopping, advance: Advanc
     point = step(starts)
     history = [point.objective]
 
-    def reach(point: Iterate) -> Iterate:
+    def record(point: Iterate) -> Iterate:
         history.append(point.objective)
         advance(1)
         return point
@@ -130,27 +130,27 @@ def run_em(step: EMStep, starts: np.ndarray, stopping: Stopping, advance: Advanc
     longest, earlier = np.full(len(starts), 4.0), np.inf
     while len(history) <= stopping.iterations and not stopping.done(point.gain.max(), earlier):
         before, earlier = point, point.gain.max()
-        point = reach(step(point.following))
+        point = record(step(point.following))
         if len(history) + 2 > stopping.iterations:
             continue
-        values, length = _extrapolate(step.parameters, before, point, longest)
-        leap = step(values)
-        gains = leap.objective >= point.objective
-        point = reach(leap.where(gains, point))
+        values, length = _squarem(step.parameters, before, point, longest)
+        extrapolated = step(values)
+        gains = extrapolated.objective >= point.objective
+        point = record(extrapolated.where(gains, point))
         longest = np.where(gains, np.maximum(longest, 4 * length), np.maximum(length / 2, 1))
-        point = reach(step(point.following))
+        point = record(step(point.following))
     best = point.objective.argmax()
     objectives = [float(objective[best]) for objective in history]
     converged = bool(point.gain[best] <= stopping.tolerance)
     return Run(point.values[best], objectives, converged, point.counts[best])
 
 
-def _extrapolate(
+def _squarem(
     parameters: Parameters, first: Iterate, second: Iterate, longest: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     a, b, c = np.sqrt(first.values), np.sqrt(second.values), np.sqrt(second.following)
-    move, bend = b - a, c - 2 * b + a
-    ratio = (move**2).sum(axis=1) / np.maximum((bend**2).sum(axis=1), 1e-200)
+    move, curvature = b - a, c - 2 * b + a
+    ratio = (move**2).sum(axis=1) / np.maximum((curvature**2).sum(axis=1), 1e-200)
     length = np.clip(np.sqrt(ratio), 1, longest)
-    roots = a + 2 * length[:, None] * move + length[:, None] ** 2 * bend
+    roots = a + 2 * length[:, None] * move + length[:, None] ** 2 * curvature
     return parameters.lifted(parameters.normalised(roots**2, second.following)), length

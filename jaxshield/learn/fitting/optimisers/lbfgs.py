@@ -38,14 +38,14 @@ class _Lbfgs:
         self, objective: Objective, values: np.ndarray, stopping: Stopping, advance: Advance
     ) -> None:
         self.objective, self.stopping, self.advance = objective, stopping, advance
-        self.values, self.slope = self._tried = values, objective.start(values)
-        self.history = [-self.slope.value]
-        self.gains = [*[np.inf] * _WINDOW, objective.gain(values, self.slope)]
+        self.values, self.evaluated = self._tried = values, objective.start(values)
+        self.history = [-self.evaluated.value]
+        self.gains = [*[np.inf] * _WINDOW, objective.gain(values, self.evaluated)]
 
     @property
     def noise(self) -> float:
         """No search can find a gain that is lost in the rounding of the loss."""
-        return self.objective.rounding * abs(self.slope.value) / 10
+        return self.objective.rounding * abs(self.evaluated.value) / 10
 
     @property
     def finished(self) -> bool:
@@ -62,7 +62,7 @@ class _Lbfgs:
 
         objective, before = self.objective, self.history[-1]
         free = objective.parameters.free
-        scales = np.sqrt(objective.preconditioner(self.slope)[free] / objective.unit)
+        scales = np.sqrt(objective.preconditioner(self.evaluated)[free] / objective.unit)
         limits = {"maxcor": _MEMORY, "maxiter": 10**9, "maxfun": 10**9, "ftol": 0, "gtol": 0}
         start = np.sqrt(self.values[free]) * scales
         # SciPy's tiny products would wake the threads of BLAS, which then spin beside the engine.
@@ -77,20 +77,22 @@ class _Lbfgs:
         roots = np.zeros(len(self.values))
         roots[parameters.free] = point / scales
         values = parameters.lifted(parameters.normalised(roots**2, self.values))
-        slope = self.objective(values)
-        self._tried = values, slope
-        if not slope.finite:  # A value that is plainly worse makes the line search step back.
-            return (self.slope.value + abs(self.slope.value)) / unit + 1, np.zeros(len(point))
-        gradient = 2 * roots * slope.gradient / np.maximum(parameters.sums(roots**2), TINY)
-        return slope.value / unit, gradient[parameters.free] / scales / unit
+        evaluated = self.objective(values)
+        self._tried = values, evaluated
+        if not evaluated.finite:  # A value that is plainly worse makes the line search step back.
+            return (self.evaluated.value + abs(self.evaluated.value)) / unit + 1, np.zeros(
+                len(point)
+            )
+        gradient = 2 * roots * evaluated.gradient / np.maximum(parameters.sums(roots**2), TINY)
+        return evaluated.value / unit, gradient[parameters.free] / scales / unit
 
     def _accept(self, _: np.ndarray) -> None:
-        values, slope = self._tried
-        if not (slope.finite and slope.value <= self.slope.value):
+        values, evaluated = self._tried
+        if not (evaluated.finite and evaluated.value <= self.evaluated.value):
             raise StopIteration
-        self.values, self.slope = values, slope
-        self.history.append(-slope.value)
-        self.gains.append(self.objective.gain(values, slope))
+        self.values, self.evaluated = values, evaluated
+        self.history.append(-evaluated.value)
+        self.gains.append(self.objective.gain(values, evaluated))
         self.advance(1)
         if self.finished:
             raise StopIteration
@@ -108,4 +110,4 @@ def run_lbfgs(
     recent = search.history[-_LEVEL:]
     level = len(recent) == _LEVEL and recent[-1] - recent[0] <= stopping.tolerance / 100
     converged = search.gains[-1] <= enough or level
-    return Run(search.values, search.history, converged, search.slope.counts)
+    return Run(search.values, search.history, converged, search.evaluated.counts)

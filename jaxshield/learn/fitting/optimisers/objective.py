@@ -11,6 +11,9 @@ from jaxshield.learn.fitting.parameters import Parameters
 Advance = Callable[[int], object]
 """Moves a progress bar on by so many steps."""
 
+Optimiser = Callable[[np.ndarray, "Stopping", Advance], "Run"]
+"""Minimises from the start that it is given, or from each of several: (starts, values)."""
+
 # The relative rounding error of a loss that is summed over rows, by the precision of its terms.
 _ROUNDING = {"float64": 1e-15, "float32": 1e-9}
 
@@ -76,18 +79,19 @@ class Objective:
         return ValueAndGrad(value - parameters.log_prior(values), gradient, counts)
 
     def start(self, values: np.ndarray) -> ValueAndGrad:
-        slope = self(values)
-        if not slope.finite:
+        evaluated = self(values)
+        if not evaluated.finite:
             raise ModelError(
-                f"At the starting tables the loss is {slope.value}, or its gradient is not finite. "
-                "Check the loss for ln(0) and impossible evidence, or start from milder tables."
+                f"At the starting tables the loss is {evaluated.value}, or its gradient is not "
+                "finite. Check the loss for ln(0) and impossible evidence, or start from milder "
+                "tables."
             )
-        return slope
+        return evaluated
 
-    def preconditioner(self, slope: ValueAndGrad) -> np.ndarray:
+    def preconditioner(self, evaluated: ValueAndGrad) -> np.ndarray:
         """For each entry, the weight of the rows that bear on its row."""
-        return self.parameters.sums(slope.counts + self.parameters.prior) + self.unit
+        return self.parameters.sums(evaluated.counts + self.parameters.prior) + self.unit
 
-    def gain(self, values: np.ndarray, slope: ValueAndGrad) -> float:
+    def gain(self, values: np.ndarray, evaluated: ValueAndGrad) -> float:
         """What a step of the natural gradient would gain, as in EM."""
-        return float((values * slope.gradient**2 / self.preconditioner(slope)).sum() / 2)
+        return float((values * evaluated.gradient**2 / self.preconditioner(evaluated)).sum() / 2)

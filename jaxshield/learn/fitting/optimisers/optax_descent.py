@@ -1,6 +1,7 @@
 """Minimising a loss with any optax optimiser, on all rows at once or in mini-batches."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -71,7 +72,7 @@ class OptaxDescent:
 
         return Objective(self.parameters, loss, self.unit)
 
-    def _batches(self) -> Any:
+    def _batches(self) -> Iterable[Rows]:
         """One pass. The last batch wraps around, so that all have one shape."""
         if self.batch_size is None:
             return [self.rows]
@@ -81,14 +82,18 @@ class OptaxDescent:
     def __call__(self, values: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
         """Returns the best point that was passed, as not every step gains."""
         whole = self._objective(self.rows, 1.0)
-        slope = whole.start(values)
-        best, history, gains = (values, slope), [-slope.value], [np.inf, whole.gain(values, slope)]
+        evaluated = whole.start(values)
+        best, history, gains = (
+            (values, evaluated),
+            [-evaluated.value],
+            [np.inf, whole.gain(values, evaluated)],
+        )
         logits, pace = np.log(np.where(self.parameters.free, values, 1)), 1.0
         with own_settings():
             state = self.optimizer.init(jnp.asarray(logits))
         while len(history) <= stopping.iterations and not stopping.done(gains[-1], gains[-2]):
             for batch in self._batches():
-                local = self._objective(batch, self.share)(values) if self.batch_size else slope
+                local = self._objective(batch, self.share)(values) if self.batch_size else evaluated
                 mean = local.value / self.total, values * local.gradient / self.total
                 with own_settings():
                     step, state = self._update(logits, state, *mean, arrays_of(batch))
@@ -96,12 +101,12 @@ class OptaxDescent:
                 if not np.isfinite(logits).all():
                     return Run(best[0], history, False, best[1].counts)
                 values = concrete(self._softmax(logits, np))
-            slope = whole(values)
-            if not slope.finite:
+            evaluated = whole(values)
+            if not evaluated.finite:
                 break
-            pace *= 0.5 if self.shrinks and -slope.value < history[-1] else 1
-            best = min((values, slope), best, key=lambda point: point[1].value)
-            history.append(-slope.value)
-            gains.append(whole.gain(values, slope))
+            pace *= 0.5 if self.shrinks and -evaluated.value < history[-1] else 1
+            best = min((values, evaluated), best, key=lambda point: point[1].value)
+            history.append(-evaluated.value)
+            gains.append(whole.gain(values, evaluated))
             advance(1)
         return Run(best[0], history, gains[-1] <= stopping.tolerance, best[1].counts)

@@ -15,7 +15,7 @@ from jaxshield.evidence.reading import SequenceReading
 from jaxshield.evidence.sequence_encoding import ObservedSequences, as_sequences, observe_sequences
 from jaxshield.evidence.sequences import Sequences
 from jaxshield.evidence.timeline import Timeline
-from jaxshield.learn.fitting.data import Data
+from jaxshield.learn.fitting.data import DISTINCT_SHARE, NOT_TRACEABLE, Data
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.tracing import concrete, is_traced
 
@@ -90,7 +90,7 @@ class SequenceData(Data):
         data = Sequences([], np.zeros((1, 0))) if data is None else data  # For a loss(net).
         data = as_sequences(net.variables, data, ignore, reading, column)
         if any(map(is_traced, jax.tree.leaves(data))):
-            raise EvidenceError("fit cannot run under jit, vmap or grad. Use from_logits there.")
+            raise EvidenceError(NOT_TRACEABLE)
         seen = observe_sequences(net.variables, data, ignore)
         if weights is not None:
             try:
@@ -117,4 +117,4 @@ class SequenceData(Data):
 
     @cached_property
     def distinct(self) -> Rows:
-        return merge_repeats(self.weighted, 0.95)[0]
+        return merge_repeats(self.weighted, DISTINCT_SHARE)[0]

@@ -42,7 +42,7 @@ class SequenceDerivatives:
     """
 
     def __init__(self, net: DynamicNetwork, moving: Set[int | None], options: Options) -> None:
-        self.net, self.options, self.whole = net, options, True
+        self.net, self.options, self.covers_all = net, options, True
         spans: dict[int | None, list[slice]] = {}
         for block in blocks_of(net.template):
             spans.setdefault(block.node, []).append(block.span)
@@ -55,7 +55,7 @@ class SequenceDerivatives:
             if own & grouped(step):
                 groups = range(len(groups_of(step)))
                 found = differentiable(step, own, groups, set(), options, widest=_WIDEST)
-                self.whole &= isinstance(found, OnEngine)
+                self.covers_all &= isinstance(found, OnEngine)
                 derive = found if isinstance(found, OnEngine) else derive
             places = [span for source in (*sources, None) for span in spans.get(source, ())]
             self._steps.append((derive, np.r_[(slice(0), *places)].astype(np.intp)))

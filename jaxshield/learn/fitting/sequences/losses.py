@@ -47,14 +47,14 @@ class SequenceLoss(TracedLoss):
         return values * self._totals
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
-        if self.squared or not self.derive.whole:
+        if self.squared or not self.derive.covers_all:
             return super().__call__(values, rows)
         entries, gathered = self.parameters.entries(values), self.parameters.gathered
         logs, gradient, direct = self.derive(entries, rows)
         counts = values * gathered(concrete(direct))
         if self.targets:
-            below = self.derive(entries, as_rows(self._inputs(from_rows(rows))))
-            logs, gradient = logs - below.log_mass, gradient - below.gradient
+            denominator = self.derive(entries, as_rows(self._inputs(from_rows(rows))))
+            logs, gradient = logs - denominator.log_mass, gradient - denominator.gradient
         return ValueAndGrad(-float(logs @ rows.weighting), -gathered(gradient), counts)
 
     def of_network(self, net: Network, rows: Rows) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.learn.fitting.node_options import has_one_level
+from jaxshield.learn.fitting.node_options import frozen_items, has_one_level, tied_sets
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.model.alignment import is_labelled, is_pandas
 from jaxshield.model.constraints import AnyConstraint
@@ -20,9 +20,8 @@ def parameters_of(
     net: DynamicNetwork, frozen: Any, tied: Any, pseudocount: Any, *others: Any
 ) -> Parameters:
     """The parameters of the template, with its roots frozen. The arguments are `fit`'s."""
-    items = [frozen] if isinstance(frozen, str | AnyConstraint) else frozen
     held: list[Any] = list(net.template.names[net.table_count :])
-    for item in () if items is None else items:
+    for item in frozen_items(frozen):
         own, *stand_ins = [item] if isinstance(item, AnyConstraint) else _tables(net, item)
         held += [own, *[name for name in stand_ins if net.template[str(name)].table is not None]]
     return Parameters(
@@ -41,12 +40,9 @@ def _tables(net: DynamicNetwork, name: Any) -> list[str]:
     return list(dict.fromkeys([names[node], names[net.initial_sources[node]]]))
 
 
-def _tied(net: DynamicNetwork, tied: Any, frozen: list[Any]) -> Any:
+def _tied(net: DynamicNetwork, tied: Any, frozen: list[Any]) -> list[list[str]]:
     """Nodes that all have stand-ins tie those too, unless one of them is named on its own."""
-    sets: list[Any] = list(() if tied is None else tied)
-    if isinstance(tied, str | Mapping) or any(isinstance(names, str) for names in sets):
-        return tied  # `Parameters` says what is wrong with it.
-    found = [[_tables(net, name) for name in names] for names in sets]
+    found = [[_tables(net, name) for name in names] for names in tied_sets(tied)]
     named = [*frozen, *[own[0] for tables in found for own in tables]]
     stand_ins = [
         [own[1] for own in tables]

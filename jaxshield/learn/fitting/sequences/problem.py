@@ -3,8 +3,8 @@
 The optimisers are those of a `Network`. Only what is counted, and the likelihood, differ.
 """
 
+from collections.abc import Set
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from jaxshield.learn.fitting.sequences.losses import SequenceLoss, UserSequenceL
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.lowering.gradients import grouped
 from jaxshield.model.network import Network, reach
-from jaxshield.shielding.groups.membership import groups_of, tied
+from jaxshield.shielding.groups.membership import dependencies_of
 from jaxshield.tracing import concrete
 
 
@@ -42,11 +42,11 @@ class SequenceProblem(FitProblem):
 
     def _find_normalisers(self) -> None:
         net = self.dynamic
-        self.coupled = grouped(net.transition) | self._at_first(grouped(net.initial) - {None})
+        self.coupled = grouped(net.transition) | self._at_first(grouped(net.initial))
 
-    def _at_first(self, nodes: Any) -> set[int]:
+    def _at_first(self, nodes: Set[int | None]) -> set[int]:
         """The nodes of the template whose tables some nodes have at step 0."""
-        return {self.dynamic.initial_sources[node] for node in nodes}
+        return {self.dynamic.initial_sources[node] for node in nodes if node is not None}
 
     @property
     def _uses(self) -> list[tuple[Data, set[int]]]:
@@ -73,12 +73,12 @@ class SequenceProblem(FitProblem):
         net, data = self.dynamic, self.data
         soft = set().union(*data.rows.soft_scopes)
         # A root of a later step leads to its node, at another later step or at step 0.
-        above = [*_above(net.transition)[: len(net)], *zip(net.carried)]
+        above = [*dependencies_of(net.transition)[: len(net)], *zip(net.carried)]
         seen = {node for node in data.later.seen if node < len(net)} | soft
         later = reach(seen, above) if data.later.rows.length else set()
         carried = {net.carried[node - len(net)] for node in later if node >= len(net)}
         seen = {node for node in data.first.seen if node < len(net)} | soft
-        first = reach(seen | carried, _above(net.initial))
+        first = reach(seen | carried, dependencies_of(net.initial))
         return {None, *self._at_first(first), *[node for node in later if node < len(net)]}
 
     @property
@@ -108,14 +108,9 @@ class SequenceProblem(FitProblem):
     def _check_model(self, net: Network) -> None:
         """Without findings, no model has probability 0."""
 
-    def _refusal(self, net: Network, row: int, remedy: str) -> ImpossibleEvidence:
+    def _impossible_error(self, net: Network, row: int, remedy: str) -> ImpossibleEvidence:
         seen, labels = from_rows(self.data.rows.take([row])), self.data.labels
         query = SequenceQuery(self.dynamic.with_template(net), seen, dict(vars(self.options)))
         named = "" if labels is None else f", {listing(labels[list(self.dropped[:1])].tolist())},"
         where = f"The first{named} fails at its step {query.answer('mass').possible[0]}."
         return ImpossibleEvidence(f"{self._cause()} {where} {remedy}", self.dropped)
-
-
-def _above(step: Network) -> list[Any]:
-    """For each node of a step, the nodes that an observation of it also bears on."""
-    return tied(step.structure.parents, [group.members for group in groups_of(step)])

@@ -40,8 +40,8 @@ def discretize(
     source = OpenTable(data, ignore, weights, reading)
     own = source.by_position("bins", bins, "a number") if isinstance(bins, Mapping) else {}
     usual = None if isinstance(bins, Mapping) else bins
-    for count in [*own.values(), *[usual] * (usual is not None)]:
-        check_whole("bins", count, 1)
+    own = {position: check_whole("bins", count, 1) for position, count in own.items()}
+    usual = None if usual is None else check_whole("bins", usual, 1)
     aim, classes, found = None, None, {}
     if target is not None:
         (aim,) = source.by_position("target", {target: None}, "")

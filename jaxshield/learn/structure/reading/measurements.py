@@ -13,7 +13,7 @@ from jaxshield.evidence.numeric import column_numbers, read_numerals
 from jaxshield.learn.counting import Counter
 from jaxshield.learn.structure.reading.tidying import without_blanks
 from jaxshield.model.bands import Bands, numeric_states
-from jaxshield.model.labels import Label
+from jaxshield.model.labels import Label, plain
 
 FEW_STATES = 30
 """So many whole numbers or words may be states, if they recur."""
@@ -135,8 +135,7 @@ def cut(
         counts = counter.table([0])
         usual = min(max(round(max(counts.sum(), len(rows)) ** (1 / 3)), 2), _USUAL_BINS)
         places = _even_cuts(counts, min(bins or usual, len(values)))
-    # Through text, so that the float32 0.1 is not 0.10000000149.
-    inner = {_plainest(*(float(str(x)) for x in values[at - 1 : at + 1])) for at in places}
+    inner = {_plainest(float(plain(values[at - 1])), float(plain(values[at]))) for at in places}
     return Bands([-math.inf, *sorted(inner), math.inf])
 
 

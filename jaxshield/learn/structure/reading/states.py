@@ -173,7 +173,7 @@ def read_cases(
         if wanted is False:
             continue
         if isinstance(wanted, Real):
-            check_whole("A number of bands", wanted, 1)
+            bins[position] = check_whole("A number of bands", wanted, 1)
         else:
             given[position] = wanted if isinstance(wanted, Bands) else Bands(wanted)
     if source.cases is not None and not (given or bins or one_or_many(ignore)):

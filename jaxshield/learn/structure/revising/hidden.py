@@ -71,9 +71,8 @@ def add_hidden(
         ignore: columns to leave out.
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
     """
-    check_whole("max_hidden", max_hidden, 0)
-    if states is not None:
-        check_whole("states", states, 2)
+    max_hidden = check_whole("max_hidden", max_hidden)
+    states = None if states is None else check_whole("states", states, 2)
     if not (isinstance(threshold, Real) and float(threshold) >= 0):
         raise OptionError(f"threshold must be a number of nats, at least 0, not {threshold!r}.")
     if parents is not None and children is None:
@@ -83,7 +82,9 @@ def add_hidden(
     )
     net, completed = holdout.start, holdout.completed()
     if children is None:
-        groups = [found.names for found in _dependent(holdout, completed, threshold)[:max_hidden]]
+        groups = [
+            found.names for found in _dependent_siblings(holdout, completed, threshold)[:max_hidden]
+        ]
     else:
         groups = [_names(net, children, "children", least=1)]
     first = scores = holdout.scores(net)
@@ -94,7 +95,7 @@ def add_hidden(
         above = shared if parents is None else _names(net, parents, "parents", least=0)
         new = fresh_name(name, net)
         coded = with_cluster_column(
-            completed, new, group, states or _many(net, above, group), bool(states)
+            completed, new, group, states or _first_states(net, above, group), bool(states)
         )
         links = {c: [new, *(p for p in net[c].parents if p not in above)] for c in group}
         trial = rewired(net, coded, {new: above, **links})
@@ -139,8 +140,7 @@ def merge_hidden(
 
     The other arguments are those of `add_hidden`.
     """
-    if states is not None:
-        check_whole("states", states, 2)
+    states = None if states is None else check_whole("states", states, 2)
     holdout = Holdout(
         "merge_hidden", net, data, target, training, pseudocount, seed, ignore, **reading
     )
@@ -191,14 +191,14 @@ def _check_mergeable(holdout: Holdout, names: list[str]) -> None:
         )
 
 
-def _many(net: Network, parents: Sequence[str], children: Sequence[str]) -> int:
+def _first_states(net: Network, parents: Sequence[str], children: Sequence[str]) -> int:
     """The number of states to start from: twice as many as any neighbour could call for."""
     above = math.prod(len(net[parent].states) for parent in parents)
     below = [len(net[child].states) for child in children]
     return min(2 * max(above, *below, len(children), 4), max(_MOST_FIRST_STATES, *below))
 
 
-def _dependent(holdout: Holdout, completed: Cases, threshold: float) -> list[Siblings]:
+def _dependent_siblings(holdout: Holdout, completed: Cases, threshold: float) -> list[Siblings]:
     """Separate sets of children that all depend on each other given a parent, strongest first."""
     net, found = holdout.net, []
     families: dict[str | None, list[str]] = {}

@@ -56,7 +56,7 @@ class Holdout:
         **reading: Unpack[LearnerOptions],
     ) -> None:
         check_choice("training", training, TRAININGS)
-        check_whole("seed", seed, 0)
+        seed = check_whole("seed", seed)
         self.net = net = concrete_network(net, what)
         if net.constraints or net.findings:
             raise ModelError(

@@ -45,7 +45,7 @@ def remove_loops(
 
     The other arguments are those of `add_hidden`.
     """
-    check_whole("max_states", max_states, 2)
+    max_states = check_whole("max_states", max_states, 2)
     holdout = Holdout(
         "remove_loops", net, data, target, training, pseudocount, seed, ignore, **reading
     )

@@ -17,7 +17,7 @@ from jaxshield.model.node import Node
 from jaxshield.tracing import concrete
 
 _RARE = 0.005
-_SOFTENING = 0.1
+_UNIFORM_SHARE = 0.1
 _NEGLIGIBLE = 0.001  # Nats a row: no reason to keep a state.
 
 
@@ -76,34 +76,40 @@ def fit_hidden_node(
     part = Network([*(Node(p, net[p].states) for p in context), *(net[node] for node in own)])
     part = holdout.fit(part, completed, iterations=0)
     # Counts of the first guess are all but certain, and EM would hardly move from them.
-    part = _with(part, [_softened(part[child]) for child in children])
+    part = _with_nodes(part, [_smoothed(part[child]) for child in children])
     shown = [other for other in completed.names if other != name]
     cases = Cases(shown, completed.codes[:, column_numbers(completed, shown)], completed.states)
-    ladder = [holdout.fit(part, cases)]
-    scores = [holdout.scores(ladder[0], cases)]
-    while prune and len(ladder[-1][name].states) > 2 and _near_best(scores, -1, errors=3):
-        ladder.append(holdout.fit(_without_rare(ladder[-1], name, children, holdout, cases), cases))
-        scores.append(holdout.scores(ladder[-1], cases))
-    chosen = max(rung for rung in range(len(ladder)) if _near_best(scores, rung, errors=1))
+    candidates = [holdout.fit(part, cases)]
+    scores = [holdout.scores(candidates[0], cases)]
+    while prune and len(candidates[-1][name].states) > 2 and _near_best(scores, -1, errors=3):
+        candidates.append(
+            holdout.fit(_without_rare(candidates[-1], name, children, holdout, cases), cases)
+        )
+        scores.append(holdout.scores(candidates[-1], cases))
+    chosen = max(
+        number for number in range(len(candidates)) if _near_best(scores, number, errors=1)
+    )
     steps = []
-    for rung in range(1, len(ladder)):
-        gain = float((scores[rung] - scores[rung - 1]).mean())
-        more, fewer = (len(model[name].states) for model in ladder[rung - 1 : rung + 1])
-        steps.append(Step("prune", (name,), gain, rung <= chosen, f"from {more} states to {fewer}"))
-    return _with(net, [ladder[chosen][node] for node in own]), steps
+    for number in range(1, len(candidates)):
+        gain = float((scores[number] - scores[number - 1]).mean())
+        more, fewer = (len(model[name].states) for model in candidates[number - 1 : number + 1])
+        steps.append(
+            Step("prune", (name,), gain, number <= chosen, f"from {more} states to {fewer}")
+        )
+    return _with_nodes(net, [candidates[chosen][node] for node in own]), steps
 
 
-def _near_best(scores: list[np.ndarray], rung: int, errors: float) -> bool:
-    return not clearly_worse(scores[rung] + _NEGLIGIBLE, max(scores, key=np.mean), errors)
+def _near_best(scores: list[np.ndarray], number: int, errors: float) -> bool:
+    return not clearly_worse(scores[number] + _NEGLIGIBLE, max(scores, key=np.mean), errors)
 
 
-def _with(net: Network, nodes: Iterable[Node]) -> Network:
+def _with_nodes(net: Network, nodes: Iterable[Node]) -> Network:
     changed = {node.name: node for node in nodes}
     return net.replace(nodes=[changed.get(node.name, node) for node in net.nodes])
 
 
-def _softened(node: Node) -> Node:
-    return node.replace(table=(1 - _SOFTENING) * node.table + _SOFTENING / len(node.states))
+def _smoothed(node: Node) -> Node:
+    return node.replace(table=(1 - _UNIFORM_SHARE) * node.table + _UNIFORM_SHARE / len(node.states))
 
 
 def _without_rare(
@@ -118,12 +124,12 @@ def _without_rare(
     axes = {child: net[child].parents.index(name) for child in children}
     tables = {child: np.moveaxis(net[child].table, axis, -1) for child, axis in axes.items()}
     roots = np.sqrt(np.vstack([table.reshape(-1, size) for table in tables.values()]))
-    heirs = (roots.T @ roots[:, kept]).argmax(axis=1)
-    heirs[kept] = np.arange(len(kept))
-    joined = np.eye(len(kept))[heirs]
+    successors = (roots.T @ roots[:, kept]).argmax(axis=1)
+    successors[kept] = np.arange(len(kept))
+    joined = np.eye(len(kept))[successors]
     mixing = joined * (shares[:, None] + 1e-12)
     mixing /= mixing.sum(axis=0)
     nodes = [net[name].replace(states=range(len(kept)), table=net[name].table @ joined)]
     for child, table in tables.items():
         nodes.append(net[child].replace(table=np.moveaxis(table @ mixing, -1, axes[child])))
-    return _with(net, nodes)
+    return _with_nodes(net, nodes)

@@ -1,5 +1,6 @@
 """Selective naive Bayes: deleting or adding columns while the prediction of held-out rows gains."""
 
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any, Unpack
 
@@ -19,10 +20,10 @@ from jaxshield.learn.structure.measures import all_pairs, one_against
 from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
 from jaxshield.learn.structure.revising.revision import Revision, Step
 
-_JUDGED_ROWS = 20_000
+_SCORED_ROWS = 20_000
 _SCORES_AT_ONCE = 2**20
 _LEAST_GAIN = 1e-9
-_SUSPECT = 0.01
+_SIGNIFICANCE = 0.01
 
 
 def select_nodes(
@@ -52,19 +53,19 @@ def select_nodes(
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
     """
     check_choice("direction", direction, ("backward", "forward"))
-    check_whole("seed", seed, 0)
+    seed = check_whole("seed", seed)
     cases = one_row_each(read_cases(data, ignore=ignore, **reading), "select_nodes")
     number = target_number(cases, target)
     features = [n for n in range(len(cases.names)) if n != number]
-    judge = LeaveOneOut(cases, number, features, search_pseudocount(pseudocount), seed)
+    scorer = LeaveOneOut(cases, number, features, search_pseudocount(pseudocount), seed)
     if direction == "backward":
-        judge.toggle(range(len(features)))
-    before = judge.score()
-    steps = (_backward if direction == "backward" else _forward)(judge)
-    kept = sorted([number, *(features[f] for f in np.flatnonzero(judge.used))])
+        scorer.toggle(range(len(features)))
+    before = scorer.score()
+    steps = (_backward if direction == "backward" else _forward)(scorer)
+    kept = sorted([number, *(features[f] for f in np.flatnonzero(scorer.used))])
     network = naive_bayes(keep_columns(cases, kept), cases.names[number], pseudocount=pseudocount)
     dropped = tuple(name for name in cases.names if name not in network)
-    return Revision(network, tuple(steps), before, judge.score(), dropped)
+    return Revision(network, tuple(steps), before, scorer.score(), dropped)
 
 
 def search_pseudocount(pseudocount: Any) -> float:
@@ -88,8 +89,8 @@ class LeaveOneOut:
         self.names = [cases.names[feature] for feature in features]
         sizes, labelled = states_of(cases).sizes, np.flatnonzero(cases.codes[:, target] >= 0)
         counter, classes = counter_of(cases), cases.codes[labelled, target].astype(np.intp)
-        judged = np.random.default_rng(seed).permutation(len(labelled))[:_JUDGED_ROWS]
-        self.classes, count = classes[judged], sizes[target]
+        scored = np.random.default_rng(seed).permutation(len(labelled))[:_SCORED_ROWS]
+        self.classes, count = classes[scored], sizes[target]
 
         # A term depends on the row's class and state alone, so it is looked up: in `others` for
         # the other classes, and in `own` for the row's class, whose counts lose the row.
@@ -99,10 +100,10 @@ class LeaveOneOut:
             counts = counter.table([target, feature])
             others.append(_log_shares(counts, pseudocount, 0))
             own.append(_log_shares(counts, pseudocount, 1))
-            places.append(np.where(codes < 0, 0, start + codes)[judged])
+            places.append(np.where(codes < 0, 0, start + codes)[scored])
             start += size
         self.others, self.own = np.hstack(others), np.hstack(own)
-        self.places = np.array(places, np.int32).reshape(len(features), len(judged))
+        self.places = np.array(places, np.int32).reshape(len(features), len(scored))
         self.used = np.zeros(len(features), bool)
         self.truth = self.classes == np.arange(count)[:, None]
         self.logs = np.log(counter.table([target])[:, None] - self.truth + pseudocount)
@@ -129,7 +130,7 @@ class LeaveOneOut:
         scores = [self._scores(self.logs[:, None] + self._changes(batch)) for batch in batches]
         return np.concatenate(scores) - self.score()
 
-    def toggle(self, features: Any) -> None:
+    def toggle(self, features: Iterable[int]) -> None:
         for feature in features:
             self.logs = self.logs + self._changes(np.array([feature]))[:, 0]
             self.used[feature] ^= True
@@ -143,38 +144,38 @@ def _log_shares(counts: np.ndarray, pseudocount: float, without: int) -> np.ndar
     return np.log(shares)
 
 
-def _backward(judge: LeaveOneOut) -> list[Step]:
-    sums = all_pairs(judge.cases, judge.features, [judge.target])
-    suspicion = np.where(sums.p_values < _SUSPECT, sums.information, 0)
-    np.fill_diagonal(suspicion, 0)
+def _backward(scorer: LeaveOneOut) -> list[Step]:
+    sums = all_pairs(scorer.cases, scorer.features, [scorer.target])
+    dependence = np.where(sums.p_values < _SIGNIFICANCE, sums.information, 0)
+    np.fill_diagonal(dependence, 0)
     steps: list[Step] = []
-    while len(suspects := np.flatnonzero(suspicion.any(axis=1))[::-1]):
+    while len(dependent := np.flatnonzero(dependence.any(axis=1))[::-1]):
         # The list runs backwards, so that of two copies the later one goes.
-        gains = judge.gains(suspects)
+        gains = scorer.gains(dependent)
         best = int(gains.round(12).argmax())
-        feature, kept = suspects[best], bool(gains[best] > _LEAST_GAIN)
-        partner = suspicion[feature].argmax()
-        note = f"{suspicion[feature, partner]:.3f} nats with {judge.names[partner]}"
-        steps.append(Step("delete", (judge.names[feature],), float(gains[best]), kept, note))
+        feature, kept = dependent[best], bool(gains[best] > _LEAST_GAIN)
+        partner = dependence[feature].argmax()
+        note = f"{dependence[feature, partner]:.3f} nats with {scorer.names[partner]}"
+        steps.append(Step("delete", (scorer.names[feature],), float(gains[best]), kept, note))
         if not kept:
             break
-        judge.toggle([feature])
-        suspicion[feature] = suspicion[:, feature] = 0
+        scorer.toggle([feature])
+        dependence[feature] = dependence[:, feature] = 0
     return steps
 
 
-def _forward(judge: LeaveOneOut) -> list[Step]:
-    strength = one_against(judge.cases, judge.target, judge.features, ()).information
+def _forward(scorer: LeaveOneOut) -> list[Step]:
+    strength = one_against(scorer.cases, scorer.target, scorer.features, ()).information
     waiting, steps = np.argsort(-strength.round(13), kind="stable"), []
     while len(waiting):
-        gains = judge.gains(waiting)
+        gains = scorer.gains(waiting)
         useful = np.flatnonzero(gains > _LEAST_GAIN)
         for place in useful[:1] if len(useful) else range(len(waiting)):
             note = f"{strength[waiting[place]]:.3f} nats with the target"
-            name = judge.names[waiting[place]]
+            name = scorer.names[waiting[place]]
             steps.append(Step("add", (name,), float(gains[place]), bool(len(useful)), note))
         if not len(useful):
             break
-        judge.toggle(waiting[useful[:1]])
+        scorer.toggle(waiting[useful[:1]])
         waiting = np.delete(waiting, useful[0])
     return steps

@@ -11,7 +11,7 @@ from jaxshield.learn.structure.searching.scores import members
 _REMOVE, _REVERSE, _ADD = range(3)
 
 
-def descends(graph: list[int], nodes: int, ancestor: int) -> bool:
+def has_ancestor(graph: list[int], nodes: int, ancestor: int) -> bool:
     """Whether a node is in a set, or above one of its nodes."""
     waiting = nodes
     while waiting and not nodes >> ancestor & 1:
@@ -75,8 +75,8 @@ def climb(families: AllowedFamilies, start: list[int], advance: Advance) -> list
         _, kind, parent, child, seen = move = heappop(moves)
         if seen != version(kind, parent, child):
             continue
-        if (kind == _ADD and descends(graph, graph[parent], child)) or (
-            kind == _REVERSE and descends(graph, graph[child] ^ 1 << parent, parent)
+        if (kind == _ADD and has_ancestor(graph, graph[parent], child)) or (
+            kind == _REVERSE and has_ancestor(graph, graph[child] ^ 1 << parent, parent)
         ):
             cyclic.append(move)
             if kind == _ADD:
@@ -88,10 +88,8 @@ def climb(families: AllowedFamilies, start: list[int], advance: Advance) -> list
             children[above] ^= 1 << node
             versions[node] += 1
             additions[node] = families.additions(node, graph[node])
-            waiting[node], removals[node] = (
-                iter(additions[node]),
-                families.removals(node, graph[node]),
-            )
+            waiting[node] = iter(additions[node])
+            removals[node] = families.removals(node, graph[node])
         for _, node in arcs:
             offer(node)
         while cyclic and kind != _ADD:  # A path is gone, so these may no longer close a cycle.

@@ -17,7 +17,7 @@ def distance(a: Network, b: Network) -> int:
     in another way: by the opposite arc, or by an arc where the other class leaves the direction
     open. Networks that no data could tell apart have distance 0. Nodes are matched by name.
     """
-    first, second = (pattern(parents_of(net, "distance")) for net in (a, b))
+    first, second = (class_arcs(parents_of(net, "distance")) for net in (a, b))
     if odd := set(a.names) ^ set(b.names):
         raise ModelError(
             f"distance needs networks with the same nodes, and only one has {listing(sorted(odd))}."
@@ -33,7 +33,7 @@ def parents_of(net: Any, what: str) -> dict[str, tuple[str, ...]]:
     return {node.name: node.parents for node in net.nodes}
 
 
-def pattern(parents: Mapping[T, Sequence[T]]) -> set[tuple[T, T]]:
+def class_arcs(parents: Mapping[T, Sequence[T]]) -> set[tuple[T, T]]:
     """The arcs of all the graphs that are equivalent to one: both ways, where either will do.
 
     This is Chickering's labelling of the compelled arcs (UAI 1995), one child at a time.

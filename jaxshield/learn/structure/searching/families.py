@@ -56,8 +56,6 @@ class AllowedFamilies:
 
     def removals(self, child: int, parents: int) -> dict[int, float]:
         """The parents that it may lose, with the gains, which may be negative."""
-        now, optional = (
-            self.scores.family(child, parents),
-            parents & ~self.knowledge.required[child],
-        )
+        now = self.scores.family(child, parents)
+        optional = parents & ~self.knowledge.required[child]
         return {p: self.scores.family(child, parents ^ 1 << p) - now for p in members(optional)}

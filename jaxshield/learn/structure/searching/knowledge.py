@@ -13,6 +13,15 @@ from jaxshield.learn.structure.columns import column_numbers, states_of
 from jaxshield.learn.structure.searching.scores import members
 
 
+class StatedKnowledge(NamedTuple):
+    """The arguments of `search` that restrict the arcs, as the caller gave them."""
+
+    required: Any
+    forbidden: Any
+    tiers: Any
+    max_parents: int | None
+
+
 class Knowledge(NamedTuple):
     """The arcs that a graph must and may have.
 
@@ -26,14 +35,11 @@ class Knowledge(NamedTuple):
     max_parents: int
 
 
-def read_knowledge(
-    cases: Cases, required: Any, forbidden: Any, tiers: Any, max_parents: int | None
-) -> Knowledge:
+def read_knowledge(cases: Cases, stated: StatedKnowledge) -> Knowledge:
     """The arguments of `search` by column number. An error names what contradicts what."""
     names, sizes = cases.names, states_of(cases).sizes
-    if max_parents is not None:
-        check_whole("max_parents", max_parents, 0)
-    most = len(names) if max_parents is None else int(max_parents)
+    required, forbidden, tiers, max_parents = stated
+    most = len(names) if max_parents is None else check_whole("max_parents", max_parents)
     tier, banned = _tier_of(cases, tiers), set(_arcs(cases, forbidden, "forbidden"))
     # A column in no tier has NaN, which is neither earlier nor later than any.
     bits = np.packbits(~(tier > tier[:, None]), axis=1, bitorder="little")

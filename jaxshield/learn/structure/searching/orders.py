@@ -16,7 +16,7 @@ from typing import NamedTuple
 from jaxshield.learn.structure.searching.families import AllowedFamilies
 from jaxshield.learn.structure.searching.scores import members
 
-_MOST_SHAKEN = 7
+_MOST_PERTURBED = 7
 _MOST_CANDIDATES = 64  # For one more parent. It bounds the memory for wide tables.
 _MICROSECONDS_A_CHOICE = 4
 # A node is tried no further from its place once that loses this share of what its parents give
@@ -36,12 +36,16 @@ class ParentChoice(NamedTuple):
     tried: int
 
 
+_Step = tuple[float, int, list[int]]
+"""A family's score, the parent to remove (as a set, or 0), and else those to add, best first."""
+
+
 class ParentChooser:
     """Finds good parents for a node among some others, and remembers all that it has found."""
 
     def __init__(self, families: AllowedFamilies, start: list[int]) -> None:
         self.families, self.calls = families, 0
-        self._steps: list[dict[int, tuple[float, int, list[int]]]] = [{} for _ in start]
+        self._steps: list[dict[int, _Step]] = [{} for _ in start]
         self._bits = [1 << node for node in range(len(start))]
         self._seen = [{parents} for parents in start]
         self._ranked = [[(-families.scores.family(n, own), own)] for n, own in enumerate(start)]
@@ -82,12 +86,10 @@ class ParentChooser:
                 if not spare:
                     return score, parents, tried
 
-    def _step(self, node: int, parents: int) -> tuple[float, int, list[int]]:
+    def _step(self, node: int, parents: int) -> _Step:
         """A family's score, and the parent that it is best without or else those that it wants."""
-        removals, score = (
-            self.families.removals(node, parents),
-            self.families.scores.family(node, parents),
-        )
+        removals = self.families.removals(node, parents)
+        score = self.families.scores.family(node, parents)
         if removals and removals[spare := max(removals, key=removals.__getitem__)] >= 0:
             step = score, 1 << spare, []
         else:
@@ -119,22 +121,24 @@ class OrderSearch:
     def steps(self) -> Iterator[None]:
         """Search without end. Each round settles every node, and then shakes as many times."""
         while True:
-            self._reshuffle()
+            self._restart()
             for node in self.random.sample(self.nodes, len(self.nodes)):
-                self._settle(1 << node)
+                self._improve(1 << node)
                 yield
-            near = self.graph
+            neighbours = self.graph
             for child, parents in enumerate(self.graph):
                 for parent in members(parents):
-                    near[parent] |= 1 << child
+                    neighbours[parent] |= 1 << child
             # An arc that points the wrong way calls for further arcs, which close triangles.
-            triangles = [sum((own & near[n]).bit_count() for n in members(own)) for own in near]
+            triangles = [
+                sum((own & neighbours[n]).bit_count() for n in members(own)) for own in neighbours
+            ]
             odds = [1 + 3 * math.sqrt(count) for count in triangles]
             for node in self.random.choices(self.nodes, odds, k=len(odds)):
-                self._shake(node, near)
+                self._perturb(node, neighbours)
                 yield
 
-    def _reshuffle(self) -> None:
+    def _restart(self) -> None:
         """Take a random order that the graph allows, and choose all parents afresh."""
         self.order = _parents_first(self.graph, self.random.sample(self.nodes, len(self.nodes)), 0)
         before = 0
@@ -155,7 +159,7 @@ class OrderSearch:
         self.order[start : start + len(run)] = run
         return changed
 
-    def _places(self, node: int, at: int, step: int) -> Iterator[tuple[float, int]]:
+    def _moves(self, node: int, at: int, step: int) -> Iterator[tuple[float, int]]:
         """The places on one side of a node at which it would change the graph, after their gain."""
         order, chosen, choose, bit = self.order, self.chosen, self.chooser.choose, 1 << node
         own, later = chosen[node], step > 0
@@ -180,14 +184,14 @@ class OrderSearch:
                     return
                 yield gain + own.score, place
 
-    def _settle(self, nodes: int) -> None:
+    def _improve(self, nodes: int) -> None:
         """Move some nodes to their best places, and after a gain those whose families changed."""
         while nodes:
             waiting, nodes = members(nodes), 0
             self.random.shuffle(waiting)
             for node in waiting:
                 at = self.order.index(node)
-                places = [*self._places(node, at, -1), *self._places(node, at, 1)]
+                places = [*self._moves(node, at, -1), *self._moves(node, at, 1)]
                 # A move that gains nothing leads to an equivalent graph, from which another may.
                 if places and (gain := max(places)[0]) >= -self.tolerance:
                     to = self.random.choice(
@@ -197,24 +201,24 @@ class OrderSearch:
                     changed = self._rearrange(min(at, to), run)
                     nodes |= changed if gain > self.tolerance else 0
 
-    def _shake(self, node: int, near: list[int]) -> None:
+    def _perturb(self, node: int, neighbours: list[int]) -> None:
         """Make the arcs of a few nodes around `node` point away from it, and settle from there."""
-        shaken, group, border = [node], 1 << node, near[node]
-        for _ in range(self.random.randrange(1, _MOST_SHAKEN)):
+        perturbed, group, border = [node], 1 << node, neighbours[node]
+        for _ in range(self.random.randrange(1, _MOST_PERTURBED)):
             if border:
-                shaken.append(other := self.random.choice(members(border)))
+                perturbed.append(other := self.random.choice(members(border)))
                 group |= 1 << other
-                border = (border | near[other]) & ~group
-        start, *_, last = sorted(map(self.order.index, [node, *shaken]))
+                border = (border | neighbours[other]) & ~group
+        start, *_, last = sorted(map(self.order.index, [node, *perturbed]))
         # The group keeps its parents from outside, unless they descend from it.
         run, kept, below = self.order[start : last + 1], {}, group
         for other in run:
             parents = self.chosen[other].parents
-            kept[other] = parents & ~below | self.required[other] if other in shaken else parents
+            kept[other] = parents & ~below | self.required[other] if other in perturbed else parents
             below |= bool(parents & below) << other
         saved, total = (self.order.copy(), self.before.copy(), self.chosen.copy()), self._total()
-        run = _parents_first(kept, shaken + run, self.before[run[0]])
-        self._settle(self._rearrange(start, run))
+        run = _parents_first(kept, perturbed + run, self.before[run[0]])
+        self._improve(self._rearrange(start, run))
         if self._total() < total - self.tolerance:
             self.order, self.before, self.chosen = saved
 

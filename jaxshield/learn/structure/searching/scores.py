@@ -20,6 +20,7 @@ import numpy as np
 from jaxshield.errors import EvidenceError, OptionError, check_choice
 from jaxshield.learn.counting import Counter
 from jaxshield.learn.structure.builders import MOST_ENTRIES
+from jaxshield.segments import starts_of
 
 _PAIRED_STATES = 12  # Beyond this, a column's pairs are counted faster by a pass of its own.
 _MOST_KEPT = 2**25  # Values of F.
@@ -79,9 +80,9 @@ class FamilyScores:
         self.tolerance = 8 * math.ulp(self._rounding)
         self.work = 0.0
         self._starts = np.cumsum([0, *counter.sizes])
-        self._whole = None
+        self._term_of_count = None
         if self.bic and counter.weights is None:
-            self._whole = _n_log_n(np.arange(counter.rows + 1) / copies)
+            self._term_of_count = _n_log_n(np.arange(counter.rows + 1) / copies)
         self._single: dict[int, float] = {}
         self._cells_of: dict[int, int] = {0: 1}
         self._extended: dict[int, np.ndarray] = {}
@@ -96,8 +97,8 @@ class FamilyScores:
 
     def _terms(self, counts: np.ndarray, cells: np.ndarray | float) -> np.ndarray:
         """Each count's term of F, without BIC's penalty. `cells` is the q of its set."""
-        if self._whole is not None:
-            return self._whole.take(counts.astype(np.intp, copy=False))
+        if self._term_of_count is not None:
+            return self._term_of_count.take(counts.astype(np.intp, copy=False))
         if self.bic:
             return _n_log_n(counts / self.copies)
         from scipy.special import gammaln
@@ -179,7 +180,7 @@ class FamilyScores:
         for left, right, counts in self.counter.pairs(np.arange(paired)):
             a, b = self.sizes[left], self.sizes[right]
             terms = self._terms(counts, 0.0 if self.bic else np.outer(a.repeat(a), b.repeat(b)))
-            sums = np.add.reduceat(np.add.reduceat(terms, a.cumsum() - a), b.cumsum() - b, axis=1)
+            sums = np.add.reduceat(np.add.reduceat(terms, starts_of(a)), starts_of(b), axis=1)
             values[left[:, None], right] = sums = sums + self._rounding - self._rounding
             values[right[:, None], left] = sums.T
         for column in range(paired, count):

@@ -20,14 +20,15 @@ from jaxshield.learn.structure.columns import (
     keep_columns,
     split_weighted_rows,
     states_of,
+    take_rows,
 )
 from jaxshield.learn.structure.measures import all_pairs, check_pairs
 from jaxshield.learn.structure.reading.states import LearnerOptions, cases_for, read_cases
 from jaxshield.learn.structure.searching import exhaustive
 from jaxshield.learn.structure.searching.climbing import climb
-from jaxshield.learn.structure.searching.equivalence import parents_of, pattern
+from jaxshield.learn.structure.searching.equivalence import class_arcs, parents_of
 from jaxshield.learn.structure.searching.families import AllowedFamilies
-from jaxshield.learn.structure.searching.knowledge import read_knowledge
+from jaxshield.learn.structure.searching.knowledge import StatedKnowledge, read_knowledge
 from jaxshield.learn.structure.searching.orders import OrderSearch
 from jaxshield.learn.structure.searching.scores import Criterion, FamilyScores, members
 from jaxshield.model.network import Network
@@ -86,9 +87,12 @@ def search(
     """
     criterion = Criterion.of(score, equivalent_sample_size)
     cases = read_cases(data, ignore=ignore, **reading)
-    searcher = Searcher(cases, criterion, (required, forbidden, tiers, max_parents), effort, seed)
+    knowledge = StatedKnowledge(required, forbidden, tiers, max_parents)
+    searcher = Searcher(cases, criterion, knowledge, effort, seed)
     # Each pair of columns takes about a nanosecond a row, and the search so many times more.
-    seconds = 1e-9 * len(cases.names) ** 2 * max(len(cases), 10_000) * (1 + _CLIMBS * effort)
+    seconds = (
+        1e-9 * len(cases.names) ** 2 * max(len(cases), 10_000) * (1 + _CLIMBS * searcher.effort)
+    )
     with progress_bar(None, progress, seconds + searcher.blanks, unit="step") as advance:
         graph = searcher.find(searcher.cases, advance)
     return searcher.network(graph, pseudocount, progress)
@@ -144,16 +148,15 @@ class Searcher:
     """
 
     def __init__(
-        self, cases: Cases, criterion: Criterion, knowledge: tuple[Any, ...], effort: int, seed: int
+        self, cases: Cases, criterion: Criterion, knowledge: StatedKnowledge, effort: int, seed: int
     ) -> None:
-        check_whole("effort", effort, 0)
-        check_whole("seed", seed, 0)
+        self.effort, self.seed = check_whole("effort", effort), check_whole("seed", seed)
         check_pairs(len(cases.names))
         self.given = cases = _simply_weighted(cases)
-        self.criterion, self.effort = criterion, effort
+        self.criterion = criterion
         keys = list(zip(states_of(cases).sizes, cases.names, strict=True))
         self.cases = keep_columns(cases, sorted(range(len(keys)), key=keys.__getitem__))
-        self.knowledge, self.random = read_knowledge(self.cases, *knowledge), Random(int(seed))
+        self.knowledge, self.random = read_knowledge(self.cases, knowledge), Random(self.seed)
         self.blanks = bool(cases.codes.min() < 0)
         self._completed: Cases | None = None
 
@@ -172,7 +175,7 @@ class Searcher:
         net = fit_graph(cases, parents, 1, max_iterations=5, progress=False)
         seed, arcs = self.random.getrandbits(32), None
         for _ in range(_EM_ROUNDS):
-            with _inference():
+            with _advising_on_blanks():
                 drawn = sample(net, copies, cases, seed=seed, progress=False)
             self._completed = completed = Cases(
                 drawn.names, np.asfortranarray(drawn.codes), cases.states, weights=weights
@@ -180,7 +183,8 @@ class Searcher:
             scores = FamilyScores(counter_of(completed), self.criterion, copies)
             graph = self._search(scores, graph, advance)
             parents = dict(enumerate(map(members, graph)))
-            if arcs == (arcs := pattern(parents)):
+            previous, arcs = arcs, class_arcs(parents)
+            if arcs == previous:
                 break
             net = fit_graph(completed, parents, copies / 10)
         return graph
@@ -212,7 +216,7 @@ class Searcher:
         # From the tables of the last completed rows, EM has little left to do.
         start = fit_graph(keep_columns(self._completed, np.argsort(moved).tolist()), parents, 1)
         options: Any = {"tolerance": _TOLERANCE_A_CASE * len(cases), "progress": progress}
-        with _inference():
+        with _advising_on_blanks():
             return fit(start, cases, pseudocount=pseudocount, **options).network
 
 
@@ -229,12 +233,11 @@ def _simply_weighted(cases: Cases) -> Cases:
     if weights.sum() <= min(most, MOST_CELLS / (len(cases.names) + 8)) and not (weights % 1).any():
         return split_weighted_rows(cases, "The search counts")
     rows = np.flatnonzero(weights)
-    codes = concrete(cases.codes).T.take(rows, axis=1).T
-    return Cases(cases.names, codes, cases.states, weights=weights[rows])
+    return take_rows(cases, rows, weights[rows])
 
 
 @contextmanager
-def _inference() -> Iterator[None]:
+def _advising_on_blanks() -> Iterator[None]:
     try:
         yield
     except Intractable as error:

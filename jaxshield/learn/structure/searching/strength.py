@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxshield.errors import OptionError, check_whole
 from jaxshield.evidence.cases import Cases
-from jaxshield.learn.structure.columns import states_of
+from jaxshield.learn.structure.columns import states_of, take_rows
 from jaxshield.learn.structure.measures import pair_places
 from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
-from jaxshield.learn.structure.searching.climbing import descends
+from jaxshield.learn.structure.searching.climbing import has_ancestor
+from jaxshield.learn.structure.searching.knowledge import StatedKnowledge
 from jaxshield.learn.structure.searching.scores import Criterion, members
 from jaxshield.learn.structure.searching.search import Searcher
 from jaxshield.model.network import Network
@@ -46,6 +47,7 @@ class ArcStrength:
 
         Each pair is listed once, in its commoner direction.
         """
+        count = None if count is None else check_whole("count", count)
         names, found = self.names, []
         for parent, child in np.argwhere(self.values).tolist():
             own, other = self.values[parent, child].item(), self.values[child, parent].item()
@@ -69,7 +71,7 @@ class ArcStrength:
                 continue
             for parent, child in [(a, b), (b, a)][: 1 + (joined - forward > 1e-9)]:
                 room = graph[child].bit_count() < knowledge.max_parents
-                if room and not descends(graph, graph[parent], child):
+                if room and not has_ancestor(graph, graph[parent], child):
                     graph[child] |= 1 << parent
                     break
         return self._searcher.network(graph, pseudocount)
@@ -113,15 +115,16 @@ def arc_strength(
 
     The other arguments are those of `search`.
     """
-    check_whole("resamples", resamples, 1)
+    resamples = check_whole("resamples", resamples, 1)
     criterion = Criterion.of(score, equivalent_sample_size)
     cases = read_cases(data, ignore=ignore, **reading)
-    searcher = Searcher(cases, criterion, (required, forbidden, tiers, max_parents), effort, seed)
-    rng, times = np.random.default_rng(seed), np.zeros((len(cases.names),) * 2)
+    knowledge = StatedKnowledge(required, forbidden, tiers, max_parents)
+    searcher = Searcher(cases, criterion, knowledge, effort, seed)
+    rng, times = np.random.default_rng(searcher.seed), np.zeros((len(cases.names),) * 2)
     with progress_bar(resamples, progress, unit="resample") as advance:
         for _ in range(resamples):
             graph = searcher.find(_resample(searcher.cases, rng), lambda _: None)
-            for child, parents in enumerate(_equivalent(graph, searcher)):
+            for child, parents in enumerate(_random_equivalent(graph, searcher)):
                 times[members(parents), child] += 1
             advance(1)
     places = [states_of(searcher.cases).numbers[name] for name in cases.names]
@@ -131,14 +134,13 @@ def arc_strength(
 def _resample(cases: Cases, rng: np.random.Generator) -> Cases:
     """As many cases, drawn with replacement. A row with a weight stands for that many."""
     if cases.weights is None:
-        rows = np.sort(rng.integers(len(cases), size=len(cases)))
-        return Cases(cases.names, cases.codes.T.take(rows, axis=1).T, cases.states)
+        return take_rows(cases, np.sort(rng.integers(len(cases), size=len(cases))))
     total = float(cases.weights.sum())
     weights = rng.multinomial(round(total), np.asarray(cases.weights) / total)
     return Cases(cases.names, cases.codes, cases.states, weights=weights)
 
 
-def _equivalent(graph: list[int], searcher: Searcher) -> list[int]:
+def _random_equivalent(graph: list[int], searcher: Searcher) -> list[int]:
     """A random graph of the same class, by turning arcs whose ends have the same other parents."""
     graph, (required, allowed, _) = list(graph), searcher.knowledge
     arcs = [(parent, child) for child, parents in enumerate(graph) for parent in members(parents)]
