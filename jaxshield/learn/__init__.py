@@ -1,4 +1,4 @@
-"""Learning structure from data: the names of `jaxshield.learn`."""
+"""Learning from data. The names here, `js.learn.*`, learn structure; `js.fit` learns tables."""
 
 from jaxshield.learn.structure.builders import (
     dependency_network,

@@ -1,4 +1,12 @@
-"""Counting the joint states of columns. Every learner, and `fit`, counts through `Counter`."""
+"""Counting the joint states of columns. Every learner, and `fit`, counts through `Counter`.
+
+A *cell* is one joint state of some columns, as in a contingency table. There are three methods, for
+three shapes of question:
+
+    one family                      number each row's cell, and tally the numbers (`table`)
+    one set against every column    add up bit-packed rows, cell by cell (`against`)
+    all pairs of columns            multiply matrices of indicators (`pairs`)
+"""
 
 import math
 from bisect import bisect
@@ -13,29 +21,36 @@ from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.segments import starts_of
 
 BYTES_A_PAIR = 64
-"""Of columns or of states: their counts, and what is made from them."""
+"""The working memory for each pair of columns or of states: its counts, and their statistics."""
 
-_CHUNK = 2**16  # Rows whose cell numbers stay in cache.
+_CHUNK = 2**16  # Rows that `table` tallies at once, so that their cell numbers stay in cache.
 _GATHERED = 2**17  # Packed rows that are sorted and added at once.
-_ENTRIES_AT_ONCE = 2**22
-_BLOCK_STATES = 4096
-_INDICATORS_AT_ONCE = 2**24  # Also keeps a chunk's counts exact in float32.
-_MOST_PACKED_STATES = 32
-_NIBBLE = 15  # The most that four bits hold.
-_PANEL = 32
-_TRANSPOSED = 3400  # Rows at once. They stay in cache, and a power of 2 would collide in it.
+_ENTRIES_AT_ONCE = 2**22  # Counts in one block that `against` yields, roughly.
+_BLOCK_STATES = 4096  # States on each side of one block that `pairs` yields, at most.
+# Entries of one matrix of indicators. It also keeps a chunk's counts exact in float32.
+_INDICATORS_AT_ONCE = 2**24
+_MOST_PACKED_STATES = 32  # A column with more states is tallied on its own.
+_NIBBLE = 15  # The greatest count that four bits hold.
+_PANEL = 32  # Bytes in each row of a panel. See `_PackedRows`.
+# Rows that are packed at once. They stay in cache, where a power of 2 would cause conflict misses.
+_TRANSPOSED = 3400
 _add = partial(np.add.reduce, dtype=np.uint8)
 
 
 class CellIndex(NamedTuple):
-    """The joint state of some columns in each row, numbered from 0. A blank gives `size`."""
+    """The cell of each row.
+
+    Attributes:
+        numbers: (rows,), from 0 to `size - 1`. A row with a blank in any of the columns has `size`.
+        size: the number of cells.
+    """
 
     numbers: np.ndarray
     size: int
 
 
 class Counter:
-    """The weight of the rows in each joint state of some columns. A row counts where it shows all.
+    """Contingency tables of a data set. A row with a blank in a table's columns is left out of it.
 
     Args:
         codes: `codes[column]` is (rows,), with -1 for a blank.
@@ -59,10 +74,10 @@ class Counter:
         return self._blanks[column]
 
     def cells(self, columns: Sequence[int], within: CellIndex | None = None) -> CellIndex:
-        """The cells of some columns, or those into which they split the cells `within`.
+        """The cell of each row for some columns, together with the columns of `within`.
 
-        They are numbered as the entries of a table are, while there are fewer than rows. From
-        there on, only those that occur get a number.
+        While there are no more joint states than rows, cells are numbered as the entries of a table
+        are. Beyond that only those that occur get a number, so the memory is bounded by the rows.
         """
         states = math.prod([self.sizes[column] for column in columns])
         if states * (1 if within is None else within.size) <= self.rows:
@@ -77,6 +92,7 @@ class Counter:
     def _split(
         self, within: CellIndex | None, columns: Sequence[int], rows: slice = slice(None)
     ) -> CellIndex:
+        """Cells in row-major order: those of `within`, each split by the states of `columns`."""
         states = math.prod([self.sizes[column] for column in columns])
         size = states if within is None else states * within.size
         kind = np.min_scalar_type(max(size, states)) if size < 2**32 else np.dtype(np.int64)
@@ -101,7 +117,7 @@ class Counter:
         return np.bincount(cells.numbers, weights, cells.size + 1)[:-1]
 
     def with_blanks(self, columns: Sequence[int]) -> np.ndarray:
-        """The entries of `table` in a line, and then the weight of the rows with a blank."""
+        """`table(columns)` flattened, with one more entry: the weight of the rows with a blank."""
         cells = self._split(None, columns)
         return self.count(cells._replace(size=cells.size + 1))
 
@@ -116,12 +132,13 @@ class Counter:
         return counts.reshape(shape)
 
     def against(self, cells: CellIndex, first: int) -> Iterator[tuple[slice, np.ndarray]]:
-        """The counts of the cells with the states of each of the `first` so many columns.
+        """Cross-tabulate some cells with each of the columns 0 to `first - 1`.
 
         It is fastest if the columns with the fewest states come first.
 
         Yields:
-            A run of those columns, and their counts side by side: (cells, the states of them all).
+            A slice of those columns, and their tables side by side: (cells, the sum of their
+                states).
         """
         start = self._packed.worthwhile(cells.size, first) if self.weights is None else 0
         if start:
@@ -141,11 +158,13 @@ class Counter:
     def pairs(
         self, columns: np.ndarray, rows: np.ndarray | slice = slice(None)
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """The counts of all pairs of some columns on some rows, as a product of their indicators.
+        """The two-way tables of all pairs of some columns on some rows, in blocks.
+
+        With X the matrix that has a 0/1 row for each state, all the tables are the product X Xᵀ.
 
         Yields:
-            Two sets of places in `columns`, and (the first's states, the second's states). Each
-            pair of columns is in one such block.
+            Two arrays of positions in `columns`, and the counts: (the states of the first columns,
+                the states of the second). Each pair of columns is in one block.
         """
         most = int(min(_BLOCK_STATES, math.sqrt(default_limit() / 2 / BYTES_A_PAIR)))
         sizes = np.array(self.sizes)[columns]
@@ -163,10 +182,10 @@ class Counter:
 
 
 def _occurring(cells: CellIndex) -> CellIndex:
-    """The same cells, numbered without gaps."""
+    """The same cells, renumbered so that only those that some row is in have a number."""
     if cells.size > 8 * len(cells.numbers):
-        kinds, inverse = np.unique(cells.numbers, return_inverse=True)
-        return CellIndex(inverse, int((kinds < cells.size).sum()))
+        occurring, inverse = np.unique(cells.numbers, return_inverse=True)
+        return CellIndex(inverse, int((occurring < cells.size).sum()))
     present = np.zeros(cells.size + 1, bool)
     present[cells.numbers] = present[-1] = True
     ranks = np.cumsum(present) - 1
@@ -174,12 +193,20 @@ def _occurring(cells: CellIndex) -> CellIndex:
 
 
 class _PackedRows:
-    """Each row as four bits for each state of each column: 1 for the state that it shows, else 0.
+    """The data as one-hot rows with four bits for each state, so that adding rows counts them.
 
-    Adding up the rows of a cell counts all columns at once, two states a byte, in a time that
-    hardly grows with the number of cells. A row starts with a 1, which counts the cell itself, so
-    each column's first state follows from its others and is left out. The rest lie in *panels* of
-    32 bytes a row, the widest item that NumPy gathers without a call to `memmove`.
+    The sum of a cell's rows is its table with every column at once, two states to a byte, in a time
+    that hardly grows with the number of cells. Position 0 of every row holds 1, which counts the
+    cell itself. Each column's first state is left out, as it is that total less the other states.
+
+    The positions are stored in *panels* of 32 bytes a row, the widest item that NumPy gathers
+    without a call to `memmove`. Panels are built when first needed. Only the leading columns are
+    packed: up to the first that has blanks or many states, or as many as fit in memory.
+
+    Attributes:
+        starts: the position in a packed row of each column's second state.
+        firsts: where each column starts among the states of all columns.
+        places: for each of those states, its position in a packed row. First states have 0.
     """
 
     def __init__(self, counter: Counter) -> None:
@@ -191,21 +218,27 @@ class _PackedRows:
         self.starts = list(accumulate([size - 1 for size in sizes], initial=1))
         del self.starts[max(bisect(self.starts, 2 * default_limit() / (counter.rows + 1)), 1) :]
         self.firsts = np.cumsum([0, *sizes])
-        """Where each column starts among all the states, as `starts` says among those kept."""
         self.places = np.arange(self.firsts[-1]) - np.arange(len(sizes)).repeat(sizes)
         self.places[self.firsts[:-1]] = 0
 
     def worthwhile(self, cells: int, first: int) -> int:
-        """How many of the first columns to count so, by rough nanoseconds a row of each way."""
+        """How many of the first columns to count by packed rows: 0 if plain tallies are faster.
+
+        The estimates are in nanoseconds a row: 2 for each column that is tallied, against 3 and
+        1/24 for each packed state, increased by the rows of zeros that pad each cell.
+        """
         fitting = int(self.firsts.searchsorted(_ENTRIES_AT_ONCE // max(cells, 1), "right"))
         first = min(first, len(self.starts) - 1, fitting - 1)
         padding = 1 + cells * _NIBBLE / self.counter.rows
         return first if (3 + self.starts[first] / 24) * padding < 2 * first else 0
 
     def _panel(self, number: int) -> np.ndarray:
-        """(rows + 1, bytes), with zeros in the last row. The low bits hold the first 32 states."""
+        """64 positions of every row, as (rows + 1, 32) bytes. The extra row holds zeros.
+
+        The low four bits of the bytes hold the first 32 positions, and the high bits the others.
+        """
         places = np.arange(2 * _PANEL * number, 2 * _PANEL * (number + 1))
-        # A place past the last column asks it for a state that it lacks.
+        # Positions past the end are given to the last column, as states that never occur.
         owners = np.searchsorted(self.starts[1:-1], places, "right")
         states = (places + 1 - np.take(self.starts, owners)).astype(np.int8)[:, None]
         columns = [self.counter.codes[column] for column in range(owners[0], owners[-1] + 1)]
@@ -220,6 +253,7 @@ class _PackedRows:
         return panel
 
     def against(self, cells: CellIndex, first: int) -> np.ndarray:
+        """The tables of `cells` with the first columns, as in `Counter.against`."""
         rows, firsts = len(cells.numbers), self.firsts[:first]
         needed = math.ceil(self.starts[first] / 2 / _PANEL)
         self.panels += map(self._panel, range(len(self.panels), needed))
@@ -227,7 +261,8 @@ class _PackedRows:
         kept = _add_by_cell(cells.numbers[:step], cells.size, panels, 0).astype(np.intp)
         for start in range(step, rows, step):
             kept += _add_by_cell(cells.numbers[start : start + step], cells.size, panels, start)
-        # Each first state now holds its whole cell, from which the other states are taken away.
+        # After this each column's first state holds the total of its cell. The next line takes the
+        # other states from it: total - others = 2 total - (total + others).
         counts = kept.take(self.places[: self.firsts[first]], axis=1)
         counts[:, firsts] = 2 * kept[:, :1] - np.add.reduceat(counts, firsts, axis=1)
         return counts
@@ -236,9 +271,15 @@ class _PackedRows:
 def _add_by_cell(
     numbers: np.ndarray, cells: int, panels: list[np.ndarray], start: int
 ) -> np.ndarray:
-    """The counts of a run of rows that begins at `start`, (cells, the panels' states)."""
-    # Rows are sorted by cell, and added in blocks of one length. A block's worth of zero rows
-    # follows each cell, so no block mixes two cells, and a block's last row tells its cell.
+    """The sum of the packed rows in each cell, (cells, 64 for each panel).
+
+    Args:
+        numbers: the cell of each row in a run of rows.
+        start: the row at which that run begins.
+    """
+    # Rows are sorted by cell and added in blocks of one length: 15 rows at a time in four bits, and
+    # then up to 17 such sums in a byte. Each cell is padded with a block's worth of zero rows, so
+    # no block mixes two cells, and a block's last row tells which cell it belongs to.
     rows = len(numbers)
     groups = min(max(round(math.sqrt(rows / cells) / 5), 1), 255 // _NIBBLE)
     length = groups * _NIBBLE
@@ -254,9 +295,9 @@ def _add_by_cell(
         # Places past the end are clipped to the row of zeros.
         both = _add(panel[start:].take(places, axis=0, mode="clip"))
         sums[:, number, 0], sums[:, number, 1] = _add(both & 15), _add(both >> 4)
-    # No count overflows, so several can be added as one wider number.
-    wide = sums.reshape(len(sums), -1).view(np.uint64)
-    return np.add.reduceat(wide, firsts[:-1]).view(sums.dtype)
+    # No count can overflow into its neighbour, so several are added as one 64-bit word.
+    words = sums.reshape(len(sums), -1).view(np.uint64)
+    return np.add.reduceat(words, firsts[:-1]).view(sums.dtype)
 
 
 class _Indicators:
@@ -275,6 +316,7 @@ class _Indicators:
         self.kept = np.delete(np.arange(len(self.owners)), self.starts[self.implied])
 
     def matrix(self, rows: slice) -> np.ndarray:
+        """(kept states + 1, rows). The last row is all ones."""
         owners = self.owners[self.kept]
         codes = self.codes[:, rows][owners]
         matrix = np.empty((len(owners) + 1, codes.shape[1]), np.float32)
@@ -284,7 +326,7 @@ class _Indicators:
         return matrix
 
     def complete(self, counts: np.ndarray) -> np.ndarray:
-        """Counts with a row for each state, from those with the rows of `matrix`."""
+        """Restore the states that were left out, in counts whose rows are those of `matrix`."""
         whole = np.zeros((len(self.owners), counts.shape[1]))
         whole[self.kept] = counts[:-1]
         others = np.add.reduceat(whole, self.starts)[self.implied]
@@ -295,7 +337,8 @@ class _Indicators:
         """The number of rows with each pair of states, (own states, the other's states)."""
         counts = np.zeros((len(self.kept) + 1, len(other.kept) + 1))
         most = math.ceil(min(_INDICATORS_AT_ONCE, default_limit() / 64) / max(counts.shape))
-        step = min(most, max(1024, 16 * max(counts.shape)))  # Few states stay in cache so.
+        # With few states, short runs of rows keep the matrices in cache.
+        step = min(most, max(1024, 16 * max(counts.shape)))
         for start in range(0, self.codes.shape[1], step):
             matrix = self.matrix(rows := slice(start, start + step))
             second = matrix if other is self else other.matrix(rows)

@@ -12,7 +12,7 @@ from jaxshield.engine.types import Task
 from jaxshield.errors import EvidenceError, ModelError, check_choice, check_whole, listing
 from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.advice import advises
-from jaxshield.inference.conflicts import impossible_error
+from jaxshield.inference.conflicts import counted_rows, impossible_error
 from jaxshield.inference.omission import omitting
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import check_model, refuse_traced
@@ -29,11 +29,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _TIES = {"float64": 1e-11, "float32": 1e-5}
-"""Predictions that differ by a smaller share differ by rounding alone."""
+"""The relative difference below which two probabilities count as equal, by their precision."""
 
 
 class Reliability(NamedTuple):
-    """For each group of like predictions: its mean, the share that came true, and its weight."""
+    """The points of a reliability diagram. Each field is (bins that hold rows,).
+
+    Attributes:
+        predicted: the mean predicted probability of the state in each bin.
+        observed: the share of the bin's rows that have the state.
+        weight: the total weight of the bin's rows.
+    """
 
     predicted: np.ndarray
     observed: np.ndarray
@@ -49,8 +55,8 @@ class Evaluation(Shown):
         states: its labels.
         probabilities: the posterior of each scored row, (rows, states).
         truth: the position of each one's true state, (rows,).
-        weights: what each counts for, (rows,).
-        rows: where each stood in the data, counted from 0.
+        weights: the weight of each, (rows,).
+        rows: the position of each in the data, counted from 0, (rows,).
         blank: the number of rows that were left out because they do not show the target.
         dropped: the positions of the rows that `impossible="drop"` left out.
     """
@@ -83,7 +89,7 @@ class Evaluation(Shown):
 
     @cached_property
     def accuracy(self) -> float:
-        """The share whose most probable state is the true one. Of states that tie, the first."""
+        """The share of rows whose most probable state is the true one. Ties go to the first."""
         return self._mean(self._predicted == self.truth)
 
     @cached_property
@@ -94,21 +100,28 @@ class Evaluation(Shown):
 
     @cached_property
     def brier(self) -> float:
-        """The squared error, summed over the states. For two states it is that of one of them."""
+        """The mean squared error of the posterior, summed over the states.
+
+        For two states it is the error of one state, half that sum, as in scikit-learn.
+        """
         errors = self.probabilities - (self.truth[:, None] == np.arange(len(self.states)))
         return self._mean(np.einsum("ij,ij->i", errors, errors)) / (1 + (len(self.states) == 2))
 
     @cached_property
     def auc(self) -> float:
-        """The area under the ROC curve of each state against the rest, averaged over the states
-        that occur. A tie counts as a half. NaN if only one state occurs."""
+        """The area under the ROC curve of each state against the rest, averaged over the states.
+
+        States that never occur are left out, and a tie counts as a half. It is NaN if only one
+        state occurs.
+        """
         present = np.flatnonzero(np.bincount(self.truth)).tolist()
         if len(present) < 2:
             return float("nan")
         return float(np.mean([self._area(x) for x in present[len(self.states) == 2 :]]))
 
     def _area(self, state: int) -> float:
-        # Odds tell apart the probabilities that round to 1.
+        """The chance that a row with the state ranks above one without it (Mann-Whitney)."""
+        # Log odds tell apart probabilities that round to 1.
         rest = self.probabilities @ (np.arange(len(self.states)) != state).astype(float)
         with np.errstate(divide="ignore", invalid="ignore"):
             scores = np.log(self.probabilities[:, state], dtype=float) - np.log(rest)
@@ -133,8 +146,11 @@ class Evaluation(Shown):
         return pd.DataFrame(self._confusion, *axes, copy=True)
 
     def calibration(self, state: Label, bins: int = 10) -> Reliability:
-        """`(predicted, observed, weight)` of one state, for the rows in each of `bins` equal
-        stretches of probability. Stretches without rows are left out."""
+        """`(predicted, observed, weight)` of one state, in `bins` equal intervals of probability.
+
+        Each is an array with an entry for each interval that holds rows: the mean prediction, the
+        share of the rows that have the state, and their weight.
+        """
         bins = check_whole("bins", bins, 1)
         code = Variables({self.target: self.states}).code(0, state, ModelError)
         probabilities = self.probabilities[:, code]
@@ -146,7 +162,7 @@ class Evaluation(Shown):
         return Reliability(sums[0] / weight, sums[1] / weight, weight)
 
     def scores(self) -> dict[str, float]:
-        """The four scores by name."""
+        """The accuracy, log loss, Brier score and AUC, by name."""
         scores = {"accuracy": self.accuracy, "log loss": self.log_loss}
         return scores | {"Brier": self.brier, "AUC": self.auc}
 
@@ -160,13 +176,14 @@ class Evaluation(Shown):
         ]
         notes = more(len(self.states), "states: see .confusion", MOST_ITEMS)
         notes += [f"Rows left out as the target is blank: {self.blank:,}"] * bool(self.blank)
-        for what, own in {
+        missed = self.rows[self._true_probabilities == 0].tolist()
+        listed = {
             "Impossible rows left out": self.dropped,
-            "Rows whose true state had probability 0": self.rows[
-                self._true_probabilities == 0
-            ].tolist(),
-        }.items():
-            notes += [f"{what}: {len(own):,} (counted from 0: {listing(own)})"] * bool(own)
+            "Rows whose true state had probability 0": missed,
+        }
+        for what, positions in listed.items():
+            if positions:
+                notes.append(f"{what}: {len(positions):,} (counted from 0: {listing(positions)})")
         notes += given_findings(self._findings)
         return Sheet(title, ["true \\ predicted", *labels], rows, notes)
 
@@ -181,18 +198,29 @@ def evaluate(
     impossible: str = "error",
     **options: Unpack[QueryOptions],
 ) -> Evaluation:
-    """Score the posterior of `target`, given the rest of each row, against the row's own state.
+    """Score how well a network predicts one node from the other columns of each row.
 
     Args:
-        data: a data frame, a list of dictionaries, the path of a file, or `Cases`. Rows that do
-            not show the target are left out.
+        net: the model. Score it on cases that it was not fitted to.
+        data: a data frame, a list of dictionaries, the path of a file, or `Cases`. Rows in which
+            the target is blank are left out.
+        target: the node to predict. Its column holds the true states.
         weights: what each row counts for: an array (rows,), or the name of a column.
         impossible: "error" raises `ImpossibleEvidence` for rows that have probability 0 even
             without their target. "drop" leaves them out, and lists them in the result.
         options: as for `marginals`.
 
+    Returns:
+        An `Evaluation`, with the scores and the posteriors, (scored rows, states).
+
     Example:
-        >>> evaluate(net, "held_out.csv", "Cancer").auc  # doctest: +SKIP
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> wet = js.Node("Wet", ["yes", "no"], ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> days = [("yes", "yes"), ("no", "no"), ("no", "no"), ("no", "yes")]
+        >>> rows = [{"Rain": r, "Wet": w} for r, w in days]
+        >>> scores = js.evaluate(js.Network([rain, wet]), rows, "Rain")
+        >>> scores.accuracy, round(scores.log_loss, 3), scores.probabilities.shape
+        (0.75, 0.4, (4, 2))
     """
     model = check_model(net)
     refuse_traced("evaluate", model)
@@ -215,8 +243,8 @@ def evaluate(
     if dropped and (impossible == "error" or not possible.any()):
         remedy = ', or pass impossible="drop" to leave them out.' if possible.any() else "."
         cause = (
-            f"Even without the target, {len(dropped)} rows (counted from 0: {listing(dropped)}) "
-            "have probability 0 in this model. Take the first."
+            f"Even without the target, {counted_rows(dropped)} have "
+            "probability 0 in this model. Take the first."
         )
         first = rows.take([int(possible.argmin())])
         raise impossible_error(model, first, limits, cause, f"Correct the rows{remedy}", dropped)

@@ -50,16 +50,21 @@ class Uncertainty(Shown):
 
     @property
     def index(self) -> "pd.Index | None":
-        """The index of the pandas frame that this answers, if it does."""
+        """The index of the evidence if that was a pandas frame, or else None."""
         return self.beliefs.index
 
     def packed(self, level: float = 0.9) -> np.ndarray:
-        """The probability, low and high of all states of all nodes: (states, 3), after any rows."""
+        """Probability, low and high for the states of all nodes, end to end.
+
+        The shape is (states, 3) for one case, and (rows, states, 3) for a table.
+        """
         return np.stack([self.beliefs.packed, *_bounds(self.samples.packed, level)], axis=-1)
 
     def to_frame(self, level: float = 0.9) -> "pd.DataFrame":
-        """A pandas table with a row for each case, and `probability`, `low` and `high` for each
-        (node, state)."""
+        """A pandas table with a row for each case, and columns (node, state, value).
+
+        The values are `probability`, `low` and `high`.
+        """
         import pandas as pd
 
         pairs = [(name, label) for name in self.beliefs for label in self.beliefs.states(name)]
@@ -104,10 +109,11 @@ def uncertainty(
     impossible: str = "error",
     **options: Unpack[QueryOptions],
 ) -> Uncertainty:
-    """The spread of the posteriors, over Dirichlet draws of the tables.
+    """Credible intervals for posteriors, given that the tables rest on a limited number of cases.
 
-    A row with the probabilities p and the experience n is drawn from Dirichlet(n p), so its zeros
-    stay. One with the experience 0 is drawn uniformly. Shields follow the tables, and constraints
+    The query is answered exactly under each of many random sets of tables. A row with the
+    probabilities p and the experience n is drawn from Dirichlet(n p), so its zeros stay. A row with
+    the experience 0 is drawn uniformly. Shields are worked out anew for each draw, and constraints
     keep their weights.
 
     Args:
@@ -118,8 +124,18 @@ def uncertainty(
 
     The other arguments are those of `marginals`.
 
+    Returns:
+        An `Uncertainty`. Its `.samples[name]` is (draws, states) for one case, and (draws, rows,
+            states) for a table.
+
     Example:
-        >>> uncertainty(net, {"Smoker": "yes"}, experience=50).interval("Cancer")  # doctest: +SKIP
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> wet = js.Node("Wet", ["yes", "no"], ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> spread = js.uncertainty(js.Network([rain, wet]), {"Wet": "yes"}, experience=200)
+        >>> round(float(spread.beliefs["Rain", "yes"]), 2)
+        0.69
+        >>> np.round(spread.interval(("Rain", "yes")), 1)
+        array([0.6, 0.8])
     """
     net = check_network(net, "uncertainty")
     draws, seed = check_whole("draws", draws, 1), check_whole("seed", seed)
@@ -128,7 +144,7 @@ def uncertainty(
     rows, asked = query.rows, selection.numbers
     refuse_traced("uncertainty", net, rows)
     entries = selection.task.entries(net.variables.sizes)
-    # The samples, and as much again for sorting them.
+    # 8 bytes for each number of the samples, and as much again for sorting them.
     if (needed := 16 * draws * rows.length * entries) > this_machine().free:
         raise TooLarge(
             f"{draws:,} draws for {rows.length:,} rows take {needed:.3g} bytes, more than is free. "
@@ -159,7 +175,10 @@ def uncertainty(
 
 
 def _report_shared_arrays(net: Network, nodes: list[int]) -> None:
-    """Nodes may share an array because `fit` tied them, or merely to save typing."""
+    """Give notice of nodes that share one array but are drawn independently.
+
+    They may share it because `fit` tied them, or merely to save typing. Only the caller knows.
+    """
     sharing: dict[int, list[str]] = {}
     for node in nodes:
         table = net.tables[node]
@@ -173,10 +192,14 @@ def _report_shared_arrays(net: Network, nodes: list[int]) -> None:
 
 
 class _TableSampler:
-    """Draws the tables of some nodes.
+    """Draws the tables of some nodes from their Dirichlet distributions.
 
-    Each has its own stream of random numbers, so its draws depend on neither the query nor the
-    size of the batches.
+    Each table has its own stream of random numbers, so its draws depend on neither the query nor
+    the size of the batches. Tied nodes share a stream, which is keyed by the start of their span.
+
+    Attributes:
+        nodes: those of the given nodes whose tables can vary.
+        blocks: their arrays, by position among the leaves of the network.
     """
 
     def __init__(self, experienced: TableExperience, nodes: set[int], seed: int) -> None:
@@ -193,6 +216,7 @@ class _TableSampler:
         self.blocks = {n: x for n, x in enumerate(parameters.blocks) if x.node in chosen}
 
     def draw(self, span: slice) -> Tables:
+        """The next draws, as many as `span` is long: `{block: (draws, *its shape)}`."""
         count, tables = span.stop - span.start, {}
         drawn = {start: _dirichlet(*own, count) for start, own in self._streams.items()}
         for number, (node, place, shape) in self.blocks.items():
@@ -204,10 +228,11 @@ class _TableSampler:
 
 
 def _dirichlet(alphas: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
-    """(count, rows, states), and 0 exactly where `alphas` is.
+    """Draws from Dirichlet(row) for each row of `alphas`: (count, rows, states).
 
-    A Gamma(a) variate is Gamma(a + 1) times exp(-Gamma(1) / a), which in logarithms holds for any
-    small a, as those of rare events are.
+    An entry is 0 exactly where its alpha is. For a rare event the alpha a is tiny, and a plain
+    Gamma(a) variate underflows. So it is taken in logarithms, from the identity ln Gamma(a) = ln
+    Gamma(a + 1) - Gamma(1) / a between independent variates.
     """
     used = alphas[positive := alphas > 0]
     gammas = rng.standard_gamma([used + 1, np.ones_like(used)], (count, 2, len(used)))

@@ -31,8 +31,8 @@ from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.text import tell
 
-_ROUNDS = 40
-_MOST_PENALTY = 1e12
+_ROUNDS = 40  # The most updates of the multipliers.
+_MOST_PENALTY = 1e12  # The weight of the quadratic penalty at which the targets are given up.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,7 +44,7 @@ class Calibration:
         converged: whether every target is met within the tolerance.
         unmet: `{name: {label: (wanted, reached)}}` for the targets that are not.
         distance: KL(new row || old row) in nats, summed over all rows of all tables.
-        history: the largest miss of a target, at the start and after each round.
+        history: the largest miss of a target, at the start and after each round, (rounds + 1,).
         log_likelihood: as if the targets were the frequencies of one observation of each node: the
             sum of wanted times ln(reached).
     """
@@ -68,9 +68,14 @@ class Calibration:
 
 
 class _TargetPenalty(BuiltInLoss):
-    """The augmented Lagrangian of the targets. Each row states one, and the last is blank.
+    """The terms of the augmented Lagrangian for the targets: Σ λ c + μ c² / 2.
 
-    A miss is measured between square roots, so that small probabilities count too.
+    For each target c = √reached - √wanted. The square roots make a miss of a small probability
+    count too. λ is its entry of `multipliers`, and μ is `penalty`.
+
+    Each of the rows observes the state of one target, and a last row is blank. A marginal is then
+    the mass of its row over that of the last, and the gradient is that of a weighted sum of log
+    masses.
     """
 
     def __init__(
@@ -93,7 +98,9 @@ class _TargetPenalty(BuiltInLoss):
         )
 
     def tighten(self, stalled: bool) -> None:
-        # At a target of 0 the square root has a kink, which a price would make the search meet.
+        """Update the multipliers, and raise the penalty tenfold if the misses shrink too slowly."""
+        # A target of 0 gets no multiplier: its term λ √reached would have an infinite slope at the
+        # very point that is sought.
         self.multipliers += self.penalty * (np.sqrt(self.reached) - self.roots) * (self.roots > 0)
         self.penalty *= 10 if stalled else 1
 
@@ -110,15 +117,15 @@ def calibrate(
 ) -> Calibration:
     """Move a network's tables as little as possible, so that it has the stated marginals.
 
-    The marginals are those of the shielded model, given its findings. The distance is
-    KL(new row || old row), summed over all rows. The zeros that you wrote and the weights of
-    constraints stay. Zeros that a fit produced count as 1e-100, so they move only if they must.
-    Where the targets cannot all be met, the result comes close to them, lists the misses in
-    `.unmet`, and a warning is logged.
+    The marginals are those of the shielded model, given its findings. The distance is KL(new row ||
+    old row), summed over all rows. The zeros that you wrote and the weights of constraints stay.
+    Zeros that a fit produced count as 1e-100, so they move only if they must. Where the targets
+    cannot all be met, the result comes close to them, lists the misses in `.unmet`, and a warning
+    is logged.
 
     Args:
         net: a network with all its tables.
-        targets: `{name: probabilities}`, each in state order, or as a dictionary or Series
+        targets: `{name: probabilities}`, each an array (states,), or a dictionary or Series
             with the labels of some of the states.
         frozen: names of nodes whose tables stay as they are.
         tied: lists of names. The nodes of a list share one table.
@@ -126,7 +133,11 @@ def calibrate(
         options: the fields of `Options`.
 
     Example:
-        >>> calibrate(net, {"T_A": {"yes": 0.25}}).network  # doctest: +SKIP
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> wet = js.Node("Wet", ["yes", "no"], ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> result = js.calibrate(js.Network([rain, wet]), {"Wet": {"yes": 0.5}}, frozen=["Wet"])
+        >>> result.converged, result.network["Rain"].table.round(3)
+        (True, array([0.5, 0.5]))
     """
     net = concrete_network(net, "calibrate")
     check_tolerance(tolerance)
@@ -169,7 +180,11 @@ def _solve(
     options: Options,
     history: list[float],
 ) -> np.ndarray:
-    """The method of multipliers. Each round's largest miss is added to `history`."""
+    """The values nearest to the given ones that meet the targets, by the method of multipliers.
+
+    Each round minimises the distance plus `_TargetPenalty` by L-BFGS, and adds its largest miss to
+    `history`.
+    """
     columns = {node: place for place, node in enumerate(dict.fromkeys(n for n, _ in stated))}
     codes = np.full((len(stated) + 1, len(columns)), -1, np.int32)
     for row, (node, state) in zip(codes, stated, strict=False):
@@ -180,7 +195,8 @@ def _solve(
     def lagrangian(values: np.ndarray) -> ValueAndGrad:
         distance, distance_gradient = _distance(parameters, values)
         value, gradient, counts = misses(values, rows)
-        # The 1 tells the search how coarse the rounding is: the terms cancel, but are not small.
+        # The optimiser takes the rounding error to be relative to the value. This value may be near
+        # 0, yet is a sum of terms near 1 that cancel, so 1 is added.
         return ValueAndGrad(1 + distance + value, gradient + distance_gradient, counts)
 
     objective, values = Objective(parameters, lagrangian), parameters.given
@@ -204,7 +220,7 @@ def _distance(parameters: Parameters, values: np.ndarray) -> tuple[float, np.nda
 
 
 def _read_targets(net: Network, targets: Any) -> dict[tuple[int, int], float]:
-    """`{(node, state): probability}`."""
+    """The caller's targets, checked, as `{(node, state): probability}`."""
     if not isinstance(targets, Mapping) or not targets:
         raise OptionError("Give the targets as {name: probabilities}, such as {'A': [0.2, 0.8]}.")
     variables, stated = net.variables, {}
@@ -217,6 +233,7 @@ def _read_targets(net: Network, targets: Any) -> dict[tuple[int, int], float]:
             row = align(given, axes, what, fill=np.nan)
             if chances.sum() > 1 + ROUNDING or chances.max(initial=0) > 1:
                 raise ModelError(f"{what} sums to {chances.sum():.6g}. Give probabilities.")
+            # The states that are left out follow if there is one, or if nothing is left for them.
             if np.isnan(row).sum() <= 1 or chances.sum() >= 1:
                 row = check_rows(np.nan_to_num(row, nan=max(1 - float(chances.sum()), 0)), what)
         else:

@@ -1,4 +1,4 @@
-"""Counting the joint states of each node and its parents."""
+"""Counting the joint states of each node and its parents, into a vector of `Parameters`."""
 
 from collections.abc import Iterable
 
@@ -27,7 +27,10 @@ def countable(net: Network, columns: set[int]) -> set[int]:
 
 
 def count(parameters: Parameters, data: Data, nodes: Iterable[int]) -> np.ndarray:
-    """The weight of each entry of some nodes' tables, over the rows that show all its axes."""
+    """The counts of some nodes' tables, as a vector like the parameters with 0 elsewhere.
+
+    A row of data counts for a table if it observes the node and all its parents.
+    """
     net, counts = parameters.net, np.zeros(len(parameters.given))
     weights = None if data.rows.weights is None else concrete(data.rows.weights)
     counter = Counter(data.column, net.variables.sizes, data.rows.length, weights)

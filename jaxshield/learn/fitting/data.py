@@ -19,17 +19,18 @@ from jaxshield.model.variables import Variables
 from jaxshield.tracing import concrete
 
 DISTINCT_SHARE = 0.95
-"""Repeated rows are merged if that leaves at most about this share of the rows."""
+"""Repeated rows are merged if a sample of the rows has under this share of distinct ones."""
 
 NOT_TRACEABLE = "fit cannot run under jit, vmap or grad. Use from_logits there."
 
 
 class Data:
-    """Rows that all have a weight above 0.
+    """The rows of a table as codes, without those of weight 0.
 
     Attributes:
         rows: their codes, stored column by column. `rows.weights` is None if all are 1.
-        positions: where each row stood in the caller's table.
+        positions: the position of each row in the caller's table, (rows,).
+        column: `{node: its codes}`, each (rows,), with -1 for a blank.
     """
 
     def __init__(self, rows: Rows, positions: np.ndarray) -> None:
@@ -40,7 +41,7 @@ class Data:
     def read(
         variables: Variables, data: Any, weights: Any, ignore: Any, reading: Reading | None = None
     ) -> "Data":
-        """Evidence in any form.
+        """The caller's data, in any form that a query takes.
 
         `weights` is None, an array, a Series that is matched to the data's index, or the name of
         a column. It multiplies any weights that the data has of its own.
@@ -57,17 +58,20 @@ class Data:
         return Data(rows._replace(weights=weights).take(kept), kept)
 
     def without(self, rows: np.ndarray) -> "Data":
-        """The rows that are not marked."""
+        """The data without the rows that a boolean mask, (rows,), marks."""
         return Data(self.rows.take(~rows), self.positions[~rows])
 
     @cached_property
     def weighted(self) -> Rows:
-        """The rows, with an array of weights."""
+        """The rows, with an array of weights even if all are 1."""
         return self.rows._replace(weights=self.rows.weighting)
 
     @cached_property
     def unit(self) -> float:
-        """The weight of one observation: 1, unless the weights are smaller on average."""
+        """The weight of one observation: 1, or the mean weight if that is smaller.
+
+        Tolerances are multiplied by it, so that weights that are shares do not end a fit early.
+        """
         return min(1.0, float(self.rows.weighting.mean())) if self.rows.length else 1.0
 
     @cached_property
@@ -77,7 +81,7 @@ class Data:
 
     @cached_property
     def seen(self) -> set[int]:
-        """The nodes that some row says anything about."""
+        """The nodes that have a state or a likelihood in some row."""
         hard = {node for node, codes in self.column.items() if codes.max(initial=-1) >= 0}
         return hard.union(*self.rows.soft_scopes)
 
@@ -89,7 +93,10 @@ class Data:
 
 
 def take_weights(data: Any, ignore: Any, weights: Any) -> tuple[Any, Any]:
-    """`ignore` and `weights`, with the column that `weights` may name read and then ignored."""
+    """If `weights` names a column: `ignore` with that name added, and the column's numbers.
+
+    Otherwise both are returned as they are.
+    """
     if not isinstance(weights, str):
         return ignore, weights
     if not isinstance(data, Table):
@@ -107,10 +114,11 @@ def all_weights(data: Any, ignore: Any, weights: Any, rows: int, index: Any) -> 
 
 
 def _by_column(codes: np.ndarray) -> np.ndarray:
+    """The codes in column-major order. A copy is made in the smallest type that holds them."""
     if codes.flags.f_contiguous and codes.dtype.kind == "i":
         return codes
     columns = np.empty(codes.shape, np.min_scalar_type(-int(codes.max(initial=0)) - 1), order="F")
-    # A transpose of the whole would leave the cache at each step.
+    # Copied in runs of rows that fit in cache, which is much faster than one transpose.
     for start in range(0, len(codes), 2048):
         columns[start : start + 2048] = codes[start : start + 2048]
     return columns

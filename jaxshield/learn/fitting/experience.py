@@ -1,4 +1,7 @@
-"""How many cases the rows of a network's tables count as, before and after they meet data."""
+"""The *experience* of a network's tables: the number of cases that each row counts as.
+
+`update` and `uncertainty` read it as a Dirichlet prior, and `fit` records it in its result.
+"""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +29,7 @@ from jaxshield.shielding.groups.membership import dependencies_of
 from jaxshield.text import tell
 from jaxshield.tracing import concrete
 
-_ENTRIES_AT_ONCE = 1 << 22
+_ENTRIES_AT_ONCE = 1 << 22  # Numbers in the posteriors of one batch of cases.
 
 
 class _Array(NamedTuple):
@@ -40,12 +43,15 @@ class _Array(NamedTuple):
 
 
 class TableExperience:
-    """The experience of a network's tables, for a call `what` with the other arguments.
+    """The experience of each table, from the caller's `experience` or else from the nodes.
+
+    Args:
+        what: the name of the call, for messages.
 
     Attributes:
         counts: for each node whose numbers may move, the cases that each row counts as, (rows,).
             The rows of a noisy table are those of each link in turn, and then the leak.
-        kept: the names of the nodes that have no experience, but numbers that could move.
+        kept: the names of the nodes that have no experience, and are therefore left as they are.
     """
 
     def __init__(self, parameters: Parameters, experience: Any, what: str) -> None:
@@ -56,7 +62,8 @@ class TableExperience:
         for node, blocks in enumerate(parameters.of_node):
             if node in parameters.frozen or not blocks:
                 continue
-            if (own := given.get(node, 0 if net.tables[node] is None else None)) is not None:
+            default = 0 if net.tables[node] is None else None
+            if (own := given.get(node, default)) is not None:
                 self.counts[node] = _for_rows(net, node, own)
             elif parameters.has_choice(node):
                 self.kept.append(net.names[node])
@@ -70,7 +77,7 @@ class TableExperience:
         self._check_ties()
 
     def prior(self, node: int) -> np.ndarray:
-        """The cases behind each entry of a node, (rows, states)."""
+        """The Dirichlet parameters of a node, experience times probability: (rows, states)."""
         return self.counts[node][:, None] * self.parameters.rows_of(self.parameters.given, node)
 
     def _check_ties(self) -> None:
@@ -89,6 +96,7 @@ class TableExperience:
 
 
 def _by_node(net: Network, experience: Any) -> dict[int, Any]:
+    """The argument `experience` as `{node: number or array}`."""
     if is_pandas(experience) and experience.ndim == 1:
         experience = dict(experience.items())
     if isinstance(experience, Mapping):
@@ -99,6 +107,7 @@ def _by_node(net: Network, experience: Any) -> dict[int, Any]:
 
 
 def _for_rows(net: Network, node: int, given: Any) -> np.ndarray:
+    """One node's experience, checked, with a number for each row of its table: (rows,)."""
     name, table = net.names[node], net.tables[node]
     parents = {net.names[p]: net.variables[net.names[p]] for p in net.structure.parents[node]}
     sizes = list(map(len, parents.values()))
@@ -112,6 +121,7 @@ def _for_rows(net: Network, node: int, given: Any) -> np.ndarray:
         return counts
     if not counts.ndim:
         return np.full(sum(sizes) + 1, counts)
+    # Given for each joint state of the parents. A link's row has the cases with its parent's state.
     links = [np.einsum(counts, range(counts.ndim), [axis]) for axis in range(counts.ndim)]
     return np.hstack([*links, counts.sum()])
 
@@ -147,14 +157,15 @@ def with_fitted_experience(
 def _uncounted_cases(
     net: Network, spans: dict[int, slice], problem: FitProblem, expected: np.ndarray | None
 ) -> np.ndarray:
-    """For each row of the parameters, the weight of the cases that bear on it.
+    """For each row of tables that could not simply be counted, the weight of the cases behind it.
 
-    A case bears on a table if it shows the node or anything below it. Those that show the parents
-    too are counted. The others are shared out as all cases with a blank parent are expected to be.
+    A case informs a table if it observes the node or something below it. An informative case that
+    observes the parents too counts for their row. Those with a blank parent are divided among the
+    rows in the proportions that are expected of all cases with a blank parent.
 
     Args:
-        spans: the rows of each node that is wanted.
-        expected: the weight of all cases that is expected to pass through each row.
+        spans: for each node that is wanted, its rows among all the rows of the parameters.
+        expected: for each row, the expected weight of all cases in its parents' states, if known.
     """
     rows, sizes = problem.data.distinct, net.variables.sizes
     informative, weights = _informative_rows(net, rows), concrete(rows.weighting)
@@ -166,7 +177,8 @@ def _uncounted_cases(
         for scope in [*zip(parents), ()] if isinstance(net.tables[node], NoisyMax) else [parents]:
             stop = start + math.prod([sizes[variable] for variable in scope])
             parts.append(_Array(node, slice(start, start := stop), scope))
-    # Of all cases, and of those that bear on the table.
+    # `shown` is the weight of the cases that observe a row's parent states, and `hidden` that of
+    # the cases with a blank parent. Index 0 is over all cases, and 1 over the informative ones.
     shown, hidden = np.zeros((2, 2, len(problem.parameters.rows.starts)))
     for node, span, scope in parts:
         for kind, own in enumerate([weights, weights * informative.get(node, False)]):
@@ -181,7 +193,7 @@ def _uncounted_cases(
 
 
 def _expected_rows(net: Network, parts: list[_Array], problem: FitProblem) -> np.ndarray:
-    """For some stretches of rows, the posterior of their parents' states summed over the cases."""
+    """For the rows of some arrays, P(the row's parent states | case), summed over the cases."""
     rows, options = problem.data.distinct, replace(problem.options, progress=False)
     task = Task("marginals", tuple(dict.fromkeys([scope for _, _, scope in parts if scope])))
     lengths = [math.prod([net.variables.sizes[v] for v in scope]) for scope in task.outputs]
@@ -199,7 +211,11 @@ def _expected_rows(net: Network, parts: list[_Array], problem: FitProblem) -> np
 
 
 def _informative_rows(net: Network, rows: Rows) -> dict[int, np.ndarray]:
-    """For each node that any row bears on, which rows do."""
+    """`{node: mask of the cases that inform its table}`, for the nodes that any case informs.
+
+    Each node's mask of findings is passed up to the nodes that it depends on, children first. The
+    members of a group depend on each other, so a node is visited again whenever its mask grows.
+    """
     above = dependencies_of(net)
     found = findings_by_node(rows)
     needed = reach(found, above)

@@ -29,7 +29,8 @@ from jaxshield.model.findings import refuse_unconfirmed
 from jaxshield.model.network import Network, without_experience
 
 _NO_DATA = 1e-9
-"""An expected count that is on its way to 0."""
+"""A row of a table whose expected count is below this many cases counts as having no data."""
+# The advice on `data` when exact inference is too large.
 MORE_COLUMNS = "give the data a column for more nodes that have children, with fewer blanks"
 
 
@@ -95,8 +96,19 @@ def fit(
         options: `ignore`, a list of columns to skip; `blanks`, `encoding`, `separator`,
             `header`, `sequence`, `time` and `every`, as in `encode`; and the fields of `Options`.
 
+    Returns:
+        A `Fit`. In its `.network`, each table is (*the parents' states, the node's states).
+
     Example:
-        >>> fit(net, "patients.csv", pseudocount=1).network  # doctest: +SKIP
+        >>> yn = ["yes", "no"]
+        >>> net = js.Network([js.Node("Rain", yn), js.Node("Wet", yn, ["Rain"])])
+        >>> days = [("yes", "yes"), ("yes", "yes"), ("no", "no"), ("no", "no"), ("no", "yes")]
+        >>> result = js.fit(net, [{"Rain": r, "Wet": w} for r, w in days], pseudocount=1)
+        >>> result.method
+        'counts'
+        >>> result.network["Wet"].table
+        array([[0.75, 0.25],
+               [0.4 , 0.6 ]])
     """
     dynamic = net.checked() if isinstance(net, DynamicNetwork) else None
     plain = concrete_network(dynamic.template if dynamic else net, "fit")
@@ -119,7 +131,8 @@ def fit(
     _check_data(problem, settings)
     method, fitted = _choose_method(problem, settings), parameters.free
 
-    # What counts give outright is kept out of a gradient fit, unless that leaves it no work.
+    # Tables that counting gives exactly are fixed beforehand, also in a gradient fit of the
+    # likelihood. If that is all of them, the caller asked for gradients and gets them.
     by_counts = method == "counts" or (
         method == "gradient"
         and not settings.needs_gradient
@@ -139,10 +152,12 @@ def fit(
         counts = np.where(closed_form, counts, run.counts)
     else:
         run = Run(parameters.given, [], True, counts)
+    # The entries of rows without data. Counted rows need a count of exactly 0 for that.
     empty = fitted & (parameters.sums(counts) <= _NO_DATA * problem.data.unit * ~closed_form)
     values = _tidy(problem, run.values, empty) if loss == "likelihood" else run.values
 
     log_prior = parameters.log_prior(run.values)
+    # EM's last objective still holds, unless tidying reset a row that had some count.
     known = method == "em" and run.history and not (counts[empty] > NEGLIGIBLE).any()
     log_likelihood = run.history[-1] - log_prior if known else problem.log_likelihood(values)
     history = np.array(run.history or [log_likelihood + log_prior])
@@ -158,7 +173,7 @@ def fit(
 
 
 def concrete_network(net: Any, what: str) -> Network:
-    """The network, checked for a call `what` that runs its own loop."""
+    """The network, checked for a call that iterates in Python. `what` names it in errors."""
     checked = check_network(net, what)
     if checked.traced:
         raise ModelError(f"{what} cannot run under jit, vmap or grad. Use from_logits there.")
@@ -167,6 +182,7 @@ def concrete_network(net: Any, what: str) -> Network:
 
 
 def _check_data(problem: FitProblem, settings: Settings) -> None:
+    """Refuse data that has nothing to fit to, or never observes one of the targets."""
     data, names = problem.data, problem.net.names
     if not (data.seen or callable(settings.loss)):
         raise EvidenceError(
@@ -181,6 +197,7 @@ def _check_data(problem: FitProblem, settings: Settings) -> None:
 
 
 def _choose_method(problem: FitProblem, settings: Settings) -> str:
+    """The simplest unbiased method for "auto", or else the caller's if it is unbiased."""
     method = settings.method
     coupled = problem.names_to_fit(problem.coupled & problem.informed)
     uncounted = problem.names_to_fit(problem.needs_iteration(True))
@@ -200,7 +217,7 @@ def _choose_method(problem: FitProblem, settings: Settings) -> str:
 
 
 def _tidy(problem: FitProblem, values: np.ndarray, empty: np.ndarray) -> np.ndarray:
-    """Undo the random start of rows without data, and round what stood for 0 to 0.
+    """Reset the `empty` rows, which may hold a random start, and round negligible entries to 0.
 
     Neither changes the likelihood, except in tables that enter a normaliser. Those are left alone.
     """

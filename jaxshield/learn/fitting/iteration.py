@@ -1,4 +1,4 @@
-"""The iterative part of a fit: building the optimiser, and racing it from several starts."""
+"""The iterative part of a fit: building the optimiser, and running it from several starts."""
 
 from dataclasses import replace
 from functools import partial
@@ -23,14 +23,14 @@ from jaxshield.learn.fitting.problem import FitProblem
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.progress import progress_bar
 
-_RACE_ITERATIONS = 45
-_RACE_TOLERANCE = 1e-3
+_RACE_ITERATIONS = 45  # The most iterations that every start gets before the best is chosen.
+_RACE_TOLERANCE = 1e-3  # The gain, in nats, below which a start is done racing.
 _STUCK_LOGIT = 1e-4
-"""The logit of an entry below this has too little gradient to move."""
+"""The gradient by the logit of a probability below this is too small to move it."""
 
 
 def iterate(problem: FitProblem, method: str, starts: np.ndarray, settings: Settings) -> Run:
-    """Run all starts for a while, and then the best of them to the end."""
+    """Race all `starts`, (starts, values), for a few iterations, and run the best to the end."""
     options = replace(problem.options, progress=False)
     unit, stopping = problem.data.unit, settings.stopping(problem.data.unit)
     if method == "em":
@@ -39,7 +39,8 @@ def iterate(problem: FitProblem, method: str, starts: np.ndarray, settings: Sett
         loss = problem.loss(starts[0], settings, options)
         optimise, objective = _gradient(problem, loss, settings)
         if isinstance(loss, UserLoss):
-            # Its units are unknown, so the tolerance is at most that share of the first gain.
+            # The scale of the caller's loss is unknown. If the first step gains less than 1, the
+            # tolerance is taken as relative to that gain.
             whole = Objective(problem.parameters, partial(loss, rows=problem.data.weighted))
             first = whole.gain(starts[0], whole.start(starts[0]))
             stopping = stopping._replace(tolerance=stopping.tolerance * np.clip(first, 1e-12, 1))
@@ -48,7 +49,8 @@ def iterate(problem: FitProblem, method: str, starts: np.ndarray, settings: Sett
         return optimise(values[None], stopping, advance)
 
     if settings.uses_optax and stopping.iterations:
-        # Such an optimiser may use up its iterations on the other entries, so these go first.
+        # Raise tiny entries first: an optax optimiser may use up all its iterations on the others,
+        # and leave none for `run_to_end` to do it.
         for values in starts:
             moved = raise_small(objective, values, stopping.tolerance, _STUCK_LOGIT)
             values[:] = values if moved is None else moved
@@ -65,6 +67,7 @@ def iterate(problem: FitProblem, method: str, starts: np.ndarray, settings: Sett
 
 
 def _em(problem: FitProblem, starts: np.ndarray, options: Options) -> tuple[Optimiser, Objective]:
+    """EM as an optimiser, and the objective that it minimises, for `raise_small`."""
     parameters = problem.parameters
     derive, rows, log_total = problem.expectation(starts[0], options)
 
@@ -82,7 +85,9 @@ def _em(problem: FitProblem, starts: np.ndarray, options: Options) -> tuple[Opti
 
 
 def _gradient(problem: FitProblem, loss: Loss, settings: Settings) -> tuple[Optimiser, Objective]:
+    """L-BFGS or an optax optimiser, which takes the starts in turn, and its objective."""
     data = problem.data
+    # Repeated rows are merged, unless the caller's loss or the mini-batches would notice.
     as_given = isinstance(loss, UserLoss) or settings.batch_size is not None
     rows = data.weighted if as_given else data.distinct
     if isinstance(loss, UserLoss):

@@ -30,6 +30,7 @@ _FITTED_ZERO = 1e-15
 
 
 def _constraint_keys(net: Network) -> dict[str, int]:
+    """`{key among the logits: position in net.constraints}`, for the constraints with weights."""
     return {
         fresh_name(f"constraint {position}", net): position
         for position, rule in enumerate(net.constraints)
@@ -55,6 +56,11 @@ def to_logits(net: Network | DynamicNetwork, packed: bool = False) -> dict[str, 
     Args:
         packed: give one vector, with those arrays end to end in that order. Under `jit` and `grad`
             a large network then compiles faster, as JAX works on one array and not on hundreds.
+
+    Example:
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])])
+        >>> js.to_logits(net)["Rain"].round(3)
+        array([-1.609, -0.223])
     """
     net, layout = _laid_out(net, "to_logits")
     refuse_unconfirmed(net, "a fit of its logits")
@@ -78,16 +84,21 @@ def from_logits(net: Fitted, logits: Any) -> Fitted:
     Args:
         net: gives the structure, the zeros that you wrote, which stay 0, and the tables that
             `logits` leaves out.
-        logits: what `to_logits` returns: the packed vector, or some or all of the dictionary.
-            Weights of constraints are `exp(logits)`. A Series, frame or dictionary in place of an
-            array is read by its labels.
+        logits: what `to_logits` returns: the packed vector, or some or all of the dictionary,
+            with each array in the shape of its table. Weights of constraints are `exp(logits)`.
+            A Series, frame or dictionary in place of an array is read by its labels.
+
+    Example:
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])])
+        >>> js.from_logits(net, {"Rain": np.log([3.0, 1.0])})["Rain"].table.round(3)
+        array([0.75, 0.25])
     """
     found = _with_logits(*_laid_out(net, "from_logits"), logits)
     return cast(Fitted, net.with_template(found) if isinstance(net, DynamicNetwork) else found)
 
 
 def _laid_out(model: Any, what: str) -> tuple[Network, "_LogitLayout"]:
-    """The network that holds a model's numbers, and their layout."""
+    """A model's network, or its template if it is dynamic, and the cached layout of its logits."""
     dynamic = isinstance(model, DynamicNetwork)
     net = check_network(model.template if dynamic else model, what)
     layout = net.memo.get("logits") or _LogitLayout(net, model.table_count if dynamic else len(net))
@@ -95,6 +106,11 @@ def _laid_out(model: Any, what: str) -> tuple[Network, "_LogitLayout"]:
 
 
 def _with_logits(net: Network, layout: "_LogitLayout", logits: Any) -> Network:
+    """The network with the tables and weights that `logits` gives replaced.
+
+    All logits go through one softmax as a single vector, so a trace holds a few operations however
+    many nodes there are. Traced tables are then parts of that vector, kept in logarithms.
+    """
     keys, vector = layout.read(logits)
     old = layout.entries[layout.places(keys)]
     with numpy_rules(), np.errstate(invalid="ignore", over="ignore"):
@@ -143,8 +159,12 @@ class _LogitLayout:
     """Where the logits of each node and constraint lie among a network's entries.
 
     Attributes:
-        net: the network with all its tables, and with fitted zeros lifted.
-        learned: the keys that `to_logits` gives: the first `nodes`, and the soft constraints.
+        net: the network with a table for every node, and `_FITTED_ZERO` for each fitted zero.
+        nodes: how many of its first nodes have logits. A template's others are the previous step.
+        entries: all its numbers as one vector.
+        rules: as from `_constraint_keys`.
+        blocks: the arrays under each key, with their spans in `entries`.
+        learned: the keys that `to_logits` gives: those nodes, and the soft constraints.
     """
 
     def __init__(self, net: Network, nodes: int) -> None:
@@ -165,9 +185,9 @@ class _LogitLayout:
         self.learned = [*filter(self.blocks.get, net.names[:nodes]), *soft]
 
     def places(self, keys: list[str]) -> np.ndarray:
-        return np.r_[
-            (slice(0), *[block.span for key in keys for block in self.blocks[key]])
-        ].astype(int)
+        """The positions in `entries` of the numbers under some keys, in that order."""
+        spans = [block.span for key in keys for block in self.blocks[key]]
+        return np.r_[(slice(0), *spans)].astype(int)
 
     def read(self, logits: Any) -> tuple[list[str], Array]:
         """The keys that some logits have, nodes first, and their arrays end to end."""

@@ -1,7 +1,8 @@
 """What a gradient fit minimises.
 
-The built-in losses are made of weighted sums of ln P(row), whose gradients `lowering.gradients`
-gives. They can be traced too, for optimisers that search along a line.
+The gradient of each built-in loss is that of a weighted sum of ln P(row), which
+`lowering.gradients` gives without tracing. Every loss can also be traced by JAX, which optax
+optimisers with a line search need.
 """
 
 import inspect
@@ -31,12 +32,12 @@ from jaxshield.tracing import Array
 
 
 def log_mass_of(net: Network, options: Options) -> Array:
-    """ln of the mass without evidence: findings and exclusions take some away."""
+    """ln of a network's mass without evidence. Findings and excluded states make it less than 0."""
     return solve_model(net, NO_EVIDENCE, MASS, options).log_mass[0]
 
 
 def run_query(net: Network, rows: Rows, nodes: Sequence[int], options: Options) -> Result:
-    """Each row's log evidence, and the marginals of `nodes`. The network may be traced."""
+    """Each row's ln P(row | findings), and the marginals of `nodes`. `net` may be traced."""
     task = Task("marginals", tuple([(n,) for n in nodes]))
     log_mass, values = solve_model(net, rows._replace(weights=None), task, options)
     if net.findings or net.unsatisfiable == "exclude":
@@ -55,9 +56,11 @@ class Loss:
         raise NotImplementedError
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
+        """The loss and its gradient at a concrete parameter vector."""
         raise NotImplementedError
 
     def traced(self, values: Array, rows: Rows) -> Array:
+        """The loss at a traced parameter vector."""
         return self.of_network(self.parameters.traced(values), rows)
 
 
@@ -65,11 +68,11 @@ class BuiltInLoss(Loss):
     """A loss whose gradient is that of the log masses of some weighted rows.
 
     Args:
-        start: a vector with no free entry at 0.
-        rows: all that the loss will be given.
+        start: a parameter vector with no free entry at 0. It fixes the pattern of zeros.
+        rows: all the data, of which a call may be given any part.
         targets: the nodes that are predicted from the other columns.
         known: the nodes that every row observes, the targets aside.
-        counts: gives `ValueAndGrad.counts`, where the gradients do not.
+        counts: returns a stand-in for `ValueAndGrad.counts`, for gradients that come without them.
     """
 
     def __init__(
@@ -107,7 +110,10 @@ class BuiltInLoss(Loss):
 
 
 class Likelihood(BuiltInLoss):
-    """Minus ln P(row), or minus ln P(targets given the other columns) if there are targets."""
+    """-ln P(row), or -ln P(targets | the other columns) if there are targets.
+
+    Either is a ratio of masses: that of the row over that of no evidence, or of the other columns.
+    """
 
     def of_network(self, net: Network, rows: Rows) -> Array:
         logs = run_query(net, rows, (), self.options).log_mass
@@ -150,8 +156,11 @@ class SquaredError(BuiltInLoss):
         )
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
-        # With c the derivative by the posterior p, the gradient is that of (c . p) times
-        # ln(mass with c as a likelihood) - ln(mass). A shift makes c non-negative at no cost.
+        # Let p be a target's posterior, and c the derivative of the loss by p. By the chain rule
+        # the gradient is that of c·p with c held fixed. Now c·p is a ratio of masses: that of the
+        # row with c as a likelihood on the target, over that of the row. So its gradient is c·p
+        # times the gradient of the difference of their logarithms. As p sums to 1, a constant added
+        # to c changes no gradient, and one is added to make c positive.
         inputs, task = self._inputs(rows), Task("marginals", tuple([(n,) for n in self.targets]))
         if not isinstance(self.derive, OnEngine):
             posteriors = solve_model(
@@ -187,7 +196,7 @@ class TracedLoss(Loss):
     _compiled: Callable[..., Any] | None = None
 
     def counts(self, values: np.ndarray, rows: Rows) -> np.ndarray:
-        """Those of `ValueAndGrad`."""
+        """A stand-in for `ValueAndGrad.counts`, as if all cases informed every row."""
         return values * max(rows.weighting.sum(), 1)
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
@@ -214,7 +223,7 @@ class UserLoss(TracedLoss):
             raise OptionError("A loss takes (net), (net, cases) or (net, cases, weights).")
 
     def arguments(self, net: Network, rows: Rows) -> tuple[Any, Any]:
-        """The network and the data, as the caller knows them."""
+        """The network and the data, in the public types that the function takes."""
         return net, cases_of(rows, net.variables)
 
     def of_network(self, net: Network, rows: Rows) -> Array:

@@ -10,19 +10,20 @@ from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.errors import TooLarge
 from jaxshield.model.network import Network
 
-# Vectors of float64 that are alive at once, with some room above the measured peaks.
+# Copies of the parameter vector that are alive at once, with some room above the measured peaks. An
+# iterative method holds a fixed number, and some more for each start.
 COUNTING = 12
 _SEARCH = {"em": (20, 26), "gradient": (100, 5)}
 
 
 def vectors(method: str, starts: int) -> int:
-    """The vectors that an iterative fit holds: some in any case, and some for each start."""
+    """The number of copies of the parameter vector that an iterative fit holds."""
     fixed, each = _SEARCH[method]
     return fixed + each * starts
 
 
 def reserve(net: Network, copies: int, options: Options) -> Options:
-    """The options for the queries of a fit that holds so many copies of a network's numbers.
+    """Set memory aside for `copies` of a network's numbers. Returns options with what is left.
 
     Raises:
         TooLarge: the copies do not fit within the limit on memory.

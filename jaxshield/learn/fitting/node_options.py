@@ -45,7 +45,7 @@ def read_frozen(net: Network, frozen: Any) -> tuple[set[int], set[tuple[str, ...
 
 
 def read_ties(net: Network, sets: list[list[Any]], frozen: set[int]) -> dict[int, int]:
-    """For each tied node, the one that stands for its set."""
+    """For each node in the `sets` of names, the first node of its set, whose table it shares."""
     leaders: dict[int, int] = {}
     for nodes in map(net.variables.select, sets):
         for node in nodes:
@@ -58,10 +58,12 @@ def read_ties(net: Network, sets: list[list[Any]], frozen: set[int]) -> dict[int
 
 
 def _check_alike(net: Network, first: int, second: int) -> None:
+    """Refuse to tie two nodes unless each entry means the same in both their tables."""
     states, others = (
         [net.variables[net.names[n]] for n in (*net.structure.parents[node], node)]
         for node in (first, second)
     )
+    # A noisy table also ranks its node's states.
     orders = [getattr(net.tables[node], "order", None) for node in (first, second)]
     ranks = [x and list(map(s[-1].index, x)) for x, s in zip(orders, (states, others), strict=True)]
     if (
@@ -76,7 +78,7 @@ def _check_alike(net: Network, first: int, second: int) -> None:
 
 
 def has_one_level(counts: Any) -> bool:
-    """Whether labelled numbers have one level of labels."""
+    """Whether labelled numbers have one level of labels, as a Series or a flat dictionary has."""
     if isinstance(counts, Mapping):
         return not any(
             isinstance(key, tuple) or is_labelled(value) or np.ndim(value)

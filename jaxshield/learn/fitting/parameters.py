@@ -23,12 +23,12 @@ from jaxshield.segments import split
 from jaxshield.tracing import Array, Packed, SameArray
 
 TINY = 1e-100
-"""Stands for 0 in a free entry during a fit: compiled code is only reused for the same zeros."""
+"""Stands for 0 in a free entry, as compiled code is only reused while the zeros stay the same."""
 
 NEGLIGIBLE = 1e-50
-"""A count or an entry below this is a trace of the `TINY` that stood for 0."""
+"""A count or an entry below this is what remains of a `TINY`, and means 0."""
 
-MOST_ENTRIES = 10**8
+MOST_ENTRIES = 10**8  # The most entries in a table that is made for a node without one.
 
 
 def is_soft(rule: AnyConstraint) -> bool:
@@ -54,20 +54,32 @@ def with_tables(net: Network) -> Network:
 
 
 def axes_of(net: Network, names: Iterable[str]) -> dict[str, tuple[Label, ...]]:
+    """`{name: states}` for the axes of an array, as `align` takes them."""
     return {name: net.variables[name] for name in names}
 
 
 class Parameters:
-    """A vector of distributions, called rows. A constraint's weights are one row.
+    """The layout of a fit's parameter vector, and which of its entries may move.
+
+    The vector, called `values` throughout, holds the rows of all tables end to end, and then the
+    weights of each constraint as one row that sums to 1. A table that is tied stands in it once.
+    The network's own *entries* (see `model.entries`) have it once for each node.
 
     The arguments are those of `fit`.
 
     Attributes:
-        blocks: one for each leaf of the network as a pytree. Tied tables share a span.
-        of_node: each node's blocks.
+        net: the network as it was given.
+        filled: the same with a uniform table for each node that has none.
+        leaves: the arrays of `filled` as a pytree.
+        blocks: the place of each of those in the vector. Tied tables share a span.
+        of_node: each node's blocks: one, or the links and leak of a noisy table, or none for a
+            gate.
+        rows: how the vector is cut into rows.
+        frozen: the nodes whose tables stay as they are.
         given: the values in the network, uniform where it has no table.
-        free: the entries that may move: not frozen, and not zeros that the user wrote.
-        allowed: those that were free before any was fixed.
+        free: a mask of the entries that may move: not frozen, not zeros that the user wrote, and
+            not yet fixed by `fix`.
+        allowed: `free` as it was before any call of `fix`.
         prior: the pseudo-count of each entry.
     """
 
@@ -116,6 +128,7 @@ class Parameters:
         self.allowed = self.free
 
     def _lay_out(self, leaders: dict[int, int]) -> None:
+        """Give each array its span. `leaders` maps each tied node to the first node of its set."""
         self.blocks: list[Block] = []
         self.of_node: list[list[Block]] = [[] for _ in self.net.names]
         spans: dict[Any, slice] = {}
@@ -129,14 +142,15 @@ class Parameters:
             if node is not None:
                 self.of_node[node].append(self.blocks[-1])
         self.rows = Distributions.of(shapes)
+        # With ties, the position in the vector of each of the network's entries.
         self._sources = np.hstack([np.r_[block.span] for block in self.blocks]) if leaders else None
 
     def entries(self, values: SameArray) -> SameArray:
-        """The network's entries, in which a tied table stands once for each of its nodes."""
+        """The network's entries for a vector: each tied table is repeated for each of its nodes."""
         return values if self._sources is None else values[self._sources]
 
     def gathered(self, gradient: np.ndarray) -> np.ndarray:
-        """Derivatives by the network's entries, as derivatives by the values."""
+        """A gradient by the network's entries as one by the vector: tied tables add up."""
         return gradient if self._sources is None else np.bincount(self._sources, gradient)
 
     @property
@@ -156,10 +170,11 @@ class Parameters:
         self.given = self.normalised(self.given, self.given)
 
     def _pseudocounts(self, pseudocount: Any) -> np.ndarray:
+        """The argument `pseudocount` as a vector."""
         prior, names = np.zeros(len(self.given)), self.net.names
         if pseudocount is None:
             return prior
-        if (
+        if (  # A Series that is indexed by nodes, and not by states.
             has_one_level(pseudocount)
             and is_pandas(pseudocount)
             and set(pseudocount.index) <= set(names)
@@ -221,7 +236,7 @@ class Parameters:
         return chosen
 
     def fix(self, entries: np.ndarray, values: np.ndarray) -> None:
-        """Give some whole rows their final values."""
+        """Give the whole rows under the mask `entries` their final values, and stop them moving."""
         self.given = np.where(entries, values, self.given)
         self.free = self.free & ~entries
 
@@ -230,18 +245,21 @@ class Parameters:
         return self.rows.sums(values)
 
     def normalised(self, weights: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
-        """The free entries of `weights` as distributions, and `otherwise` in rows with none."""
+        """The free entries of `weights`, scaled so that each row sums to 1.
+
+        Rows in which they sum to 0 are taken from `otherwise`.
+        """
         weights = weights * self.free
         sums = self.sums(weights)
         out = np.broadcast_to(otherwise, weights.shape).copy()
         return np.divide(weights, sums, out=out, where=sums > 0)
 
     def lifted(self, values: np.ndarray) -> np.ndarray:
-        """`values` with no free entry at 0."""
+        """`values` with each free entry at `TINY` or above."""
         return np.maximum(values, TINY * self.free)
 
     def log_prior(self, values: np.ndarray) -> Any:
-        """What the pseudo-counts add to the log-likelihood."""
+        """Σ pseudo-count ln(value) over the last axis of `values`."""
         used = self.prior > 0
         return np.log(values[..., used]) @ self.prior[used]
 
@@ -251,9 +269,9 @@ class Parameters:
         return traced_network(self.network(self.given), packed, self.moving)
 
     def network(self, values: np.ndarray) -> Network:
-        """The network with these values. Tied nodes share one table.
+        """The network with these values. Tied nodes share one array.
 
-        Learned weights keep the size of their largest.
+        A constraint's learned weights are scaled so that their largest is what it was.
         """
         leaves, values = [], seal(np.array(values))
         views = {block.span.start: self.view(values, block) for block in self.blocks}
@@ -265,7 +283,10 @@ class Parameters:
         return jax.tree.unflatten(self._treedef, leaves).checked()
 
     def result(self, values: np.ndarray) -> Network:
-        """`network`, which remembers that its zeros among the fitted entries are not structural."""
+        """`network(values)`, with a record of the zeros that the fit produced.
+
+        A later fit may move those, unlike the zeros that the user wrote.
+        """
         zeros, found = self.allowed & (values == 0), {}
         if zeros.any():
             for node, blocks in enumerate(self.of_node):

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.engine.types import NO_EVIDENCE, Rows
-from jaxshield.errors import ImpossibleEvidence, listing
-from jaxshield.inference.conflicts import impossible_error
+from jaxshield.errors import ImpossibleEvidence
+from jaxshield.inference.conflicts import counted_rows, impossible_error
 from jaxshield.learn.fitting.counts import count, countable
 from jaxshield.learn.fitting.data import Data
 from jaxshield.learn.fitting.losses import (
@@ -30,15 +30,21 @@ from jaxshield.tracing import concrete
 
 
 class FitProblem:
-    """Parameters and the rows that are possible under them.
+    """The parameters of a fit with its data, and what can be worked out before any iteration.
+
+    It sorts the nodes into those that counting fits, those that need iterations and those that the
+    data says nothing about, and builds the E-step or the loss for the second kind. Rows that no
+    values of the parameters make possible are refused, or left out if `drop` is set.
+
+    In a set of nodes, None stands for the weights of the constraints.
 
     Attributes:
-        coupled: the nodes whose tables enter a normaliser, so that counts do not give them.
-            None stands for the constraints' weights.
+        coupled: the nodes whose tables enter a normaliser, such as a shield or P(findings).
+            Counting and EM would be biased for them.
         dropped: the positions of the impossible rows that were left out.
     """
 
-    ROWS = "rows"
+    ROWS = "rows"  # What messages call the rows of the data.
 
     def __init__(self, parameters: Parameters, data: Data, drop: bool, options: Options) -> None:
         self.parameters, self.data, self.options = parameters, data, options
@@ -49,6 +55,7 @@ class FitProblem:
             self._check_rows(drop)
 
     def _find_normalisers(self) -> None:
+        """Set `coupled`."""
         net = self.net
         self._dependencies = dependencies_of(net)
         self._normalising = list(net.variables.select(net.findings))
@@ -58,15 +65,20 @@ class FitProblem:
 
     @cached_property
     def complete(self) -> set[int]:
-        """The nodes whose likelihood is that of their counts."""
+        """The nodes that counting fits: not coupled, and always observed with their parents."""
         return countable(self.net, self.data.complete) - self.coupled
 
     @cached_property
     def counts(self) -> np.ndarray:
+        """The counts of the `complete` nodes, as a vector like the parameters."""
         return count(self.parameters, self.data, self.complete)
 
     def rough_counts(self) -> np.ndarray:
-        """Counts for the tables whose axes are always observed. Elsewhere all rows may bear."""
+        """A stand-in for the expected counts, to scale the steps of a gradient fit.
+
+        Tables whose axes are always observed are counted. Each row of any other table is taken to
+        have all the cases behind it.
+        """
         parameters, nodes = self.parameters, countable(self.net, self.data.complete)
         rest = parameters.mask({None, *range(len(self.net))} - nodes) * parameters.given
         return count(parameters, self.data, nodes) + rest * self.data.weighted.weighting.sum()
@@ -81,17 +93,21 @@ class FitProblem:
         return {None, *reach([*self.data.seen, *self._normalising], self._dependencies)}
 
     def needs_iteration(self, by_counts: bool) -> set[int | None]:
-        """The nodes that need iterations: those with data, less those that can be counted."""
+        """The nodes that the data informs, without the `complete` ones if those are counted."""
         return self.informed - self.complete if by_counts else self.informed
 
     def names_to_fit(self, nodes: set[int | None]) -> list[str]:
-        """The names of those among some nodes that have entries to fit."""
+        """For messages: the names of those among some nodes that have a free entry."""
         found = self.parameters.moving & nodes
         names = [self.net.names[node] for node in sorted(n for n in found if n is not None)]
         return names + ["the weights of a constraint"] * (None in found)
 
     def fix_closed_form(self, by_counts: bool) -> np.ndarray:
-        """Fix all entries but the unsettled nodes' at their best values. Returns which they are."""
+        """Fix the tables that need no iteration at their best values. Returns a mask of them.
+
+        A row becomes its pseudo-counts, plus its counts if `by_counts`, normalised. A row with
+        neither stays as it was given.
+        """
         parameters = self.parameters
         closed_form = parameters.free & ~parameters.mask(self.needs_iteration(by_counts))
         weights = parameters.prior + (self.counts if by_counts else 0)
@@ -105,7 +121,7 @@ class FitProblem:
         return self.data
 
     def expectation(self, values: np.ndarray, options: Options) -> tuple[Derive, Rows, float]:
-        """For EM from `values`: derivatives, their rows, and ln of the mass without evidence."""
+        """What `EMStep` needs to start from `values`: its `derive`, `rows` and `log_total`."""
         net, rows = self.parameters.network(values), self.data.distinct
         lowered = lower_apart(net, rows, range(len(net)), options)
         if (leaves := lowered.leaves) is None:
@@ -126,7 +142,7 @@ class FitProblem:
         return kind(self.parameters, values, rows, options, targets, known, counts)
 
     def log_evidence(self, net: Network, rows: Rows) -> np.ndarray:
-        """That of each row, given the findings. It is -inf for an impossible one."""
+        """ln P(row | findings) for each row, which is -inf for an impossible one."""
         return concrete(run_query(net, rows, (), self.options).log_mass)
 
     def log_likelihood(self, values: np.ndarray) -> float:
@@ -138,7 +154,7 @@ class FitProblem:
         return float((logs * rows.weighting).sum())
 
     def unseen(self, empty: np.ndarray) -> dict[str, np.ndarray]:
-        """For the tables in which `empty` marks an entry, the rows that hold one."""
+        """For each table with an entry in the mask `empty`, a mask of such rows: (*parents)."""
         net = self.net
         return {
             net.names[node]: np.any(self.parameters.view(empty, blocks[0]), axis=-1)
@@ -147,6 +163,7 @@ class FitProblem:
         }
 
     def _may_be_impossible(self) -> bool:
+        """A cheap test that can rule out impossible rows without a query."""
         net, parameters = self.net, self.parameters
         zeros = (parameters.given == 0) & ~parameters.free
         if self.all_complete:
@@ -154,6 +171,7 @@ class FitProblem:
         return bool(net.constraints or net.findings or self.data.rows.soft or zeros.any())
 
     def _check_rows(self, drop: bool) -> None:
+        """Refuse or drop the rows that have probability 0 even with every free entry above 0."""
         parameters, data = self.parameters, self.data
         given = parameters.given
         net = parameters.network(parameters.normalised(given + 0.01 * (given == 0), given))
@@ -166,7 +184,7 @@ class FitProblem:
             remedy = f'Correct the {self.ROWS}, or pass impossible="drop" to leave them out.'
             raise self._impossible_error(net, int(bad.argmax()), remedy)
         self.data = data.without(bad)
-        for derived in "complete", "counts":
+        for derived in "complete", "counts":  # These were cached for the old rows.
             self.__dict__.pop(derived, None)
 
     def _check_model(self, net: Network) -> None:
@@ -195,6 +213,6 @@ class FitProblem:
         }
         cause = " or ".join(text for text, holds in causes.items() if holds)
         return (
-            f"{len(self.dropped)} {self.ROWS} (counted from 0: {listing(self.dropped)}) are "
-            f"impossible whatever is fitted: they {cause or 'have a likelihood of 0'}."
+            f"{counted_rows(self.dropped, unit=self.ROWS)} are impossible whatever is fitted: "
+            f"they {cause or 'have a likelihood of 0'}."
         )

@@ -1,4 +1,4 @@
-"""When a fit stops, and what it returns."""
+"""What `fit` returns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,11 +28,12 @@ class Fit(Shown, Generic[Fitted]):
     Attributes:
         network: the fitted network.
         log_likelihood: ln P(row) under it, summed over the rows with their weights.
-        history: the objective at the start and after each iteration. Higher is better: it is minus
-            the loss, plus the sum of pseudo-count times ln(entry).
+        history: the objective at the start and after each iteration, (iterations + 1,). Higher is
+            better: it is minus the loss, plus the sum of pseudo-count times ln(entry).
+        iterations: the number of iterations, which is 0 for counting.
         converged: whether the fit stopped because it no longer gained.
         method: "counts", "em" or "gradient".
-        unseen: `{name: [parents' labels, ...]}`, the rows of tables that no data bears on. They
+        unseen: `{name: [parents' labels, ...]}`, the rows of tables that had no data. They
             hold their pseudo-counts' shares, or else the given values, or else equal shares.
         dropped: the positions of the rows that `impossible="drop"` left out.
     """
@@ -47,11 +48,13 @@ class Fit(Shown, Generic[Fitted]):
 
     @cached_property
     def unseen(self) -> dict[str, list[tuple[Label, ...]]]:
+        """`{name: [parents' labels, ...]}` for the rows of tables that had no data."""
         # Listed on demand: the labels of a wide table's rows take many times its memory.
         return {name: list(self._unseen_rows(name)) for name in self._unseen}
 
     @property
     def _tables(self) -> Network:
+        """The network that holds the tables: the template, for a dynamic one."""
         net = self.network
         return net.template if isinstance(net, DynamicNetwork) else net
 
@@ -61,6 +64,7 @@ class Fit(Shown, Generic[Fitted]):
 
     @property
     def iterations(self) -> int:
+        """The number of iterations."""
         return len(self.history) - 1
 
     def sheet(self) -> Sheet:

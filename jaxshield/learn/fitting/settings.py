@@ -1,4 +1,4 @@
-"""The options of `fit` that steer its search, checked against each other."""
+"""The options of `fit` that steer its optimiser, checked against each other."""
 
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -16,7 +16,7 @@ def check_tolerance(tolerance: Any) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """The fields are those of `fit`, with the targets as numbers."""
+    """The fields are the arguments of `fit`, with the targets as node numbers. See `checked`."""
 
     method: str
     loss: Any

@@ -9,7 +9,8 @@ from jaxshield.learn.fitting.data import Data
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.model.noisy import NoisyMax
 
-RESTARTS = 8
+RESTARTS = 8  # The default number of starts, where a hidden node needs a random one.
+# The standard deviation of the noise on ln(entry) that breaks a partial symmetry.
 _SLIGHT_SPREAD = 0.05
 
 
@@ -20,10 +21,12 @@ def starting_points(
     seed: int,
     reserve: Callable[[int], None],
 ) -> np.ndarray:
-    """(restarts, entries). The first keeps the given tables, unless they are symmetric.
+    """The parameter vectors to start from, (starts, values).
 
-    Nodes without a table start from smoothed counts. Where nothing tells the states of a hidden
-    node apart, the gradient never would, so its children's tables are drawn at random.
+    The first keeps the given tables, and nodes without one start from smoothed counts. If the
+    children of a hidden node treat its states alike, that is a saddle point which no optimiser
+    leaves, so their tables are perturbed at random. Further starts perturb those tables anew or, if
+    the caller gave `restarts`, all tables.
 
     Args:
         reserve: called with the number of starts, before they take any memory.
@@ -32,7 +35,7 @@ def starting_points(
     net, rng = parameters.net, np.random.default_rng(seed)
     empty = {node for node, table in enumerate(net.tables) if table is None}
     counts = count(parameters, data, empty & countable(net, set(data.column)))
-    unset = ~parameters.mask(set(range(len(net))) - empty | {None})
+    unset = ~parameters.mask({None, *range(len(net))} - empty)
     weights = np.where(unset, counts + parameters.prior + data.unit / 2, parameters.given)
     weights[(weights == 0) & parameters.free] = 0.01
     first = parameters.normalised(weights, parameters.given)
@@ -50,7 +53,11 @@ def starting_points(
 
 
 def _symmetric(parameters: Parameters, data: Data, values: np.ndarray) -> tuple[set[int], set[int]]:
-    """The children of hidden nodes that treat all their states alike, and some of them alike."""
+    """Two sets of children of hidden nodes, whose tables need noise to break a symmetry.
+
+    In the first the tables are the same for all states of the hidden parent. In the second they are
+    the same for some states, or the parent may be exchangeable with another.
+    """
     net, all_alike, some_alike = parameters.net, set(), set()
     for node, children in enumerate(net.structure.children):
         # A gate has no numbers, and tells its parents' states apart.
@@ -60,9 +67,9 @@ def _symmetric(parameters: Parameters, data: Data, values: np.ndarray) -> tuple[
         size, slices = net.variables.sizes[node], []
         for child in children:
             axis, blocks = net.structure.parents[child].index(node), parameters.of_node[child]
-            block, axis = (
-                (blocks[axis], 0) if isinstance(net.tables[child], NoisyMax) else (blocks[0], axis)
-            )
+            block = blocks[0]
+            if isinstance(net.tables[child], NoisyMax):  # It has a link for each parent.
+                block, axis = blocks[axis], 0
             slices.append(np.moveaxis(parameters.view(values, block), axis, 0).reshape(size, -1))
         kinds = len({row.tobytes() for row in np.hstack(slices).round(12)})
         if kinds == 1 < size:
@@ -83,10 +90,14 @@ def _has_twin(parameters: Parameters, data: Data, node: int) -> bool:
 
 
 def _hidden_from(data: Data, node: int, children: list[int]) -> bool:
-    """Whether no row shows a node together with any of its children that are ever shown."""
+    """Whether the data leaves open what a node's states mean for its children.
+
+    That is so if the node is never observed, or never in the same row as an observed child.
+    """
     if node not in data.seen:
         return True
     shown = [child for child in children if child in data.seen and child in data.column]
     if node in data.complete or node not in data.column or not shown:
         return False
+    # A blank is -1, so the bitwise or of two codes is negative unless both are observed.
     return not any(((data.column[node] | data.column[child]) >= 0).any() for child in shown)

@@ -20,7 +20,7 @@ from jaxshield.model.entry_names import entry_name, largest_by_row, table_rows
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 
-_ROUNDING = 1e-12
+_ROUNDING = 1e-12  # A relative change of an entry below this is not reported.
 
 
 class Change(NamedTuple):
@@ -37,22 +37,28 @@ class Update(Fit[Network]):
     """What `update` returns: a `Fit` that knows what it changed.
 
     Attributes:
+        network: the updated network, with its new experience.
         source: the network before the update.
         kept: the names of the nodes whose tables stayed as they were, for lack of experience.
+        log_likelihood, history, iterations, converged, method, unseen, dropped: as in `Fit`.
     """
 
     source: Network
     kept: tuple[str, ...]
 
     def changes(self, top: int = 15, nodes: Any = None) -> list[Change]:
-        """The entry that moved most in each of the `top` rows that moved most."""
+        """The `top` rows of tables that moved most, each as the `Change` of its most moved entry.
+
+        A `Change` has `node`, `entry`, `before` and `after`. `nodes` limits the list to some nodes.
+        """
         top = check_whole("top", top, 1)
         net, pairs, gaps = self.network, {}, {}
         for node in range(len(net)) if nodes is None else net.variables.select(nodes):
             if self.source.tables[node] is not None:
                 before, after = pairs[node] = table_rows(self.source, node), table_rows(net, node)
                 gaps[node] = (after - before) * (abs(after - before) > _ROUNDING * before)
-                if before.shape[1] == 2:  # Both move alike, and a rare state shows it better.
+                # Two states move by the same amount. If one is rare, it shows the change better.
+                if before.shape[1] == 2:
                     gaps[node] *= np.minimum(before, after) < 0.99
         return [
             Change(net.names[n], entry_name(net, n, *at), *(float(x[*at]) for x in pairs[n]))
@@ -60,7 +66,7 @@ class Update(Fit[Network]):
         ]
 
     def sheet(self) -> Sheet:
-        # A row that had numbers, and that these cases say nothing about, is no cause for a note.
+        # Rows without data are worth a note only in new tables. Others keep the numbers they had.
         unseen = {name: x for name, x in self._unseen.items() if self.source[name].table is None}
         title, _, _, notes = Fit.sheet(replace(self, _unseen=unseen))
         rows = [[x.entry, Bar(x.before), Bar(x.after)] for x in self.changes(MOST_ITEMS)]
@@ -103,7 +109,10 @@ def update(
     The other arguments are those of `fit`.
 
     Example:
-        >>> update(net, "this_week.csv", experience=50).network  # doctest: +SKIP
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"], table=[0.2, 0.8], experience=40)])
+        >>> rain = js.update(net, [{"Rain": "yes"}] * 10).network["Rain"]
+        >>> rain.table.round(3), float(rain.experience)
+        (array([0.36, 0.64]), 50.0)
     """
     net = concrete_network(net, "update")
     memory.reserve(net, memory.COUNTING, Options(memory_limit=options.get("memory_limit")))
@@ -137,7 +146,7 @@ def update(
 
 
 def _with_unmoved_tables(net: Network, source: Network) -> Network:
-    """The network with the source's own table wherever only rounding sets the two apart."""
+    """The network with the source's own table wherever the two differ by rounding alone."""
     tables = list(net.tables)
     for node, table in enumerate(source.tables):
         if table is not None and table is not tables[node]:
@@ -147,4 +156,5 @@ def _with_unmoved_tables(net: Network, source: Network) -> Network:
 
 
 def _moves(net: Network, names: list[str], prior: dict[str, np.ndarray]) -> bool:
+    """Whether any of some tied nodes is updated. The others are frozen, and cannot be tied too."""
     return any(net.names[node] in prior for node in net.variables.select(names))

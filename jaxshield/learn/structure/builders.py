@@ -1,4 +1,4 @@
-"""Networks whose arcs come from the dependence between columns."""
+"""Networks that are built straight from the dependence between columns, without a search."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,9 @@ from jaxshield.model.node import Node
 MOST_ENTRIES = 2**25
 """The most entries in a learned table."""
 
+# The earlier columns, most dependent first, that `dependency_network` tries as parents.
 _CANDIDATES = 32
+# Entries in all tables up to which `fit_graph` counts them itself, with no check of memory.
 _FEW_ENTRIES = 2**20
 
 
@@ -39,6 +41,13 @@ def naive_bayes(
         pseudocount: as in `fit`.
         ignore: columns to leave out.
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> net = js.learn.naive_bayes(rows, "A")
+        >>> net["C"].parents, net["C"].table.round(2).tolist()
+        (('A',), [[0.74, 0.26], [0.26, 0.74]])
     """
     cases = read_cases(data, ignore=ignore, **reading)
     number = target_number(cases, target)
@@ -63,6 +72,12 @@ def spanning_tree(
         root: the column without a parent. By default the first.
 
     The other arguments are those of `naive_bayes`.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> [node.parents for node in js.learn.spanning_tree(rows).nodes]
+        [(), ('A',), ('B',)]
     """
     cases = read_cases(data, ignore=ignore, **reading)
     weights = all_pairs(cases, range(len(cases.names))).information
@@ -85,6 +100,12 @@ def tree_augmented(
         root: the column whose only parent is the target. By default the first that is not it.
 
     The other arguments are those of `naive_bayes`.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> [node.parents for node in js.learn.tree_augmented(rows, "A").nodes]
+        [(), ('A',), ('A', 'B')]
     """
     cases = read_cases(data, ignore=ignore, **reading)
     number = target_number(cases, target)
@@ -121,6 +142,12 @@ def dependency_network(
         significance: the chance that a node gains a parent on which it does not depend.
 
     The other arguments are those of `naive_bayes`.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> [node.parents for node in js.learn.dependency_network(rows, root="C").nodes]
+        [('B',), ('C',), ()]
     """
     max_parents = check_whole("max_parents", max_parents)
     check_share("significance", significance, 0.01)
@@ -133,10 +160,12 @@ def dependency_network(
         candidates = earlier[np.argsort(-weights[node, earlier], kind="stable")[:_CANDIDATES]]
         while len(candidates) and len(parents[node]) < max_parents:
             sums = one_against(cases, node, candidates.tolist(), parents[node])
+            # A Bonferroni correction, for the `place` earlier columns.
             significant = sums.p_values < significance / place
             if not significant.any():
                 break
-            # An arc gains half its degrees of freedom by chance, so that favours many states.
+            # By chance alone an arc gains half its degrees of freedom, which would favour parents
+            # with many states. So the gain is penalised, as in AIC.
             best = np.where(significant, sums.gain - sums.freedom, -np.inf).argmax()
             parents[node].append(int(candidates[best]))
             candidates = np.delete(candidates, best)
@@ -159,7 +188,7 @@ def heaviest_tree(weights: np.ndarray, root: int) -> dict[int, int]:
 
 
 def check_size(name: str, shape: Sequence[int], remedy: str) -> int:
-    """The entries of a table. One that is too large to learn is refused."""
+    """The number of entries in a table of this shape. One that is too large to learn is refused."""
     if (entries := math.prod(shape)) > MOST_ENTRIES:
         raise TooLarge(
             f"The table of {name!r} would have {entries} entries, and the limit is {MOST_ENTRIES}. "
@@ -175,7 +204,10 @@ def _root(cases: Cases, root: str | None) -> int:
 def fit_graph(
     cases: Cases, parents: Mapping[int, Sequence[int]], pseudocount: Any, **options: Any
 ) -> Network:
-    """The columns as a network with `{child: parents}` by number, fitted with `fit`'s options."""
+    """The network over the columns with the arcs `{child: parents}`, by position, fitted to them.
+
+    `pseudocount` and `options` are those of `fit`.
+    """
     variables = states_of(cases)
     families = [(*parents.get(number, ()), number) for number in range(len(variables))]
     remedy = "Leave out a column with many states, or merge some of them."
@@ -183,7 +215,8 @@ def fit_graph(
         check_size(name, [variables.sizes[n] for n in family], remedy)
         for name, family in zip(variables, families, strict=True)
     )
-    # Setting up `fit` takes longer than the rest of a small search, and this is all it would do.
+    # On complete, unweighted data the tables are counted here. That is all that `fit` would do, and
+    # setting it up takes longer than the rest of a small search.
     plain = type(pseudocount) in (int, float) and 0 < pseudocount < math.inf
     counted = plain and entries <= _FEW_ENTRIES and cases.weights is None and cases.codes.min() >= 0
     counter, nodes = counter_of(cases), []

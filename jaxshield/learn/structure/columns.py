@@ -17,7 +17,7 @@ MOST_CELLS = 2**30
 
 
 def states_of(cases: Cases) -> Variables:
-    """The states of cases that are known to carry them."""
+    """`cases.states`, for cases that are known to carry them."""
     assert cases.states is not None
     return cases.states
 
@@ -37,6 +37,7 @@ def target_number(cases: Cases, target: Any) -> int:
 
 
 def position_of(names: LabelIndex, name: Any) -> int:
+    """The position of a column by its name, or an error that suggests similar names."""
     position = names.find(name)
     if position is None:
         raise ModelError(f"The data has no column {name!r}. {names.advice(name)}")
@@ -44,13 +45,13 @@ def position_of(names: LabelIndex, name: Any) -> int:
 
 
 def counter_of(cases: Cases) -> Counter:
-    """What counts the columns of checked cases, by their positions."""
+    """A `Counter` over the columns of the cases, which it numbers by position."""
     weights = None if cases.weights is None else concrete(cases.weights)
     return Counter(concrete(cases.codes).T, states_of(cases).sizes, len(cases), weights)
 
 
 def keep_columns(cases: Cases, numbers: Sequence[int]) -> Cases:
-    """Some of the columns."""
+    """The cases with only the columns at some positions, in that order."""
     names, codes = [cases.names[n] for n in numbers], cases.codes[:, list(numbers)]
     return Cases(names, codes, cases.states, weights=cases.weights, index=cases.index)
 
@@ -62,7 +63,10 @@ def take_rows(cases: Cases, rows: np.ndarray, weights: np.ndarray | None = None)
 
 
 def one_row_each(cases: Cases, what: str) -> Cases:
-    """The cases with each row repeated as often as it counts, for `what` to hold some out."""
+    """The cases with each row repeated as often as its weight says, which must be whole.
+
+    A learner needs that to hold out single cases. `what` names it in errors.
+    """
     if cases.weights is not None and (cases.weights % 1).any():
         raise EvidenceError(
             f"{what} holds out single cases, so each row must count for a whole number of them. "
@@ -72,7 +76,12 @@ def one_row_each(cases: Cases, what: str) -> Cases:
 
 
 def split_weighted_rows(cases: Cases, reason: str) -> Cases:
-    """The cases with each row repeated until no copy counts for more than one."""
+    """The cases with each row of weight w split into ceil(w) copies that share that weight.
+
+    Args:
+        reason: the start of a sentence that says what needs this, for the error if there are too
+            many.
+    """
     if cases.weights is None:
         return cases
     times = np.ceil(cases.weights)

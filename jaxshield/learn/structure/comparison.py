@@ -44,7 +44,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Learner:
-    """The models of one table. Those that others start from are learned once."""
+    """What `MODELS` learn from: one table, and the options that all kinds of model share.
+
+    Models that several kinds start from are cached, so that each is learned once.
+    """
 
     cases: Cases
     target: str
@@ -54,9 +57,11 @@ class Learner:
     """The options of `search`."""
 
     def call(self, learn: Callable[..., Any], *arguments: Any, **options: Any) -> Network:
+        """The network from a learner that takes the data first, such as `naive_bayes`."""
         return learn(self.cases, *arguments, pseudocount=self.pseudocount, **options)
 
     def revise(self, learn: Callable[..., Any], *start: Network, **options: Any) -> Revision:
+        """The result of a learner that holds out rows, from a `start` network if it takes one."""
         options |= {"target": self.target, "pseudocount": self.pseudocount, "seed": self.seed}
         return learn(*start, self.cases, **options)
 
@@ -83,6 +88,7 @@ class Learner:
 
     @property
     def prior(self) -> Network:
+        """The target alone, as a baseline that uses no other column."""
         alone = keep_columns(self.cases, [self.cases.names.index(self.target)])
         return naive_bayes(alone, self.target, pseudocount=self.pseudocount)
 
@@ -125,12 +131,14 @@ class Score(NamedTuple):
     """How one kind of model did. The numbers are NaN if it was too large, and `note` says why.
 
     Attributes:
+        model: the name of the kind, as in `compare(models=...)`.
         accuracy: the share of held-out rows whose most probable state is the right one.
         log_loss: the mean of -ln P(right state) over those rows.
         stderr: the standard error of the log loss.
         cost: multiply-adds to predict one row, averaged over the folds.
         seconds: the time to learn and to predict, over all the folds. A model that several kinds
             start from counts for the first.
+        note: the message of the error that stopped it, or "".
     """
 
     model: str
@@ -147,8 +155,11 @@ class Comparison:
     """What `compare` returns. `c[model]` is one of its `scores`.
 
     Attributes:
+        target: the column that was predicted.
         scores: a `Score` for each kind of model.
         rows: the number of rows that show the target, each of which was held out once.
+        folds: the number of parts that were held out in turn.
+        best: the name of the kind with the least log loss.
     """
 
     target: str
@@ -222,7 +233,14 @@ def compare(
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
         progress: whether to show a bar. By default long work shows one on a terminal.
 
-    The other arguments are those of `search`, and bind that kind alone.
+    The other arguments are those of `search`, and apply only to the model "search".
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> found = js.learn.compare(rows, "A", models=["prior", "spanning_tree"])
+        >>> found.best, round(found["spanning_tree"].accuracy, 3)
+        ('spanning_tree', 0.875)
     """
     kinds = list(dict.fromkeys(one_or_many(models)))
     for kind in kinds or [models]:
@@ -252,7 +270,7 @@ def compare(
 
 
 def _folds(truth: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    """The fold of each row, or -1 where the target is blank."""
+    """The fold of each row, or -1 where the target is blank. Folds are stratified by `truth`."""
     rows = np.random.default_rng(seed).permutation(np.flatnonzero(truth >= 0))
     if len(rows) < folds:
         raise EvidenceError(
@@ -264,6 +282,7 @@ def _folds(truth: np.ndarray, folds: int, seed: int) -> np.ndarray:
 
 
 def _score(kind: str, learners: list[Learner], cases: Cases, fold_of: np.ndarray) -> Score:
+    """Learn one kind of model in each fold, and score it on the rows that the fold holds out."""
     start, right, chances, costs = time.perf_counter(), [], [], []
     for fold, learner in enumerate(learners):
         net, held, target = MODELS[kind](learner), cases[fold_of == fold], learner.target

@@ -21,23 +21,34 @@ if TYPE_CHECKING:
 MOST_COLUMNS = 10_000
 """The most columns whose pairs are all measured."""
 
-_MANY_STATES = 32  # From here on, counting a column's pairs one by one beats a matrix product.
+# Above this many states, a column's pairs are counted one by one, not by a matrix product.
+_MANY_STATES = 32
 
 
 class PairStatistics(NamedTuple):
-    """What adds up over the strata of the given columns. Each is an array over pairs."""
+    """The sufficient statistics of the G-test of independence. Each is an array over pairs.
+
+    All three add up over the *strata*, the joint states of the columns that are conditioned on.
+
+    Attributes:
+        gain: Σ n ln(n / expected) over the cells. It is G / 2, the number of rows times the mutual
+            information, and the log-likelihood that an arc between the two would gain.
+        rows: the weight of the rows that observe both columns.
+        freedom: the degrees of freedom, counting only the states that occur.
+    """
 
     gain: np.ndarray
-    """The rows times their mutual information: the log-likelihood that an arc would gain."""
     rows: np.ndarray
     freedom: np.ndarray
 
     @property
     def information(self) -> np.ndarray:
+        """The (conditional) mutual information, in nats."""
         return np.maximum(self.gain, 0) / np.where(self.rows > 0, self.rows, 1)
 
     @property
     def p_values(self) -> np.ndarray:
+        """The upper tail of the chi-squared distribution at G."""
         from scipy.special import chdtrc
 
         chance = chdtrc(np.maximum(self.freedom, 1), 2 * np.maximum(self.gain, 0))
@@ -51,6 +62,9 @@ class Dependence:
     Attributes:
         names: the columns, without the given ones.
         given: the columns that are conditioned on.
+        values: the (conditional) mutual information in nats, (names, names).
+        rows: the rows that each pair was measured on, (names, names).
+        p_values: those of the G-test of independence, (names, names).
     """
 
     names: tuple[str, ...]
@@ -64,7 +78,7 @@ class Dependence:
 
     @property
     def rows(self) -> np.ndarray:
-        """For each pair, the number of rows that show both columns and the given ones."""
+        """For each pair, the number or weight of the rows that show it and the given columns."""
         rows = self._statistics.rows
         return rows.copy() if (rows % 1).any() else rows.astype(int)
 
@@ -78,7 +92,7 @@ class Dependence:
         return float(PairStatistics(*(part[at] for part in self._statistics)).information)
 
     def strongest(self, count: int | None = 10) -> list[tuple[str, str, float]]:
-        """The most dependent pairs, as (name, name, nats)."""
+        """The `count` most dependent pairs, or all for None, as (name, name, nats)."""
         first, second = np.triu_indices(len(self.names), 1)
         values = self.values[first, second]
         count = None if count is None else check_whole("count", count)
@@ -98,7 +112,7 @@ class Dependence:
 
 
 def pair_places(names: Sequence[str], pair: Any) -> tuple[Any, ...]:
-    """The positions of two columns in a result."""
+    """The positions of a pair of names among `names`, to index a result by."""
     if not (isinstance(pair, tuple) and len(pair) == 2):
         raise ModelError(f"Name two columns, as in d[a, b], not {pair!r}.")
     index = LabelIndex(names)
@@ -120,6 +134,18 @@ def dependence(
         given: a column, or a list of columns, to condition on.
         ignore: columns to leave out.
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
+
+    Returns:
+        A `Dependence`, whose `.values` and `.p_values` are (columns, columns), without the given
+            ones.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> round(js.learn.dependence(rows)["A", "C"], 3)
+        0.131
+        >>> round(js.learn.dependence(rows, given="B")["A", "C"], 3)
+        0.018
     """
     cases = read_cases(data, ignore=ignore, **reading)
     fixed = [] if given is None else column_numbers(cases, given)
@@ -143,7 +169,7 @@ def check_pairs(columns: int) -> None:
 
 
 def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -> PairStatistics:
-    """The sums for all pairs of some columns, each (numbers, numbers)."""
+    """The statistics of all pairs of the columns `numbers`, each (numbers, numbers)."""
     check_pairs(len(numbers))
     counter, chosen = counter_of(cases), np.array(numbers, int)
     sizes = np.array(counter.sizes)[chosen]
@@ -165,7 +191,10 @@ def all_pairs(cases: Cases, numbers: Sequence[int], given: Sequence[int] = ()) -
 def one_against(
     cases: Cases, column: int, others: Sequence[int], given: Sequence[int]
 ) -> PairStatistics:
-    """The sums for one column with each of some others."""
+    """The statistics of one column with each of some others, each (others,).
+
+    Only the cells that occur are listed, so the columns may have any number of states.
+    """
     counter, sums = counter_of(cases), np.zeros((3, len(others)))
     strata = counter.cells(given)
     own = counter.cells([column], strata)
@@ -178,6 +207,7 @@ def one_against(
         row, counts = row[:-1][counts > 0], counts[counts > 0]
         stratum = strata.numbers[row].astype(np.intp)
         other_cells = stratum * counter.sizes[other] + counter.codes[other][row]
+        # For each of three margins: one cell of each of its entries, and the entry of each cell.
         margins = [np.unique(k, True, True)[1:] for k in (stratum, own.numbers[row], other_cells)]
         total, left, right = (np.bincount(kind, counts)[kind] for _, kind in margins)
         seen = [np.bincount(stratum[first]) for first, _ in margins[1:]]
@@ -187,7 +217,7 @@ def one_against(
 
 
 def _strata(counter: Counter, given: Sequence[int]) -> Sequence[np.ndarray | slice]:
-    """The rows of each joint state of some columns that occurs."""
+    """For each joint state of some columns that occurs, the positions of its rows."""
     if not given:
         return [slice(None)]
     numbers, count = counter.cells(given)
@@ -197,7 +227,12 @@ def _strata(counter: Counter, given: Sequence[int]) -> Sequence[np.ndarray | sli
 
 
 def _from_counts(counts: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """The sums of one stratum, (3, columns, columns), given the columns' numbers of states."""
+    """The three `PairStatistics` of one stratum, (3, left columns, right columns).
+
+    Args:
+        counts: a block from `Counter.pairs`.
+        left, right: the numbers of states of the columns along each of its axes.
+    """
 
     def down(values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, starts_of(left), axis=0, dtype=float)

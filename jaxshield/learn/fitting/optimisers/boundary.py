@@ -1,8 +1,8 @@
-"""Moving entries off 0, where an optimiser stops although the loss still falls.
+"""Moving entries away from 0, where an optimiser stops although the loss still falls.
 
-Every optimiser here changes an entry by a factor, so its step and its test of convergence both
-vanish with the entry. A point counts as converged only if a step that adds to the small entries
-gains nothing either.
+Every optimiser here multiplies an entry by some factor. For an entry near 0 its step is then near 0
+too, and so is the gain by which it judges convergence. A point therefore counts as converged only
+if a step that adds to the small entries gains nothing either.
 """
 
 import numpy as np
@@ -15,16 +15,17 @@ from jaxshield.learn.fitting.optimisers.objective import (
     Stopping,
 )
 
-_SMALL = 0.01
-_SHRINK = 8
+_SMALL = 0.01  # Entries below this probability are candidates to be raised.
+_SHRINK = 8  # The factor by which the line search shortens a step that failed.
 
 
 def raise_small(
     objective: Objective, values: np.ndarray, tolerance: float, small: float = _SMALL
 ) -> np.ndarray | None:
-    """Values that gain more than `tolerance` by raising entries below `small`, if there are any.
+    """Values that gain more than `tolerance` by raising entries below `small`, or None.
 
-    This is a backtracking search along the gradient, among the entries that it at least doubles.
+    This is a backtracking line search down the gradient. Each step moves only the entries that it
+    would at least double, since the optimisers can make smaller changes themselves.
     """
     parameters = objective.parameters
     if not (low := parameters.free & (values < small)).any():
@@ -38,7 +39,7 @@ def raise_small(
         return None
     enough = max(tolerance, 100 * objective.rounding * abs(evaluated.value))
     step = direction / (2 * direction.max())
-    # Where the loss is convex, a step gains no more than its slope promises.
+    # A convex loss gains no more than gradient times step, so shorter steps need not be tried.
     while (step := step * (step > values)) @ descent > enough:
         moved = parameters.normalised(values + step, values)
         if (found := objective(moved)).finite and found.value < evaluated.value - enough:
@@ -54,7 +55,10 @@ def run_to_end(
     stopping: Stopping,
     advance: Advance,
 ) -> Run:
-    """Optimise from `values`, and again each time that `raise_small` gains, as one iteration."""
+    """Optimise from `values`, and start again each time that `raise_small` finds a gain.
+
+    Each such raise counts as one iteration.
+    """
     run = optimise(values, stopping, advance)
     while (left := stopping.iterations + 1 - len(run.history)) > 0 or run.converged:
         if (moved := raise_small(objective, run.values, stopping.tolerance)) is None:

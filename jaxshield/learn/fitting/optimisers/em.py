@@ -14,29 +14,42 @@ from jaxshield.lowering.gradients import Derivatives, OnEngine
 from jaxshield.tracing import concrete
 
 Derive = Callable[[np.ndarray, Rows], Derivatives]
-"""From a network's entries and some rows."""
+"""From a network's entries and some rows: the log mass of each row, and their sum's gradient."""
 
-_STACKED_ROWS = 4096  # Beyond this, a call's overhead is too small to be worth sharing.
+# The most rows, over all starts, that run as one call. With more, a call's overhead is negligible.
+_STACKED_ROWS = 4096
 
 
 class Iterate(NamedTuple):
-    """Values, and what one step of EM finds there. Each has a leading axis of starts."""
+    """A point on the path of EM, and the step from it. Each field has a leading axis of starts.
+
+    Attributes:
+        values: the parameter vector.
+        objective: the log-likelihood there, plus the log prior.
+        following: the vector after one step.
+        counts: the expected counts.
+        gain: a lower bound, to second order, on what the step gains: 2 Σ N (√following - √values)²,
+            with N the count of an entry's row. Unlike a difference of two objectives, it is not
+            lost in rounding.
+    """
 
     values: np.ndarray
     objective: np.ndarray
     following: np.ndarray
-    """The values after the step."""
     counts: np.ndarray
-    """The expected counts."""
     gain: np.ndarray
-    """What the step gains at least, to second order. Unlike a difference, it has no rounding."""
 
     def where(self, chosen: np.ndarray, other: "Iterate") -> "Iterate":
+        """This iterate for the `chosen` starts, and `other` for the rest."""
         return Iterate(*(np.where(chosen, a.T, b.T).T for a, b in zip(self, other, strict=True)))
 
 
 class StackedStarts:
-    """Several sets of values in one graph: a variable, given in each row, chooses among them."""
+    """The E-step of several starts as one call of the engine.
+
+    Every factor gets a new first axis, over a selector variable with a state for each start. The
+    rows are repeated once for each start, with the selector observed at that start.
+    """
 
     def __init__(self, derive: OnEngine, rows: Rows, starts: int) -> None:
         self.derive, single = derive, derive.whole.like
@@ -52,14 +65,14 @@ class StackedStarts:
         places = np.arange(starts * len(single.values)).reshape(starts, -1)
         parts = [places[:, span].ravel() for span, _ in single.structure.spans]
         self.sources = np.concatenate([*parts, places[0, -1:]])
-        """For each value of the stacked graph, its place in the layers' own, end to end."""
+        """For each value of the stacked graph, its place among the starts' values, end to end."""
         tiled = rows.take(np.tile(np.arange(rows.length), starts))
         chosen = np.repeat(np.arange(starts, dtype=np.int32), rows.length)
         codes = np.vstack([tiled.codes.T, chosen]).T
         self.rows = tiled._replace(columns=(*rows.columns, selector), codes=codes)
 
     def __call__(self, entries: list[np.ndarray]) -> tuple[np.ndarray, Iterable[np.ndarray]]:
-        """For each layer, the rows' log masses and the gradient by its entries."""
+        """For each start, the log mass of each row, and the gradient by the network's entries."""
         derive = self.derive
         values = np.array([derive.whole.values(own) for own in entries])
         graph = FactorGraph.of_values(self.structure, values.take(self.sources), self.log_scale)
@@ -69,7 +82,15 @@ class StackedStarts:
 
 
 class EMStep:
-    """Steps of EM for several starts at once. `log_total` is ln of the mass without evidence."""
+    """One step of EM, for several starts at once.
+
+    The expected count of an entry p is p times the derivative of the log-likelihood by p, so the
+    E-step is one gradient. The M-step normalises counts plus pseudo-counts.
+
+    Args:
+        log_total: ln of the model's mass without evidence, which each row's log mass is relative
+            to.
+    """
 
     def __init__(
         self,
@@ -114,10 +135,11 @@ class EMStep:
 
 
 def run_em(step: EMStep, starts: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
-    """EM from each of `starts`, (starts, entries), until all have stopped. Returns the best.
+    """EM from each of `starts`, (starts, values), until all have stopped. Returns the best run.
 
-    After two plain steps the path is extrapolated (SQUAREM), in the square roots of the values so
-    that they stay positive.
+    Each round takes a plain step, an extrapolated one and another plain one. The extrapolation is
+    kept only if it gains, so the objective never falls. Each start has a limit on the length of its
+    extrapolations, which grows after a success and shrinks after a failure.
     """
     point = step(starts)
     history = [point.objective]
@@ -148,6 +170,12 @@ def run_em(step: EMStep, starts: np.ndarray, stopping: Stopping, advance: Advanc
 def _squarem(
     parameters: Parameters, first: Iterate, second: Iterate, longest: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The SQUAREM extrapolation (Varadhan and Roland, 2008) of two steps, and its length s.
+
+    From three successive points a, b and c, with r = b - a and v = c - 2 b + a, it is a + 2 s r +
+    s² v for s = |r| / |v|. The points are the square roots of the values, so that no entry turns
+    negative.
+    """
     a, b, c = np.sqrt(first.values), np.sqrt(second.values), np.sqrt(second.following)
     move, curvature = b - a, c - 2 * b + a
     ratio = (move**2).sum(axis=1) / np.maximum((curvature**2).sum(axis=1), 1e-200)

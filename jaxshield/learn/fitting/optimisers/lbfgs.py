@@ -13,25 +13,31 @@ from jaxshield.learn.fitting.optimisers.objective import (
 )
 from jaxshield.learn.fitting.parameters import TINY
 
-_MEMORY = 20
-_WINDOW = 5  # Iterations over which progress is judged.
-_LEVEL = 20  # Iterations without progress that count as convergence.
+_MEMORY = 20  # Earlier steps from which L-BFGS estimates the curvature.
+_WINDOW = 5  # Iterations between the two gains that `Stopping.done` compares.
+_LEVEL = 20  # So many iterations without progress also count as convergence.
 
 
 @cache
 def _thread_pools() -> Any:
-    """Those loaded at the first call, which must come after SciPy's import."""
+    """A controller of the thread pools loaded at the first call. Import SciPy before it."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
 
 
 class _Lbfgs:
-    """The loss as SciPy sees it, and the points that SciPy accepts.
+    """One minimisation by SciPy's L-BFGS-B: the function that it is given, and its progress.
 
-    Its variables are the square roots of the free entries, each times the root of its row's
-    preconditioner. Over those a likelihood bends about alike in all directions, and a best value
-    of 0 lies at a finite point. On logits a fit of the alarm network takes seven times the steps.
+    SciPy's variables are √(N p) for each free entry p, with N the cases behind its row. In those a
+    log-likelihood has about the same curvature in all directions, and an optimum of p = 0 lies at a
+    finite point. On logits a fit of the alarm network takes seven times the steps. SciPy's own
+    tests of convergence are switched off, and the callback stops it.
+
+    Attributes:
+        values, evaluated: the last point that was accepted, and the objective there.
+        history: minus the objective at each accepted point.
+        gains: `Objective.gain` at each, after `_WINDOW` infinite ones.
     """
 
     def __init__(
@@ -44,7 +50,7 @@ class _Lbfgs:
 
     @property
     def noise(self) -> float:
-        """No search can find a gain that is lost in the rounding of the loss."""
+        """The smallest gain that can be told from the rounding error of the loss."""
         return self.objective.rounding * abs(self.evaluated.value) / 10
 
     @property
@@ -73,6 +79,7 @@ class _Lbfgs:
         return self.history[-1] > before and self.gains[-1] > self.stopping.tolerance
 
     def _try(self, point: np.ndarray, scales: np.ndarray) -> tuple[float, np.ndarray]:
+        """The objective and its gradient in SciPy's variables, in units of one observation."""
         parameters, unit = self.objective.parameters, self.objective.unit
         roots = np.zeros(len(self.values))
         roots[parameters.free] = point / scales
@@ -87,6 +94,7 @@ class _Lbfgs:
         return evaluated.value / unit, gradient[parameters.free] / scales / unit
 
     def _accept(self, _: np.ndarray) -> None:
+        """SciPy's callback after an iteration, which ends at the point that it tried last."""
         values, evaluated = self._tried
         if not (evaluated.finite and evaluated.value <= self.evaluated.value):
             raise StopIteration
@@ -101,12 +109,13 @@ class _Lbfgs:
 def run_lbfgs(
     objective: Objective, values: np.ndarray, stopping: Stopping, advance: Advance
 ) -> Run:
-    """SciPy's L-BFGS from `values`, started afresh if it gains and then stalls too soon."""
+    """Minimise by L-BFGS from `values`. If it stalls early after some gain, it is restarted."""
     search = _Lbfgs(objective, values, stopping, advance)
     while not search.finished and search.descend():
         pass
     enough = max(stopping.tolerance, 1000 * search.noise)
-    # Where weights drift apart without limit, the gain overstates what is left.
+    # If the optimum is at infinity, as for constraint weights whose ratio grows without limit, the
+    # predicted gain stays large. A history that has levelled off then shows convergence.
     recent = search.history[-_LEVEL:]
     level = len(recent) == _LEVEL and recent[-1] - recent[0] <= stopping.tolerance / 100
     converged = search.gains[-1] <= enough or level

@@ -19,33 +19,56 @@ _ROUNDING = {"float64": 1e-15, "float32": 1e-9}
 
 
 class Stopping(NamedTuple):
+    """When an optimiser stops.
+
+    Attributes:
+        iterations: the most iterations.
+        tolerance: a fit has converged once a step would gain no more than this, in units of the
+            loss.
+    """
+
     iterations: int
     tolerance: float
-    """A fit has converged once a step gains no more than this."""
 
     def done(self, gain: float, earlier: float) -> bool:
-        """Whether to stop. Past the tolerance a fit goes on while digits come cheaply."""
+        """Whether to stop, given the gain of the next step and that of an earlier one.
+
+        Once within the tolerance, a fit still goes on while the gain falls tenfold between the two,
+        down to the cube of the tolerance. Convergence that fast gives more digits for few steps.
+        """
         polished = gain <= self.tolerance**3 or gain > earlier / 10
         return gain <= self.tolerance and polished
 
 
 class Run(NamedTuple):
-    """Where an optimiser ended."""
+    """Where an optimiser ended.
+
+    Attributes:
+        values: the parameter vector.
+        history: minus the objective, at the start and after each iteration.
+        converged: whether it stopped for lack of gain.
+        counts: the expected count of each entry at `values`.
+    """
 
     values: np.ndarray
     history: list[float]
     converged: bool
     counts: np.ndarray
-    """The expected count of each entry there."""
 
 
 class ValueAndGrad(NamedTuple):
-    """A loss at one point."""
+    """A loss at one parameter vector.
+
+    Attributes:
+        value: the loss.
+        gradient: its derivative by each entry.
+        counts: the expected count of each entry, or a rough stand-in. The curvature of the loss
+            grows with it, so it serves to scale the steps.
+    """
 
     value: float
     gradient: np.ndarray
     counts: np.ndarray
-    """About how many rows bear on each entry, which tells how sharply the loss bends there."""
 
     @property
     def finite(self) -> bool:
@@ -53,7 +76,9 @@ class ValueAndGrad(NamedTuple):
 
 
 class Objective:
-    """A loss plus the penalty of the pseudo-counts, with the gradient along each row's simplex.
+    """What a fit minimises: loss(p) - Σ pseudo-count ln p, over the free entries p.
+
+    Its gradient g is centred within each row, as g - Σ p g, because a row must keep its sum of 1.
 
     Args:
         unit: the weight of one observation.
@@ -79,6 +104,7 @@ class Objective:
         return ValueAndGrad(value - parameters.log_prior(values), gradient, counts)
 
     def start(self, values: np.ndarray) -> ValueAndGrad:
+        """The objective at a starting point, where it must be finite."""
         evaluated = self(values)
         if not evaluated.finite:
             raise ModelError(
@@ -89,9 +115,12 @@ class Objective:
         return evaluated
 
     def preconditioner(self, evaluated: ValueAndGrad) -> np.ndarray:
-        """For each entry, the weight of the rows that bear on its row."""
+        """For each entry, the number of cases N behind its row: counts, pseudo-counts and one more.
+
+        The Fisher information of an entry p is N / p.
+        """
         return self.parameters.sums(evaluated.counts + self.parameters.prior) + self.unit
 
     def gain(self, values: np.ndarray, evaluated: ValueAndGrad) -> float:
-        """What a step of the natural gradient would gain, as in EM."""
+        """What a natural-gradient step, such as EM's, gains to second order: Σ p g² / (2 N)."""
         return float((values * evaluated.gradient**2 / self.preconditioner(evaluated)).sum() / 2)

@@ -23,7 +23,10 @@ from jaxshield.tracing import Array, concrete
 
 
 class OptaxDescent:
-    """An optax optimiser on softmax parameters. It sees the mean loss of a row.
+    """An optax optimiser on the logits of the free entries. It is given the mean loss of a row.
+
+    The loss and its gradient come from `Loss`, outside JAX's tracing. Only the optimiser's update
+    is compiled.
 
     Args:
         optimizer: None for Adam, with steps that shrink whenever a pass does not gain.
@@ -44,8 +47,9 @@ class OptaxDescent:
         self._update = jax.jit(self._traced_update)
 
     def _softmax(self, logits: Array, xp: Any) -> Array:
+        """The parameter vector for some logits. `xp` is NumPy, or `jax.numpy` under a trace."""
         parameters = self.parameters
-        # Rows start with logits of at most 0, and an optimiser moves them far less than this.
+        # The clip prevents overflow. Logits start at 0 or below, and move far less than 200.
         weights = xp.exp(xp.clip(logits, -200, 200)) * parameters.free
         if xp is np:
             return parameters.lifted(parameters.normalised(weights, parameters.given))
@@ -55,6 +59,7 @@ class OptaxDescent:
     def _traced_update(
         self, logits: Array, state: Any, value: Array, grad: Array, batch: Any
     ) -> Any:
+        """The optimiser's step and next state. `batch` holds the arrays of a batch of rows."""
         rows = with_arrays(self.rows, batch)
 
         def value_fn(logits: Array) -> Array:
@@ -66,6 +71,8 @@ class OptaxDescent:
         return self.optimizer.update(grad, state, logits, value=value, grad=grad, value_fn=value_fn)
 
     def _objective(self, rows: Rows, share: float) -> Objective:
+        """The objective over all the data, estimated from `rows`, which are a `share` of it."""
+
         def loss(values: np.ndarray) -> ValueAndGrad:
             value, gradient, counts = self.loss(values, rows)
             return ValueAndGrad(value / share, gradient / share, counts)
@@ -73,14 +80,14 @@ class OptaxDescent:
         return Objective(self.parameters, loss, self.unit)
 
     def _batches(self) -> Iterable[Rows]:
-        """One pass. The last batch wraps around, so that all have one shape."""
+        """The batches of one pass. The last wraps around, so that all have one shape."""
         if self.batch_size is None:
             return [self.rows]
         shape = math.ceil(self.rows.length / self.batch_size), self.batch_size
         return map(self.rows.take, np.resize(self.rng.permutation(self.rows.length), shape))
 
     def __call__(self, values: np.ndarray, stopping: Stopping, advance: Advance) -> Run:
-        """Returns the best point that was passed, as not every step gains."""
+        """Optimise from `values`. Returns the best point visited, as not every step gains."""
         whole = self._objective(self.rows, 1.0)
         evaluated = whole.start(values)
         best, history, gains = (

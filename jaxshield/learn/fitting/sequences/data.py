@@ -21,10 +21,11 @@ from jaxshield.tracing import concrete, is_traced
 
 
 def as_rows(seen: ObservedSequences) -> Rows:
-    """A row for each sequence, which can be weighted, merged and put in batches as a case can.
+    """Sequences as `Rows`, one for each, which can be weighted, merged and batched as cases are.
 
-    Its codes are its length and then those of each step in turn. A soft factor has an axis of
-    steps after that of the rows.
+    The codes are (sequences, 1 + steps * columns): the length, and then the codes of each step in
+    turn. A soft factor has an axis of steps after that of the rows. Only `from_rows` can read them,
+    not the engine.
     """
     count, steps, width = seen.codes.shape
     codes = np.empty((count, 1 + steps * max(width, 1)), np.int32)
@@ -59,7 +60,8 @@ class SequenceData(Data):
     Attributes:
         first: step 0 of each, as cases of the network's template.
         later: the other steps likewise, each with the step before it.
-        labels: those of the caller's sequences, if they have any.
+        labels: the labels of the caller's sequences, if they have any.
+        column: `{node: its codes}`, each (sequences, steps).
     """
 
     def __init__(self, net: DynamicNetwork, rows: Rows, positions: np.ndarray, labels: Any) -> None:
@@ -68,11 +70,13 @@ class SequenceData(Data):
         codes, lengths, columns = concrete(seen.codes), concrete(seen.lengths), seen.columns
         self.column = {node: codes[..., place] for place, node in enumerate(columns)}
 
+        # At step 0, a column also gives the state of its node's stand-in.
         own = [p for p, node in enumerate(columns) if net.initial_sources[node] != node]
         names = (*columns, *[net.initial_sources[columns[place]] for place in own])
         cases = Rows(names, np.hstack([codes[:, 0], codes[:, 0, own]]), weights=rows.weights)
         self.first = Data(cases, positions)
 
+        # Later, the step before gives the states of the template's roots.
         roots = {node: net.table_count + place for place, node in enumerate(net.carried)}
         back = [place for place, node in enumerate(columns) if node in roots]
         names = (*columns, *[roots[columns[place]] for place in back])
@@ -85,7 +89,7 @@ class SequenceData(Data):
     def of(
         net: DynamicNetwork, data: Any, weights: Any, ignore: Any, reading: SequenceReading
     ) -> "SequenceData":
-        """Evidence in any form. `weights` is as for `Data.read`, with one for each sequence."""
+        """The caller's data. `weights` is as for `Data.read`, with one for each sequence."""
         column, weights = (weights, None) if isinstance(weights, str) else (None, weights)
         data = Sequences([], np.zeros((1, 0))) if data is None else data  # For a loss(net).
         data = as_sequences(net.variables, data, ignore, reading, column)

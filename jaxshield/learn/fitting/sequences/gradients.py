@@ -1,7 +1,8 @@
 """Derivatives of the log-evidence of sequences by the entries of a template, without tracing.
 
-Step 0 and a later step are each a `Network`, whose graph `lowering.gradients` fills with entries
-and follows back to them, through the shields too. The scan stands in for the engine between.
+Step 0 and a later step are each a `Network`. `lowering.gradients` turns their entries into the
+factors of a graph, and carries derivatives by those factors back to the entries, through the
+shields too. In between, the forward-backward scan gives the derivatives by the factors.
 """
 
 from collections.abc import Set
@@ -27,18 +28,19 @@ from jaxshield.shielding.groups.membership import groups_of
 from jaxshield.tracing import concrete
 
 _WIDEST = 2**20
-"""Up to this many joint states, a shield's table is soon made beside the steps that use it."""
+"""The most joint states of a shield that is made as a table. Beyond that the loss is traced."""
 
 
 class SequenceDerivatives:
-    """A function of entries and of rows from `as_rows` that gives `Derivatives`.
+    """A callable that gives the `Derivatives` for a template's entries and rows from `as_rows`.
 
     Args:
         net: gives the shapes and the zeros.
         moving: the nodes of the template whose entries change, and None if constraints' weights do.
 
     Attributes:
-        whole: False if a shield that moves is too wide for a table. It is then held still.
+        covers_all: whether the gradient is complete. It is not if a shield that depends on the
+            moving entries is too wide for a table: that shield is then treated as a constant.
     """
 
     def __init__(self, net: DynamicNetwork, moving: Set[int | None], options: Options) -> None:
@@ -68,6 +70,7 @@ class SequenceDerivatives:
         logs, *counts = expected_counts(net, from_rows(rows), **vars(self.options))
         gradient, direct = np.zeros((2, len(entries)))
         for (derive, places), graph, own in zip(self._steps, (first, later), counts, strict=True):
+            # The scan's result takes the place of a call of the engine.
             result = Result(logs, _slopes(graph, own))
             found = derive(entries[places], NO_EVIDENCE, lambda *_, result=result: result)
             gradient[places] += found.gradient
@@ -76,7 +79,7 @@ class SequenceDerivatives:
 
 
 def _slopes(graph: FactorGraph, counts: list[np.ndarray]) -> np.ndarray:
-    """The derivatives by a graph's values, from the expected counts of each factor."""
+    """The derivatives by a graph's values: the expected count of each, divided by the value."""
     slopes = np.zeros(len(graph.values))
     for (span, _), own in zip(graph.structure.spans, counts, strict=True):
         slopes[span] = own.ravel()

@@ -25,11 +25,12 @@ from jaxshield.tracing import Array, concrete
 
 
 class SequenceLoss(TracedLoss):
-    """A loss that `fit` names, summed over the steps of each sequence.
+    """A built-in loss of `fit`, summed over the steps of each sequence.
 
     Args:
-        derive: gives the gradients of likelihoods. What it cannot give is traced.
-        counts: the expected counts at the start.
+        derive: gives the gradients of likelihoods. The squared error, and a likelihood that it does
+            not cover, are traced by JAX.
+        counts: the expected counts at the start, which scale the steps of a traced loss.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class SequenceLoss(TracedLoss):
         return seen._replace(columns=columns, codes=seen.codes[..., np.array(kept, int)])
 
     def _squared_errors(self, net: DynamicNetwork, seen: ObservedSequences) -> Array:
+        """For each sequence, the squared error of the posteriors of the observed targets."""
         names = [net.names[node] for node in self.targets]
         beliefs = sequence_marginals(net, self._inputs(seen), names, **vars(self.options))
         total = jnp.zeros(())

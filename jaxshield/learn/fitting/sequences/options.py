@@ -1,6 +1,7 @@
-"""The options of `fit` that name nodes, in the terms of a dynamic network's template.
+"""The options of `fit` that name nodes, translated for a dynamic network's template.
 
-A node with a stand-in has two tables. Its name means both, `"name[0]"` that of step 0 alone, and
+A node whose parents include the previous step has two tables: its own, for the later steps, and
+that of its *stand-in*, for step 0. Its name means both, `"name[0]"` that of step 0 alone, and
 `"name[t]"` that of the later steps alone.
 """
 
@@ -19,7 +20,10 @@ from jaxshield.model.dynamic import LATER, DynamicNetwork
 def parameters_of(
     net: DynamicNetwork, frozen: Any, tied: Any, pseudocount: Any, *others: Any
 ) -> Parameters:
-    """The parameters of the template, with its roots frozen. The arguments are `fit`'s."""
+    """The parameters of the template. The other arguments are those of `Parameters`.
+
+    The template's roots, which stand for the previous step, have no tables to fit and are frozen.
+    """
     held: list[Any] = list(net.template.names[net.table_count :])
     for item in frozen_items(frozen):
         own, *stand_ins = [item] if isinstance(item, AnyConstraint) else _tables(net, item)
@@ -30,7 +34,7 @@ def parameters_of(
 
 
 def _tables(net: DynamicNetwork, name: Any) -> list[str]:
-    """The nodes of the template that a name means."""
+    """The nodes of the template that a name means: one, or a node and then its stand-in."""
     names = net.template.names
     if name not in net and name in names[len(net) : net.table_count]:
         return [name]
@@ -41,7 +45,11 @@ def _tables(net: DynamicNetwork, name: Any) -> list[str]:
 
 
 def _tied(net: DynamicNetwork, tied: Any, frozen: list[Any]) -> list[list[str]]:
-    """Nodes that all have stand-ins tie those too, unless one of them is named on its own."""
+    """The tied sets by the template's names.
+
+    If all nodes of a set have stand-ins, those are tied too, unless one of them is frozen or is
+    named in a set itself.
+    """
     found = [[_tables(net, name) for name in names] for names in tied_sets(tied)]
     named = [*frozen, *[own[0] for tables in found for own in tables]]
     stand_ins = [
@@ -53,7 +61,10 @@ def _tied(net: DynamicNetwork, tied: Any, frozen: list[Any]) -> list[list[str]]:
 
 
 def _counts(net: DynamicNetwork, pseudocount: Any) -> Any:
-    """A node's number, or its number for each state, also holds for its stand-in."""
+    """`pseudocount` by the template's names.
+
+    A stand-in inherits its node's pseudo-count if that is one number, or one for each state.
+    """
     flat = is_pandas(pseudocount) and has_one_level(pseudocount)
     by_node = flat and all(name in net for name in pseudocount.index[:1])
     if not (by_node or isinstance(pseudocount, Mapping)):

@@ -45,7 +45,7 @@ class SequenceProblem(FitProblem):
         self.coupled = grouped(net.transition) | self._at_first(grouped(net.initial))
 
     def _at_first(self, nodes: Set[int | None]) -> set[int]:
-        """The nodes of the template whose tables some nodes have at step 0."""
+        """The nodes of the template whose tables some nodes use at step 0."""
         return {self.dynamic.initial_sources[node] for node in nodes if node is not None}
 
     @property
@@ -72,7 +72,8 @@ class SequenceProblem(FitProblem):
     def informed(self) -> set[int | None]:
         net, data = self.dynamic, self.data
         soft = set().union(*data.rows.soft_scopes)
-        # A root of a later step leads to its node, at another later step or at step 0.
+        # Go up from the observed nodes, first within the later steps. There a root is a copy of a
+        # node at the previous step, so it leads to that node at another later step, and at step 0.
         above = [*dependencies_of(net.transition)[: len(net)], *zip(net.carried)]
         seen = {node for node in data.later.seen if node < len(net)} | soft
         later = reach(seen, above) if data.later.rows.length else set()
@@ -106,7 +107,7 @@ class SequenceProblem(FitProblem):
         return concrete(sequence_log_evidence(model, from_rows(rows), **vars(self.options)))
 
     def _check_model(self, net: Network) -> None:
-        """Without findings, no model has probability 0."""
+        """Nothing to check: a dynamic network has no findings, so its mass is never 0."""
 
     def _impossible_error(self, net: Network, row: int, remedy: str) -> ImpossibleEvidence:
         seen, labels = from_rows(self.data.rows.take([row])), self.data.labels

@@ -24,18 +24,25 @@ def discretize(
     """`{column: Bands}` for the columns of measurements, which every learner takes as `bands=`.
 
     The bands of a column hold about equal shares of its cases. The outer two are open, so that
-    they hold any later value.
+    they hold any later value. `Bands.edges` is (bands + 1,).
 
     Args:
         data: a data frame, a list of dictionaries, or the path of a file.
         bins: the number of bands; by default 5, or fewer for under 90 cases. A column gets no more
             than it has values. `{column: number}` also cuts columns that would count as states.
-        target: a column to predict. The others are then cut where that tells most about it, into
-            as many bands as pay for their description (Fayyad and Irani), and at most `bins`. One
-            in which no cut pays is cut as without a target.
+        target: a column to predict. The others are then cut to minimise its entropy within the
+            bands, for as long as a cut passes Fayyad and Irani's test of description length, and
+            into at most `bins`. A column in which no cut passes is cut as without a target.
         weights: how many cases each row counts for: an array (rows,), or the name of a column.
         ignore: columns to leave out.
         reading: the options for reading a table, as in `encode`.
+
+    Example:
+        >>> rows = [{"Pulse": 60.5 + i, "Ill": i >= 30} for i in range(40)]
+        >>> js.learn.discretize(rows, bins=2)
+        {'Pulse': Bands([-inf, 80, inf])}
+        >>> js.learn.discretize(rows, target="Ill")
+        {'Pulse': Bands([-inf, 90, inf])}
     """
     source = OpenTable(data, ignore, weights, reading)
     own = source.by_position("bins", bins, "a number") if isinstance(bins, Mapping) else {}

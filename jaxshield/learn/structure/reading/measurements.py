@@ -16,7 +16,7 @@ from jaxshield.model.bands import Bands, numeric_states
 from jaxshield.model.labels import Label, plain
 
 FEW_STATES = 30
-"""So many whole numbers or words may be states, if they recur."""
+"""Up to this many distinct whole numbers or words may be states, if they recur."""
 
 ID_NAME = re.compile(
     r"|(?i:(.*[ _.-])?id|idnum)|.*[a-z](Id|ID)"
@@ -27,24 +27,31 @@ ID_NAME = re.compile(
 Netica's case files have IDnum.
 """
 
+# Names that mean an id only if no value recurs.
 _ROW_NAME = re.compile(r"index|row|#", re.IGNORECASE)
+# What pandas calls a column without a name, such as a saved index.
 _UNNAMED = re.compile(r"unnamed: \d+", re.IGNORECASE)
-_PADDED = re.compile(r"\s*0\d")  # As postcodes are, and no measurement.
-_SURELY_STATES = 12
-_SAMPLE = 256
-_USUAL_BINS = 5
+_PADDED = re.compile(r"\s*0\d")  # A leading zero, which postcodes have and measurements do not.
+_SURELY_STATES = 12  # Up to this many distinct numbers are states, and never a measurement.
+_SAMPLE = 256  # Values that are looked at for a quick guess at the kind of a column.
+_USUAL_BINS = 5  # The default number of bands, given enough cases.
 
 
 def classify_column(
     table: Table, name: Any, read: Callable[[], Column], weights: np.ndarray | None, banded: bool
 ) -> np.ndarray | Column | None:
-    """A measurement as (rows,) numbers, None for an id, and any other column without its blanks.
+    """Decide whether a column is a measurement, an id, or a column of states.
 
     Args:
         banded: the caller has asked for bands, so it is a measurement.
+
+    Returns:
+        For a measurement its numbers, (rows,), with NaN for a blank. For an id None. Otherwise the
+            column without its blanks.
     """
     numbers, column = None if table.blanks.get(name) else typed_numbers(read), None
-    # A table of counts lists a value once, however often it was seen.
+    # `few` is the number of values up to which never recurring does not make an id. It is higher
+    # with weights, since a table of counts lists a value once however often it was seen.
     few = _SURELY_STATES if weights is None else FEW_STATES if len(table.columns) > 2 else math.inf
     if numbers is None or len(np.unique(numbers[:_SAMPLE])) <= _SURELY_STATES:
         column = without_blanks(table, name, read())
@@ -73,13 +80,17 @@ def classify_column(
 
 
 def is_id(name: Any, column: Column, few: float) -> bool:
-    """Whether a column of labels only names its rows. For `few` values, its name must say so."""
+    """Whether a column of labels only names its rows.
+
+    It does if its name says so, or if it has more than `few` values and none recurs.
+    """
     values = min(len(column.values), len(column.positions))  # Declared ones may not all occur.
     unique = values >= max(len(column.positions) / 2, 3) and column.counts().max() == 1
     return _named_as_id(str(name), values, unique) or (unique and values > few)
 
 
 def _named_as_id(name: str, values: int, unique: bool) -> bool:
+    """Whether a column's name marks it as an id, and its number of `values` agrees."""
     if ID_NAME.fullmatch(name) or _UNNAMED.fullmatch(name):
         return unique or values > FEW_STATES
     return unique and bool(_ROW_NAME.fullmatch(name))
@@ -91,12 +102,14 @@ def _identifies(name: Any, values: np.ndarray, rows: int, few: float) -> bool:
         return True
     if len(values) < rows or rows <= few:
         return False
-    # So many measurements in so narrow a range would not all differ, as with birthdays.
+    # No value recurs. Among n independent measurements in a range of s values, n² / (2 s) pairs
+    # would be equal (the birthday problem). If that is over 10, they are no measurements.
     span = float(values[-1]) - float(values[0]) + 1
     return span == rows or rows**2 > 20 * span
 
 
 def _mostly_numbers(table: Table, column: Column) -> bool:
+    """Whether at least four in five of a sample of a column's distinct values are numbers."""
     values = column.values[:: len(column.values) // _SAMPLE + 1]
     if any(isinstance(value, str) and _PADDED.match(value) for value in values):
         return False
@@ -104,6 +117,7 @@ def _mostly_numbers(table: Table, column: Column) -> bool:
 
 
 def _stray(table: Table, name: Any, column: Column, row: int) -> EvidenceError:
+    """The error for a cell that is no number, in a column of measurements."""
     return EvidenceError(
         f"In {table.describe_row(row)}, {column.values[column.positions[row]]!r} is not a number, "
         f"so {name!r} cannot be cut into bands. Correct the cell, list the values that mean a "
@@ -117,7 +131,11 @@ def cut(
     bins: int | None,
     classes: np.ndarray | None = None,
 ) -> Bands:
-    """Up to `bins` bands that tell most about the classes, or else hold equal shares of the cases.
+    """Up to `bins` bands for some numbers, of which the outer two are open.
+
+    With `classes`, the cuts minimise their entropy. Without, or if no such cut is worth making, the
+    bands hold equal shares of the cases. Their default number is then the cube root of the cases,
+    from 2 to `_USUAL_BINS`.
 
     Args:
         numbers: (rows,), with NaN for a blank.
@@ -140,7 +158,13 @@ def cut(
 
 
 def _even_cuts(counts: np.ndarray, bins: int) -> list[int]:
-    """The values that start a band. Each band takes its share of what the earlier ones left."""
+    """Equal-frequency cuts: the position, among the sorted values, that starts each further band.
+
+    Each band takes an equal share of what the earlier ones left.
+
+    Args:
+        counts: the cases with each distinct value, in order.
+    """
     # A value that fills a band by itself counts for one share, and the others divide the rest.
     share = (np.sort(counts).cumsum()[-bins:] / np.arange(1, bins + 1)).min()
     places, start, totals = [], 0, np.minimum(counts, share).cumsum()
@@ -154,7 +178,12 @@ def _even_cuts(counts: np.ndarray, bins: int) -> list[int]:
 
 
 def _entropy_cuts(counts: np.ndarray, bins: float) -> list[int]:
-    """Fayyad and Irani's cuts: the best first, for as long as one pays for its description.
+    """Fayyad and Irani's (1993) cuts, as positions among the sorted values.
+
+    The cut that lowers the entropy of the classes most is made first. A cut of N cases with k
+    classes must pass their test of minimum description length: with H the entropy of a part,
+
+        N gain > ln(N - 1) + ln(3^k - 2) - k H + k₁ H₁ + k₂ H₂
 
     Args:
         counts: (values in order, classes).
@@ -162,10 +191,11 @@ def _entropy_cuts(counts: np.ndarray, bins: float) -> list[int]:
     from scipy.special import xlogy
 
     def entropy(part: np.ndarray) -> np.ndarray:
-        """That of the classes in nats, times the cases."""
+        """The entropy of the classes in nats, times the number of cases."""
         return xlogy(total := part.sum(axis=-1), total) - xlogy(part, part).sum(axis=-1)
 
     def best_cut(start: int, stop: int) -> list[tuple[float, int, int, int]]:
+        """[(gain, start, cut, stop)] for the best cut of a range of values, or [] if it fails."""
         below, above = counts[start:stop].cumsum(axis=0), counts[start:stop][::-1].cumsum(axis=0)
         whole, below, above = below[-1], below[:-1], above[-2::-1]
         if not len(below) or whole.sum() <= 1:
@@ -189,7 +219,7 @@ def _entropy_cuts(counts: np.ndarray, bins: float) -> list[int]:
 
 
 def _plainest(low: float, high: float) -> float:
-    """The number with the fewest digits above `low`, up to `high`."""
+    """The number with the fewest digits in (low, high], to serve as an edge between the two."""
     middle = low / 2 + high / 2
     first = -math.ceil(math.log10(max(abs(low), abs(high)))) - 1
     rounded = (round(x, digits) for digits in range(first, first + 19) for x in (middle, high))
@@ -199,7 +229,11 @@ def _plainest(low: float, high: float) -> float:
 def with_means(
     name: str, bands: Bands, numbers: np.ndarray, codes: np.ndarray, weights: np.ndarray | None
 ) -> tuple[Label, ...]:
-    """Bands as states. An open band has no middle, so their values are the means of their cases."""
+    """Bands as numeric states, each with a value to stand for it.
+
+    That is its middle. An open band has none, so if there is one, every band takes the mean of its
+    cases.
+    """
     seen = np.isfinite(numbers) & (codes >= 0)
     if bands.middles is not None or not seen.any():
         return numeric_states(bands, name)

@@ -1,4 +1,4 @@
-"""Deciding the states of each column of a table, where there is no model to say what they are."""
+"""Reading a table as `Cases`: deciding the states of each column where no model gives them."""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -50,7 +50,7 @@ from jaxshield.tracing import is_traced
 MOST_STATES = 1000
 """The most distinct values in a column whose states are not declared."""
 
-_NEVER_SEEN = "unobserved"
+_NEVER_SEEN = "unobserved"  # The one state of a column that is blank in every row.
 _EMPTY = "The data has no rows or no columns, so there is nothing to learn."
 
 
@@ -62,12 +62,16 @@ class LearnerOptions(Reading, total=False):
 
 
 class OpenTable:
-    """A table that is open for learning.
+    """The caller's data as a `Table`, with its weights read and its unused columns set aside.
 
     Attributes:
+        table: all the columns, which are read on demand.
         cases: the data, if it came as `Cases`.
+        names: the names of all the columns, to look positions up in.
         columns: `{position: (name, reader)}`, without those that are ignored or hold weights.
         known: the states that the table itself declares, by name.
+        index: the labels of the rows, if they have any.
+        weights: (rows,), or None if all are 1.
     """
 
     def __init__(self, data: Any, ignore: Any, weights: Any, reading: Reading) -> None:
@@ -95,13 +99,13 @@ class OpenTable:
         self.weights = _some_weight(all_weights(data, ignore, weights, table.rows, self.index))
 
     def by_position(self, option: str, given: Any, what: str) -> dict[int, Any]:
-        """An option's dictionary, with positions for its names of columns."""
+        """An option that is `{column: what}`, with positions in place of the names."""
         if not isinstance(given, Mapping | None):
             raise OptionError(f"{option} must be a dictionary, {{column: {what}}}, not {given!r}.")
         return {position_of(self.names, name): value for name, value in (given or {}).items()}
 
     def declared(self, position: int, states: Any) -> tuple[tuple[Label, ...], np.ndarray]:
-        """A column's given labels or `Bands` as states, and its codes."""
+        """The states and codes, (rows,), of a column whose labels or `Bands` are given."""
         table, (name, read) = self.table, self.columns[position]
         if not isinstance(states, Bands | NumericStates):
             states = list(map(as_label, as_tuple(states, f"The states of {str(name)!r}")))
@@ -115,10 +119,10 @@ class OpenTable:
         return labels, codes
 
     def found(self, position: int, bins: Any) -> tuple[tuple[Label, ...], np.ndarray] | None:
-        """The states that a column's values call for, and its codes. None for an id.
+        """The states and codes, (rows,), of a column, decided from its values. None for an id.
 
         Args:
-            bins: a number of bands, False for none, or None for some if it is a measurement.
+            bins: a number of bands; False for no bands; or None to cut only a measurement.
         """
         table, (name, read) = self.table, self.columns[position]
         column = classify_column(table, name, read, self.weights, banded=bool(bins))
@@ -163,6 +167,17 @@ def read_cases(
         weights: how many cases each row counts for: an array (rows,), or the name of a column.
         ignore: columns to leave out.
         reading: the options for reading a table, as in `encode`.
+
+    Returns:
+        `Cases` with `.states`, and `.codes` of shape (rows, columns) with -1 for a blank.
+
+    Example:
+        >>> rows = [{"Size": 10, "Sky": "sun"}, {"Size": 2}, {"Size": 2, "Sky": "rain"}]
+        >>> cases = js.learn.read_cases(rows)
+        >>> dict(cases.states)
+        {'Size': (2, 10), 'Sky': ('rain', 'sun')}
+        >>> cases.codes.tolist()
+        [[1, 1], [0, -1], [0, 0]]
     """
     source = OpenTable(data, ignore, weights, reading)
     table, given = source.table, source.by_position("states", states, "its states")
@@ -212,6 +227,7 @@ def read_cases(
 
 
 def _report_choices(ids: list[str], measured: Mapping[str, Sequence[Label]]) -> None:
+    """Give notice of the columns that were left out as ids, and of those cut into bands."""
     if ids:
         tell(
             "Left out as an id: %s. Skip it in queries with ignore=%r, or keep it by declaring its "
@@ -244,7 +260,7 @@ def cases_for(net: Network, data: Any, ignore: Any, **reading: Unpack[LearnerOpt
     data = open_evidence(net.variables, data, reading)
     ignore, weights = take_weights(data, ignore, weights)
     if isinstance(data, Table):
-        # The learner that made the network left these out too.
+        # Ids that are not nodes are ignored, as they were by the learner that made the network.
         ignore = list(one_or_many(ignore))
         for name, read in data.columns:
             spare = net.variables.name_index.find(name) is None and name != data.weight_column
@@ -261,13 +277,14 @@ def cases_for(net: Network, data: Any, ignore: Any, **reading: Unpack[LearnerOpt
 
 
 def _some_weight(weights: np.ndarray | None) -> np.ndarray | None:
+    """The weights, unless all are 0."""
     if weights is not None and not weights.any():
         raise EvidenceError("Every row has the weight 0, so there is nothing to learn.")
     return weights
 
 
 def _with_states(cases: Cases) -> Cases:
-    """Checked cases. Without states, the labels are the codes themselves."""
+    """The caller's `Cases`, checked and stored by column. Without states, codes are labels."""
     if is_traced(cases.codes):
         raise EvidenceError("Structure cannot be learned under jit, vmap or grad. Call it outside.")
     if cases.likelihoods:
@@ -288,6 +305,7 @@ def _with_states(cases: Cases) -> Cases:
 
 
 def _table_of(cases: Cases) -> Table:
+    """Cases as a `Table`, whose columns are then read as those of any other data."""
     pairs = zip(states_of(cases).items(), cases.codes.T, strict=True)
     columns = [(name, partial(Column, list(labels), codes)) for (name, labels), codes in pairs]
     return Table(len(cases), list(columns), index=cases.index)
@@ -306,7 +324,7 @@ def _categories(table: Table) -> dict[Any, tuple[Label, ...]]:
 
 
 def _distinct(name: str, column: Column, weights: np.ndarray | None) -> tuple[Label, ...]:
-    """The states of a column whose blanks hold no value."""
+    """The distinct values of a column from `without_blanks`, sorted, as its states."""
     if len(column.values) > FEW_STATES:
         shown = column.positions >= 0
         cases = max(shown.sum(), 0 if weights is None else weights[shown].sum())
@@ -336,5 +354,6 @@ def _distinct(name: str, column: Column, weights: np.ndarray | None) -> tuple[La
 
 
 def _rank(label: Label) -> tuple[Any, ...]:
+    """A key that sorts numbers first and by size, and then text."""
     key = text_key(label)
     return not isinstance(key, Decimal), key, repr(label)

@@ -1,4 +1,8 @@
-"""What a model would otherwise settle about a table: its blanks, spellings and rows of totals."""
+"""Cleaning a table that no model describes: its blanks, spellings, and rows that are no cases.
+
+With a model, a stray cell is an error because it is not one of the states. Without one it would
+silently become a state, so these checks look for the usual kinds.
+"""
 
 import re
 import unicodedata
@@ -24,7 +28,10 @@ _BOUND = re.compile(r"[<>≤≥~=+ .,-]*\d")
 
 
 def without_blanks(table: Table, name: Any, column: Column) -> Column:
-    """The column with nothing in the cells that are blank. An error if that is in doubt."""
+    """The column with position -1 in its blank cells, and without their values.
+
+    A word such as "NA" that may be either a blank or a state is an error.
+    """
     named = table.blanks.get(name)
     blank = [
         is_empty(value) or (is_blank_word(value) if named is None else is_named(value, named))
@@ -42,6 +49,7 @@ def without_blanks(table: Table, name: Any, column: Column) -> Column:
 
 
 def _refuse_doubtful_blanks(name: Any, column: Column, places: list[int], rest: list[Any]) -> None:
+    """Refuse the words for a blank, at `places` among the values, that fit in with the `rest`."""
     words = {p: column.values[p].strip() for p in places if not is_empty(column.values[p])}
     others = [str(value).strip() for value in rest]
     for place, word in words.items():
@@ -103,7 +111,10 @@ def check_totals(table: Table, name: Any, column: Column) -> None:
 def report_header_below_title(
     table: Table, states: Mapping[str, Sequence[Label]], columns: list[np.ndarray]
 ) -> None:
-    """Give notice of a first row of words that never occur again, in a table whose others do."""
+    """Give notice if the first row looks like the real header, below a title that was taken as it.
+
+    The sign is that all its cells are words that never occur again, while other values do.
+    """
     first = []
     for labels, codes in zip(states.values(), columns, strict=True):
         label = labels[codes[0]]
@@ -166,11 +177,15 @@ class _Ends(NamedTuple):
 
 
 def _unfilled(text: str) -> bool:
+    """Whether a cell is empty, or holds a word for a blank."""
     return not text or is_blank_word(text)
 
 
 def _units(ends: list[_Ends]) -> _Ends | None:
-    """A column of numbers below a word, if nothing in the first row occurs again."""
+    """The column that shows the first row to hold units, such as "kg" above numbers, or None.
+
+    No cell of that row may occur again in its column.
+    """
     filled = [end for end in ends if not _unfilled(end.first)]
     if len(ends) < 2 or not all(end.first_alone for end in filled):
         return None
@@ -178,7 +193,7 @@ def _units(ends: list[_Ends]) -> _Ends | None:
 
 
 def _footer(ends: list[_Ends]) -> tuple[str, _Ends | None]:
-    """What the last row holds in place of a case, and the column that shows it."""
+    """What the last row holds in place of a case, and the column that shows it, or else None."""
     filled = [end for end in ends if end.last]
     word = next((end for end in filled if not _NUMBER.fullmatch(end.last)), None)
     if word is None or not word.last_alone:

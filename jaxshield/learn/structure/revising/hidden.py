@@ -22,11 +22,14 @@ from jaxshield.learn.structure.revising.revision import Revision, Step
 from jaxshield.model.expansion import fresh_name
 from jaxshield.model.network import Network, reach
 
+# The level of the G-test between two siblings, before a Bonferroni correction.
 _SIGNIFICANCE = 0.01
-_MOST_FIRST_STATES = 48
+_MOST_FIRST_STATES = 48  # The most states of a hidden node before pruning, unless a child has more.
 
 
 class Siblings(NamedTuple):
+    """Children of one parent that all depend on each other given it."""
+
     strength: float
     """The sum of their pairs' conditional mutual information."""
     names: list[str]
@@ -52,7 +55,7 @@ def add_hidden(
     """Put hidden nodes between parents and those of their children that depend on each other.
 
     A hidden node takes over the parents that its children share. It starts with many states, and
-    loses the rare ones. It stays if the likelihood of a held-out quarter of the rows gains.
+    loses the rare ones. It is kept if it raises the likelihood of a held-out quarter of the rows.
 
     Args:
         net: a naive network, a tree or any other. All its tables are fitted anew.
@@ -64,12 +67,20 @@ def add_hidden(
         states: the number of states, if it is known.
         threshold: the conditional mutual information, in nats, above which children are dependent.
         max_hidden: the most places to try, the most dependent first.
-        training: "likelihood", or after that the squared error of propagation: "backward" from
-            children to the target or parent, "forward" from parent to children, or "alternating".
+        training: "likelihood" fits by likelihood alone. The others then refit the hidden nodes and
+            their children to minimise a squared error: "backward" that of the target, or else of
+            the hidden nodes' parents; "forward" that of their children; "alternating" both in turn.
         pseudocount: a number, as in `fit`.
         seed: for the choice of held-out rows, and for random starts.
         ignore: columns to leave out.
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
+
+    Example:
+        >>> cells = ["0000", "1111"] * 60 + ["0111", "1000"] * 20
+        >>> rows = [dict(zip("YABC", row)) for row in cells]
+        >>> net = js.learn.add_hidden(js.learn.naive_bayes(rows, "Y"), rows).network
+        >>> net["Hidden"].parents, net["A"].parents
+        (('Y',), ('Hidden',))
     """
     max_hidden = check_whole("max_hidden", max_hidden)
     states = None if states is None else check_whole("states", states, 2)
@@ -139,6 +150,15 @@ def merge_hidden(
         name: that of the new node. By default the first of `names`.
 
     The other arguments are those of `add_hidden`.
+
+    Example:
+        >>> cells = ["0000", "1111"] * 60 + ["0111", "1000"] * 20
+        >>> rows = [dict(zip("YABC", row)) for row in cells]
+        >>> parents = {"Y": [], "G": ["Y"], "H": ["Y"], "A": ["G"], "B": ["G"], "C": ["H"]}
+        >>> net = js.Network([js.Node(x, ["0", "1"], above) for x, above in parents.items()])
+        >>> merged = js.learn.merge_hidden(net, rows, ["G", "H"], states=2).network
+        >>> "H" in merged, merged["C"].parents
+        (False, ('G',))
     """
     states = None if states is None else check_whole("states", states, 2)
     holdout = Holdout(
@@ -171,6 +191,7 @@ def merge_hidden(
 
 
 def _names(net: Network, names: Any, option: str, least: int) -> list[str]:
+    """The distinct nodes that an option names, of which there must be at least `least`."""
     found = [net.names[number] for number in dict.fromkeys(net.variables.select(names))]
     if len(found) < least:
         raise OptionError(f"{option} must list at least {least} of the nodes, not {names!r}.")
@@ -199,7 +220,10 @@ def _first_states(net: Network, parents: Sequence[str], children: Sequence[str])
 
 
 def _dependent_siblings(holdout: Holdout, completed: Cases, threshold: float) -> list[Siblings]:
-    """Separate sets of children that all depend on each other given a parent, strongest first."""
+    """Disjoint sets of siblings that all depend on each other given a parent, strongest first.
+
+    Nodes without parents count as siblings too. Pairs that an arc already joins do not count.
+    """
     net, found = holdout.net, []
     families: dict[str | None, list[str]] = {}
     for node in net.nodes:
@@ -228,7 +252,11 @@ def _dependent_siblings(holdout: Holdout, completed: Cases, threshold: float) ->
 
 
 def _cliques(strength: np.ndarray, names: Sequence[str]) -> list[Siblings]:
-    """Grow the strongest pair by whatever depends on all its members, then the next, and so on."""
+    """Disjoint cliques in a matrix of dependences, which this overwrites.
+
+    Each starts from the strongest pair that is left, and greedily adds whatever depends on all its
+    members.
+    """
     found = []
     while strength.any():
         members = [int(end) for end in np.unravel_index(strength.argmax(), strength.shape)]

@@ -1,4 +1,4 @@
-"""What the searches for hidden nodes share: held-out rows, and training by `fit`."""
+"""What the learners of hidden nodes share: rows that are held out, and the fits on the others."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -26,21 +26,24 @@ from jaxshield.tracing import concrete
 
 TRAININGS = ("likelihood", "backward", "forward", "alternating")
 
-_HELD_OUT = 4  # One row in so many.
+_HELD_OUT = 4  # One row in so many is held out.
 _FEWEST_ROWS = 8
-_TOLERANCE_A_ROW = 5e-5
-_ITERATIONS = 60
+_TOLERANCE_A_ROW = 5e-5  # The tolerance of a fit, in nats a row.
+_ITERATIONS = 60  # The most iterations of a fit.
 _FEWEST_ITERATIONS = 21  # By then EM has made nearly all of its gain.
-_WORK = 2e9  # Iterations times rows times table entries.
-_ALTERNATIONS = 3
+_WORK = 2e9  # The budget of a fit of all tables: iterations times rows times table entries.
+_ALTERNATIONS = 3  # Rounds of forward and then backward training.
 
 
 class Holdout:
-    """A network and its data, split into rows to fit and rows to judge by.
+    """A network and its data, split into rows to fit and rows to score.
+
+    `what` names the call in errors. The other arguments are those of `add_hidden`.
 
     Attributes:
         cases: the columns that have some value. All other nodes are hidden.
-        fitted, held: the positions of the rows of each part.
+        fitted, held: the positions of the rows to fit, and of those that are held out.
+        smoothing: the pseudo-count of the fits that are scored, which is never 0.
     """
 
     def __init__(
@@ -131,6 +134,7 @@ class Holdout:
         return self.scores(net) - log_evidence(net, self.cases[self.held], ignore=[self.target])
 
     def _fit_all(self, net: Network, tolerance_a_row: float, **options: Any) -> Network:
+        """The network fitted to all the rows, the held-out ones too."""
         return fit(
             net,
             self.cases,
@@ -141,11 +145,11 @@ class Holdout:
         ).network
 
     def finish(self, net: Network, hidden: Sequence[str], iterations: int = _ITERATIONS) -> Network:
-        """The network fitted to all the rows, and then trained."""
+        """The final network: fitted to all the rows by likelihood, and then passed to `train`."""
         return self.train(self._fit_all(net, _TOLERANCE_A_ROW, max_iterations=iterations), hidden)
 
     def train(self, net: Network, hidden: Sequence[str]) -> Network:
-        """A fitted network with the links of `hidden` trained as asked."""
+        """Refit the tables of `hidden` and their children by squared error, as `training` asks."""
         if self.training == "likelihood" or not hidden:
             return net
         below = [node.name for node in net.nodes if set(node.parents) & set(hidden)]
@@ -165,7 +169,7 @@ class Holdout:
         return net
 
     def _above(self, net: Network, hidden: Collection[str]) -> list[str]:
-        """What backward propagation predicts: the target, else the observed parents."""
+        """What backward training predicts: the target, or else the observed parents of `hidden`."""
         parents = [p for name in hidden for p in net[name].parents if not self.is_hidden(p)]
         if self.target is None and not parents:
             raise OptionError(

@@ -31,11 +31,12 @@ def remove_loops(
     ignore: Any = (),
     **reading: Unpack[LearnerOptions],
 ) -> Revision:
-    """A singly connected network, on which loopy propagation is exact.
+    """Make a network singly connected (a polytree), on which loopy propagation is exact.
 
-    Of the links by which a loop enters a multiple parent, the least dependent is removed. A hidden
-    node becomes the only parent of its two ends, and takes over their parents and their other links
-    in loops. That shortens each loop through the link, and is repeated until none is left.
+    Every undirected loop has a node that it enters by two arcs. Of all such arcs, the one whose
+    ends have the least mutual information is removed. A new hidden node becomes the only parent of
+    those two ends, and takes over their parents and their other arcs in loops. That shortens each
+    loop through the arc, and is repeated until no loop is left.
 
     `.before` and `.after` of the result tell what this loses on held-out rows.
 
@@ -44,6 +45,14 @@ def remove_loops(
             up to this many, or as many as either end has.
 
     The other arguments are those of `add_hidden`.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> looped = js.learn.tree_augmented(rows, "A")  # A -> B -> C, and A -> C.
+        >>> net = js.learn.remove_loops(looped, rows).network
+        >>> {node.name: node.parents for node in net.nodes}
+        {'A': (), 'B': ('Hidden',), 'C': ('Hidden',), 'Hidden': ('A',)}
     """
     max_states = check_whole("max_states", max_states, 2)
     holdout = Holdout(
@@ -80,9 +89,10 @@ def remove_loops(
 
 
 def links_in_loops(parents: Parents) -> dict[Link, None]:
-    """The links that lie in some loop, in the order of their children.
+    """The links that lie in some undirected loop, as a set in the order of their children.
 
-    They are those outside a spanning forest, and those on its paths between their ends.
+    Given a spanning forest, they are the links outside it, and the forest's paths between the two
+    ends of each of those.
     """
     links = [(parent, child) for child, above in parents.items() for parent in above]
     touching: dict[str, list[tuple[str, Link]]] = {name: [] for name in parents}
@@ -110,7 +120,11 @@ def links_in_loops(parents: Parents) -> dict[Link, None]:
 
 
 def _closes(link: Link, parents: Parents, looped: dict[Link, None]) -> bool:
-    """Whether loops enter the child by this link and another, and no path runs beside it."""
+    """Whether a link can be replaced: loops enter its child by it and by another link.
+
+    No other directed path may lead from its parent to that other link, or the hidden node would
+    become its own ancestor.
+    """
     parent, child = link
     rivals = [other for other in parents[child] if other != parent and (other, child) in looped]
     above = set(rivals)
@@ -121,11 +135,13 @@ def _closes(link: Link, parents: Parents, looped: dict[Link, None]) -> bool:
 
 
 def _information(cases: Cases, link: Link) -> float:
+    """The mutual information of the two ends of a link, in nats."""
     first, second = column_numbers(cases, link)
     return float(one_against(cases, first, [second], ()).information[0])
 
 
 def _replace(link: Link, new: str, parents: Parents, looped: dict[Link, None]) -> None:
+    """Put the hidden node `new` in place of a link, by changing `parents` in place."""
     inherited = [parent for end in link for parent in parents[end] if parent not in link]
     for parent, child in looped:
         if parent in link:

@@ -1,4 +1,4 @@
-"""Putting a hidden node into a network: its first states, its first tables, and fewer states."""
+"""Putting a hidden node into a network: guessing its states, fitting it, and pruning its states."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,23 +16,27 @@ from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.tracing import concrete
 
+# States of a hidden node with a smaller share of the cases are all removed in one step.
 _RARE = 0.005
-_UNIFORM_SHARE = 0.1
-_NEGLIGIBLE = 0.001  # Nats a row: no reason to keep a state.
+_UNIFORM_SHARE = 0.1  # The weight of the uniform distribution that is mixed into the first tables.
+_NEGLIGIBLE = 0.001  # A loss of held-out score, in nats a row, that is no reason to keep a state.
 
 
 def with_cluster_column(
     cases: Cases, name: str, sources: Sequence[str], most: int, pad: bool = False
 ) -> Cases:
-    """The cases with a new column: the nearest of up to `most` typical patterns of `sources`.
+    """The cases with a new column `name`, a first guess at a hidden cause of the columns `sources`.
 
-    Where no more patterns occur, the column loses nothing. `pad` adds unused states up to `most`.
+    The rows are clustered by their values in `sources`, around up to `most` centres. Each next
+    centre is the pattern with the greatest frequency times Hamming distance from the centres so
+    far. If no more patterns occur than that, each gets its own state. `pad` adds unused states up
+    to `most`.
     """
     codes = cases.codes[:, column_numbers(cases, sources)]
     first, kinds = distinct_rows(concrete(codes))
     patterns, counts = codes[first], np.bincount(kinds)
     nearest, distance = np.zeros(len(first), int), np.full(len(first), len(sources) + 1)
-    # Patterns with blanks become typical only where the whole ones leave some rows far off.
+    # A pattern with blanks becomes a centre only if the complete ones leave some rows far off.
     worth, states = counts * np.where(patterns.min(axis=1) < 0, 1e-3, 1), 0
     while states < most and distance.any():
         typical = patterns[(worth * distance).argmax()]
@@ -50,7 +54,10 @@ def rewired(
     parents: Mapping[str, Iterable[str]],
     removed: Iterable[str] = (),
 ) -> Network:
-    """The network with new `parents` for some nodes, new or old, which are left without tables."""
+    """The network with new `parents` for some nodes, which are left without tables.
+
+    A name that is not in the network becomes a node, with its states from `completed`.
+    """
     states, nodes = states_of(completed), {node.name: node for node in net.nodes}
     for name in removed:
         del nodes[name]
@@ -66,16 +73,22 @@ def rewired(
 def fit_hidden_node(
     holdout: Holdout, net: Network, completed: Cases, name: str, prune: bool
 ) -> tuple[Network, list[Step]]:
-    """Fit the tables of a new hidden node and its children, and remove the states it can spare.
+    """Fit the tables of a new hidden node and its children. Returns the network, and the prunings.
 
-    Only those tables and the columns of their parents take part, so the rest costs nothing.
+    Only those nodes and their parents take part, so the size of the rest costs nothing. With
+    `prune`, states are removed step by step until the held-out score is three standard errors below
+    the best. The result has the fewest states that score within one standard error of the best.
+
+    Args:
+        completed: the data with a first guess at the hidden node, which gives the starting tables.
     """
     children = [node.name for node in net.nodes if name in node.parents]
     own = [name, *children]
     context = dict.fromkeys(p for node in own for p in net[node].parents if p not in own)
     part = Network([*(Node(p, net[p].states) for p in context), *(net[node] for node in own)])
     part = holdout.fit(part, completed, iterations=0)
-    # Counts of the first guess are all but certain, and EM would hardly move from them.
+    # The guess is a function of the children, so its counts give tables of nearly 0 and 1, from
+    # which EM would hardly move.
     part = _with_nodes(part, [_smoothed(part[child]) for child in children])
     shown = [other for other in completed.names if other != name]
     cases = Cases(shown, completed.codes[:, column_numbers(completed, shown)], completed.states)
@@ -100,6 +113,7 @@ def fit_hidden_node(
 
 
 def _near_best(scores: list[np.ndarray], number: int, errors: float) -> bool:
+    """Whether one candidate's held-out scores are within so many standard errors of the best."""
     return not clearly_worse(scores[number] + _NEGLIGIBLE, max(scores, key=np.mean), errors)
 
 
@@ -115,7 +129,12 @@ def _smoothed(node: Node) -> Node:
 def _without_rare(
     net: Network, name: str, children: Sequence[str], holdout: Holdout, cases: Cases
 ) -> Network:
-    """The rarest quarter of a node's states, or all the rare ones, each joined to its likest."""
+    """The network with the rarest states of a hidden node merged into others.
+
+    A quarter of the states go, or all below `_RARE` if those are more. Each is merged into the
+    remaining state with the most similar rows in the children's tables, by Bhattacharyya
+    coefficient.
+    """
     others = [column for column in cases.names if column not in net]
     shares = marginals(net, cases[holdout.fitted], nodes=name, ignore=others)[name].mean(axis=0)
     size = len(shares)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxshield.model.network import Network
 
-_STEPS_SHOWN = 40
+_STEPS_SHOWN = 40  # Steps that a printed result lists.
 
 
 class Step(NamedTuple):

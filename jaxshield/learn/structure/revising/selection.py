@@ -20,9 +20,10 @@ from jaxshield.learn.structure.measures import all_pairs, one_against
 from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
 from jaxshield.learn.structure.revising.revision import Revision, Step
 
-_SCORED_ROWS = 20_000
-_SCORES_AT_ONCE = 2**20
-_LEAST_GAIN = 1e-9
+_SCORED_ROWS = 20_000  # The most rows that are scored. All rows are counted.
+_SCORES_AT_ONCE = 2**20  # Numbers in one batch: classes times features times rows.
+_LEAST_GAIN = 1e-9  # Nats a row that a change must gain.
+# The level of the G-test by which two columns count as dependent given the target.
 _SIGNIFICANCE = 0.01
 
 
@@ -43,14 +44,19 @@ def select_nodes(
     Args:
         data: a data frame, a list of dictionaries, the path of a CSV file, or `Cases`.
         target: the column to predict.
-        direction: "backward" starts from all columns. Among the suspects, those that depend on
-            another given the target, it deletes the one that gains most, until none gains.
-            "forward" starts from none, and adds the column most dependent on the target among
-            those that gain.
+        direction: "backward" starts from all columns. Among those that depend on another given the
+            target, it deletes the one whose deletion gains most, until none gains. "forward" starts
+            from none, and adds the column most dependent on the target among those that gain.
         pseudocount: a number, as in `fit`.
         seed: for the choice of 20,000 rows to score, where there are more.
         ignore: columns to leave out.
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
+
+    Example:
+        >>> cells = ["0000", "1111"] * 60 + ["0111", "1000"] * 20
+        >>> rows = [dict(zip("YABC", row)) for row in cells]
+        >>> js.learn.select_nodes(rows, "Y").dropped  # B and C repeat A.
+        ('B', 'C')
     """
     check_choice("direction", direction, ("backward", "forward"))
     seed = check_whole("seed", seed)
@@ -76,10 +82,18 @@ def search_pseudocount(pseudocount: Any) -> float:
 
 
 class LeaveOneOut:
-    """Leave-one-out scores of naive Bayes. Each feature adds a term to each row's log odds.
+    """The leave-one-out score of naive Bayes, as features are switched on and off.
+
+    Each feature adds the term ln P(its state | class) to each row's log probability of each class.
+    Leaving a row out takes 1 from the counts of its own class, so no model is fitted again.
 
     Attributes:
-        used: which features are in the model.
+        used: a mask of the features that are in the model.
+        classes: the true class of each scored row, (rows,).
+        truth: the same, one-hot: (classes, rows).
+        logs: the unnormalised log posteriors under the features in use, (classes, rows).
+        others, own: the terms, (classes, 1 + the states of all features). Column 0 is for a blank.
+        places: the column of those for each feature and row, (features, rows).
     """
 
     def __init__(
@@ -117,6 +131,7 @@ class LeaveOneOut:
         return terms * np.where(self.used[features], -1, 1)[:, None]
 
     def _scores(self, logs: np.ndarray) -> np.ndarray:
+        """The mean log posterior of the true class, for each of a batch: (classes, batch, rows)."""
         logs = logs - logs.max(axis=0)
         right = (logs * self.truth[:, None]).sum(axis=0)
         return (right - np.log(np.exp(logs).sum(axis=0))).mean(axis=1)
@@ -131,12 +146,14 @@ class LeaveOneOut:
         return np.concatenate(scores) - self.score()
 
     def toggle(self, features: Iterable[int]) -> None:
+        """Add each of some features to the model, or remove it if it is in."""
         for feature in features:
             self.logs = self.logs + self._changes(np.array([feature]))[:, 0]
             self.used[feature] ^= True
 
 
 def _log_shares(counts: np.ndarray, pseudocount: float, without: int) -> np.ndarray:
+    """ln P(state | class) from counts (classes, states), each less `without` cases."""
     totals = np.maximum(counts.sum(axis=1, keepdims=True) - without, 0)
     shares = (np.maximum(counts - without, 0) + pseudocount) / (
         totals + pseudocount * counts.shape[1]
@@ -145,6 +162,7 @@ def _log_shares(counts: np.ndarray, pseudocount: float, without: int) -> np.ndar
 
 
 def _backward(scorer: LeaveOneOut) -> list[Step]:
+    """Delete dependent features while one gains. The last step may be one that was not kept."""
     sums = all_pairs(scorer.cases, scorer.features, [scorer.target])
     dependence = np.where(sums.p_values < _SIGNIFICANCE, sums.information, 0)
     np.fill_diagonal(dependence, 0)
@@ -165,6 +183,7 @@ def _backward(scorer: LeaveOneOut) -> list[Step]:
 
 
 def _forward(scorer: LeaveOneOut) -> list[Step]:
+    """Add features while one gains. At the end, those that were not added are listed as steps."""
     strength = one_against(scorer.cases, scorer.target, scorer.features, ()).information
     waiting, steps = np.argsort(-strength.round(13), kind="stable"), []
     while len(waiting):

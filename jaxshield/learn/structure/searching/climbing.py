@@ -12,7 +12,7 @@ _REMOVE, _REVERSE, _ADD = range(3)
 
 
 def has_ancestor(graph: list[int], nodes: int, ancestor: int) -> bool:
-    """Whether a node is in a set, or above one of its nodes."""
+    """Whether `ancestor` is in the set `nodes`, or is an ancestor of one of them."""
     waiting = nodes
     while waiting and not nodes >> ancestor & 1:
         node = waiting.bit_length() - 1
@@ -23,7 +23,14 @@ def has_ancestor(graph: list[int], nodes: int, ancestor: int) -> bool:
 
 
 class Move(NamedTuple):
-    """A change to the arc from `parent` to `child`. It lapses when their parents change."""
+    """A change to the arc from `parent` to `child`, as an entry of a heap.
+
+    Attributes:
+        loss: minus its gain, so that the best move is popped first.
+        kind: `_REMOVE`, `_REVERSE` or `_ADD`.
+        versions: how often the families that it changes had changed when it was scored. The move is
+            out of date once that number has risen.
+    """
 
     loss: float
     kind: int
@@ -33,7 +40,11 @@ class Move(NamedTuple):
 
 
 def climb(families: AllowedFamilies, start: list[int], advance: Advance) -> list[int]:
-    """The graph at which a climb from `start` ends. `advance` is told of each step."""
+    """The local optimum that hill climbing reaches from the graph `start`.
+
+    Moves wait in a heap. After a move only the families that it changed are scored again, and moves
+    that are out of date are dropped as they are popped.
+    """
     graph, nodes, tolerance = list(start), range(families.count), families.scores.tolerance
     children, versions = [0] * len(graph), [0] * len(graph)
     for child in nodes:
@@ -41,7 +52,8 @@ def climb(families: AllowedFamilies, start: list[int], advance: Advance) -> list
             children[parent] |= 1 << child
     additions = list(map(families.additions, nodes, graph))
     removals = list(map(families.removals, nodes, graph))
-    # The heap holds a node's additions only down to the best that is not known to close a cycle.
+    # A node has many possible additions, so only its best is in the heap. The next is offered when
+    # that one turns out to close a cycle. Moves that do are set aside in `cyclic`.
     waiting = list(map(iter, additions))
     moves: list[Move] = []
     cyclic: list[Move] = []

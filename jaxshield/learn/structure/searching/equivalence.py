@@ -16,6 +16,14 @@ def distance(a: Network, b: Network) -> int:
     It counts the pairs of nodes that are joined in one class and not in the other, or are joined
     in another way: by the opposite arc, or by an arc where the other class leaves the direction
     open. Networks that no data could tell apart have distance 0. Nodes are matched by name.
+
+    Example:
+        >>> def network(**parents):
+        ...     return js.Network([js.Node(x, [0, 1], list(parents.get(x, ""))) for x in "ABC"])
+        >>> js.learn.distance(network(B="A", C="B"), network(A="B", B="C"))  # A chain, reversed.
+        0
+        >>> js.learn.distance(network(B="A", C="B"), network(B="AC"))
+        2
     """
     first, second = (class_arcs(parents_of(net, "distance")) for net in (a, b))
     if odd := set(a.names) ^ set(b.names):
@@ -26,7 +34,7 @@ def distance(a: Network, b: Network) -> int:
 
 
 def parents_of(net: Any, what: str) -> dict[str, tuple[str, ...]]:
-    """The arcs of a network that was given to the call `what`."""
+    """`{name: parents}` of a network. `what` names the call, for the error if it is no network."""
     if not isinstance(net, Network):
         hint = way_to_network(net)
         raise ModelError(f"{what} takes a Network, not {type(net).__name__}.{hint}")
@@ -34,7 +42,7 @@ def parents_of(net: Any, what: str) -> dict[str, tuple[str, ...]]:
 
 
 def class_arcs(parents: Mapping[T, Sequence[T]]) -> set[tuple[T, T]]:
-    """The arcs of all the graphs that are equivalent to one: both ways, where either will do.
+    """A graph's equivalence class (its CPDAG), as arcs. An undirected edge is there both ways.
 
     This is Chickering's labelling of the compelled arcs (UAI 1995), one child at a time.
     """

@@ -5,13 +5,14 @@ import math
 from jaxshield.learn.structure.searching.families import AllowedFamilies
 from jaxshield.learn.structure.searching.scores import members
 
-MOST_COLUMNS = 10
+MOST_COLUMNS = 10  # The most columns for which this is used. The work doubles with each.
 
 
 def best_graph(families: AllowedFamilies) -> list[int]:
     """A graph with the highest score that the knowledge allows (Silander and Myllymäki, 2006)."""
     subsets, none = range(1 << families.count), (-math.inf, 0)
-    # For each node and set, its best parents within the set. Of equals, the lowest set wins.
+    # For each node and set, (score, -parents) of its best parents within the set. The sign makes
+    # the lowest set win a tie.
     within = []
     for node in range(families.count):
         best = [none] * len(subsets)

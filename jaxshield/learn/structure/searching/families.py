@@ -1,4 +1,4 @@
-"""The families that a search may choose: their scores, under the expert's knowledge."""
+"""The parents that a search may give a node under the expert's knowledge, and what they gain."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,13 @@ from jaxshield.learn.structure.searching.scores import FamilyScores, members
 
 @dataclass
 class Additions:
-    """What further parents gain. Iterating gives those that gain over `least`, the best first."""
+    """The parents that could be added to a family. Iterating gives those that gain, best first.
+
+    Attributes:
+        gains: the gain in score by each column, as from `FamilyScores.gains`.
+        allowed: the set of columns that the knowledge allows as one more parent.
+        least: a gain must exceed this to count.
+    """
 
     gains: np.ndarray
     allowed: int
@@ -27,14 +33,16 @@ class Additions:
                 yield parent
 
     def gain(self, parent: int) -> float:
+        """The gain by one more parent, or -inf if it is not allowed."""
         possible = parent < len(self.gains) and self.allowed >> parent & 1
         return self.gains.item(parent) if possible else -math.inf
 
 
 class AllowedFamilies:
-    """The changes that are open to each node's parents, and what they gain.
+    """The changes that the knowledge allows to each node's parents, and what they gain.
 
-    A graph is a list with the set of each node's parents.
+    Attributes:
+        count: the number of nodes.
     """
 
     def __init__(self, scores: FamilyScores, knowledge: Knowledge) -> None:
@@ -48,14 +56,14 @@ class AllowedFamilies:
         return self.scores.cells(parents | 1 << child) <= MOST_ENTRIES
 
     def additions(self, child: int, parents: int) -> Additions:
-        """The parents that it may gain by."""
+        """The parents that could be added to a family."""
         allowed = self.knowledge.allowed[child] & ~parents
         if not allowed or parents.bit_count() >= self.knowledge.max_parents:
             return Additions(np.empty(0), 0, 0)
         return Additions(self.scores.gains(child, parents), allowed, self.scores.tolerance)
 
     def removals(self, child: int, parents: int) -> dict[int, float]:
-        """The parents that it may lose, with the gains, which may be negative."""
+        """`{parent: gain}` for the parents that could be removed. A gain may be negative."""
         now = self.scores.family(child, parents)
         optional = parents & ~self.knowledge.required[child]
         return {p: self.scores.family(child, parents ^ 1 << p) - now for p in members(optional)}

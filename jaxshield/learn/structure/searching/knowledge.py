@@ -26,8 +26,9 @@ class Knowledge(NamedTuple):
     """The arcs that a graph must and may have.
 
     Attributes:
-        required: for each node, the set of the parents that it must have.
-        allowed: the set of those that it may have.
+        required: for each node, the set of the parents that it must have, as bits.
+        allowed: likewise those that it may have.
+        max_parents: the most parents of a node.
     """
 
     required: list[int]
@@ -76,6 +77,7 @@ def read_knowledge(cases: Cases, stated: StatedKnowledge) -> Knowledge:
 
 
 def _items(value: Any, option: str, form: str) -> list[Any]:
+    """An option that must be a list of `form`, or None, as a list."""
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable | None):
         raise OptionError(f"{option} must be a list of {form}, not {value!r}.")
     return [] if value is None else list(value)
@@ -89,6 +91,7 @@ def _numbers(cases: Cases, names: Any, option: str) -> list[int]:
 
 
 def _arcs(cases: Cases, arcs: Any, option: str) -> list[tuple[int, int]]:
+    """An option that lists arcs by names, as (parent, child) by position."""
     found = []
     for arc in _items(arcs, option, "pairs (parent, child)"):
         if not isinstance(arc, tuple | list | np.ndarray) or len(arc) != 2:

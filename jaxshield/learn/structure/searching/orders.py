@@ -1,9 +1,9 @@
-"""A search over the orders of the nodes, which leaves the local optima of a climb.
+"""An iterated local search over the orders of the nodes, which escapes the optima of a climb.
 
-In a given order each node takes its parents from those before it, so no cycle can arise, and
-moving one node to its best place can turn and replace many arcs in one step (as in BOSS, the best
-order score search). Where no such move gains, a few neighbouring nodes are put in a random order,
-and the moves start again from there. The result is kept unless it is worse.
+In a given order each node takes its parents from those before it, so no cycle can arise. Moving one
+node to its best place can then reverse and replace many arcs in one step, as in BOSS, the best
+order score search. Where no such move gains, the order is perturbed: a few neighbouring nodes are
+put in a random order, and the moves start again from there. The result is kept unless it is worse.
 """
 
 import math
@@ -16,11 +16,12 @@ from typing import NamedTuple
 from jaxshield.learn.structure.searching.families import AllowedFamilies
 from jaxshield.learn.structure.searching.scores import members
 
-_MOST_PERTURBED = 7
-_MOST_CANDIDATES = 64  # For one more parent. It bounds the memory for wide tables.
+_MOST_PERTURBED = 7  # The most nodes that one perturbation reorders.
+_MOST_CANDIDATES = 64  # Additions that are kept for a family. It bounds the memory for wide tables.
+# The estimated cost of one `ParentChooser.choose`, without its counting.
 _MICROSECONDS_A_CHOICE = 4
-# A node is tried no further from its place once that loses this share of what its parents give
-# it, and so many nats more.
+# A node is not moved any further in one direction once the move loses more than this share of the
+# score that its parents give it, plus this many nats.
 _HOPELESS_SHARE, _HOPELESS_NATS = 0.2, 50
 
 
@@ -28,7 +29,10 @@ class ParentChoice(NamedTuple):
     """A node's parents in some order, and their score.
 
     Attributes:
-        tried: the nodes that were taken, or would have been. The place of no other matters.
+        score: the score of the family.
+        parents: the set of the parents.
+        tried: the set of nodes that were taken as parents, or would have been had they come earlier
+            in the order. The choice need only be made again if one of these changes sides.
     """
 
     score: float
@@ -41,7 +45,10 @@ _Step = tuple[float, int, list[int]]
 
 
 class ParentChooser:
-    """Finds good parents for a node among some others, and remembers all that it has found."""
+    """Finds good parents for a node within a set of candidates, by a greedy climb over its family.
+
+    It caches the step from each family, and keeps every result for each node, ranked by score.
+    """
 
     def __init__(self, families: AllowedFamilies, start: list[int]) -> None:
         self.families, self.calls = families, 0
@@ -51,7 +58,7 @@ class ParentChooser:
         self._ranked = [[(-families.scores.family(n, own), own)] for n, own in enumerate(start)]
 
     def choose(self, node: int, among: int, start: int) -> ParentChoice:
-        """The parents that a climb from `start` reaches, unless better ones are known."""
+        """Parents within `among`: where a climb from `start` ends, or better cached ones."""
         self.calls += 1
         score, parents, tried = self._climb(node, start & among, among)
         if parents.bit_count() == (knowledge := self.families.knowledge).max_parents:
@@ -73,6 +80,7 @@ class ParentChooser:
         return ParentChoice(score, parents, tried)
 
     def _climb(self, node: int, parents: int, among: int) -> tuple[float, int, int]:
+        """The fields of a `ParentChoice`, by removing and adding one parent at a time."""
         steps, tried = self._steps[node], parents
         while True:
             score, spare, additions = steps.get(parents) or self._step(node, parents)
@@ -87,7 +95,7 @@ class ParentChooser:
                     return score, parents, tried
 
     def _step(self, node: int, parents: int) -> _Step:
-        """A family's score, and the parent that it is best without or else those that it wants."""
+        """Work out the step from a family, and cache it."""
         removals = self.families.removals(node, parents)
         score = self.families.scores.family(node, parents)
         if removals and removals[spare := max(removals, key=removals.__getitem__)] >= 0:
@@ -100,7 +108,13 @@ class ParentChooser:
 
 
 class OrderSearch:
-    """An order of the nodes, and their parents in it. The score never falls."""
+    """An order of the nodes, with each node's parents chosen from those before it.
+
+    Attributes:
+        order: the nodes.
+        before: for each node, the set of those that precede it.
+        chosen: for each node, its parents.
+    """
 
     def __init__(self, families: AllowedFamilies, start: list[int], random: Random) -> None:
         self.families, self.random, self.chooser = families, random, ParentChooser(families, start)
@@ -119,7 +133,11 @@ class OrderSearch:
         return self.families.scores.work + _MICROSECONDS_A_CHOICE * self.chooser.calls
 
     def steps(self) -> Iterator[None]:
-        """Search without end. Each round settles every node, and then shakes as many times."""
+        """Search without end, yielding after each step. The score never falls.
+
+        A round has two steps for each node: it tries to move every node, and then makes as many
+        perturbations.
+        """
         while True:
             self._restart()
             for node in self.random.sample(self.nodes, len(self.nodes)):
@@ -129,7 +147,8 @@ class OrderSearch:
             for child, parents in enumerate(self.graph):
                 for parent in members(parents):
                     neighbours[parent] |= 1 << child
-            # An arc that points the wrong way calls for further arcs, which close triangles.
+            # An arc that points the wrong way calls for further arcs, which close triangles. So
+            # nodes in many triangles are perturbed more often.
             triangles = [
                 sum((own & neighbours[n]).bit_count() for n in members(own)) for own in neighbours
             ]
@@ -147,7 +166,10 @@ class OrderSearch:
             self.before[node], before = before, before | 1 << node
 
     def _rearrange(self, start: int, run: list[int]) -> int:
-        """Put a run of the order in a new one. Returns the members of the families that change."""
+        """Replace the order from position `start` on by `run`, the same nodes in another order.
+
+        Returns the set of all nodes in the families that change.
+        """
         before, changed = self.before[self.order[start]], 0
         for node in run:
             old = self.chosen[node]
@@ -160,7 +182,11 @@ class OrderSearch:
         return changed
 
     def _moves(self, node: int, at: int, step: int) -> Iterator[tuple[float, int]]:
-        """The places on one side of a node at which it would change the graph, after their gain."""
+        """(gain, position) for the moves of a node that would change the graph.
+
+        The node is walked from its position `at` in the direction `step`, 1 or -1, past one other
+        node at a time. Only the two families of each such swap can change.
+        """
         order, chosen, choose, bit = self.order, self.chosen, self.chooser.choose, 1 << node
         own, later = chosen[node], step > 0
         gain = -own.score
@@ -185,7 +211,10 @@ class OrderSearch:
                 yield gain + own.score, place
 
     def _improve(self, nodes: int) -> None:
-        """Move some nodes to their best places, and after a gain those whose families changed."""
+        """Move each node of a set to its best place.
+
+        After a gain, the nodes in the families that changed are tried again.
+        """
         while nodes:
             waiting, nodes = members(nodes), 0
             self.random.shuffle(waiting)
@@ -202,7 +231,13 @@ class OrderSearch:
                     nodes |= changed if gain > self.tolerance else 0
 
     def _perturb(self, node: int, neighbours: list[int]) -> None:
-        """Make the arcs of a few nodes around `node` point away from it, and settle from there."""
+        """Reorder a few connected nodes so that their arcs point away from `node`, and improve.
+
+        The change is undone if the score ends lower.
+
+        Args:
+            neighbours: for each node, the set of its parents and children.
+        """
         perturbed, group, border = [node], 1 << node, neighbours[node]
         for _ in range(self.random.randrange(1, _MOST_PERTURBED)):
             if border:
@@ -229,7 +264,7 @@ class OrderSearch:
 def _parents_first(
     graph: Sequence[int] | Mapping[int, int], nodes: list[int], placed: int
 ) -> list[int]:
-    """The nodes in their order, but each after its parents. Those `placed` are left out."""
+    """The nodes in the given order, but each after its parents. The set `placed` is left out."""
     order, stack = [], nodes[::-1]
     while stack:
         if waiting := graph[stack[-1]] & ~placed:

@@ -1,13 +1,17 @@
 """BIC and BDeu of families on complete rows, and what each further parent would gain.
 
-Both scores are differences of one function F of sets of columns: a node with parents P has
-F(P and the node) - F(P). With n the counts of a set's q cells,
+A *family* is a node with its parents, and a graph's score is the sum over its families. Both scores
+are differences of one function F of sets of columns: a node with parents P has F(P and the node) -
+F(P). With n the counts of a set's q cells,
 
     BIC:   F = sum of n ln n, less q ln(rows) / 2
     BDeu:  F = sum of ln gamma(n + a / q) - ln gamma(a / q), for an equivalent sample size a
 
-So one pass over the rows for a set serves each of its members as the child. A set of columns is
-an integer with a bit for each.
+So one pass over the rows for a set serves each of its members as the child. The values of F that
+are stored lack BIC's penalty, which is cheap to add.
+
+Throughout this package, a set of columns is an integer with bit i set for column i, and a graph is
+a list with the set of each node's parents.
 """
 
 import math
@@ -22,8 +26,10 @@ from jaxshield.learn.counting import Counter
 from jaxshield.learn.structure.builders import MOST_ENTRIES
 from jaxshield.segments import starts_of
 
-_PAIRED_STATES = 12  # Beyond this, a column's pairs are counted faster by a pass of its own.
-_MOST_KEPT = 2**25  # Values of F.
+# Above this many states, a column's pairs are counted faster by a pass of its own.
+_PAIRED_STATES = 12
+# Values of F that are cached, beyond those of pairs, before the cache is cleared.
+_MOST_KEPT = 2**25
 _NONE = np.empty(0)
 
 
@@ -56,12 +62,15 @@ class FamilyScores:
     """The scores of families, each counted once.
 
     Args:
-        counter: of columns without blanks. `gains` needs them in order of their numbers of states.
-        copies: how many rows stand for one case.
+        counter: over columns without blanks. `gains` needs them sorted by number of states.
+        copies: how many rows stand for one case, as in structural EM, which completes each case
+            several times.
 
     Attributes:
+        penalty: what each free parameter costs, in nats.
         tolerance: a gain no greater than this may be an error of rounding.
-        work: the microseconds spent on counting, as estimated from sizes.
+        work: the microseconds spent on counting so far. It is estimated from the sizes of the
+            passes and not timed, so it is the same on every machine.
     """
 
     def __init__(self, counter: Counter, criterion: Criterion, copies: int = 1) -> None:
@@ -83,10 +92,10 @@ class FamilyScores:
         self._term_of_count = None
         if self.bic and counter.weights is None:
             self._term_of_count = _n_log_n(np.arange(counter.rows + 1) / copies)
-        self._single: dict[int, float] = {}
+        self._single: dict[int, float] = {}  # F of a set.
         self._cells_of: dict[int, int] = {0: 1}
         self._extended: dict[int, np.ndarray] = {}
-        """For a set, F of it with each of the first so many columns."""
+        """For a set, F of its union with column 0, with column 1, and so on for some columns."""
 
     def cells(self, columns: int) -> int:
         """The number of joint states of a set."""
@@ -110,6 +119,7 @@ class FamilyScores:
         return terms
 
     def _of_set(self, columns: int) -> float:
+        """F of a set: from the caches if it is in one, or else by a pass over the rows."""
         if (value := self._single.get(columns)) is None:
             listed = members(columns)
             for column in listed:
@@ -129,14 +139,16 @@ class FamilyScores:
         return self._of_set(parents | 1 << child) - self._of_set(parents) - self.penalty * free
 
     def gains(self, child: int, parents: int) -> np.ndarray:
-        """What each of the first columns gains as one more parent. The others have too many states.
+        """What the family's score gains by each column as one more parent, for the first columns.
 
-        The entries of the family's own columns mean nothing.
+        The array ends where the columns have too many states to gain, or to fit in a table. The
+        entries for the family's own columns mean nothing.
         """
         family = parents | 1 << child
         fit = self._of_set(family) - self._of_set(parents)
         cost = self.penalty * (self.cells(family) - self.cells(parents))
-        # A parent can at best make the child certain, which may not pay for its parameters.
+        # `fit` is the family's log-likelihood under BIC, and a parent with s states costs (s - 1)
+        # times `cost`. At best it makes the child certain and gains -fit, which bounds s.
         most = min(MOST_ENTRIES / self.cells(family), 1 - fit / cost if cost else math.inf)
         if most < 2 or not (first := bisect(self.counter.sizes, most)):
             return _NONE
@@ -145,7 +157,7 @@ class FamilyScores:
         return change
 
     def _extend(self, parents: int, child: int | None, first: int) -> np.ndarray:
-        """F of the parents and the child with each of the first columns."""
+        """F of the parents, the child if any, and each of the first columns in turn."""
         columns = parents if child is None else parents | 1 << child
         if len(known := self._extended.get(columns, _NONE)) >= first:
             return known[:first]
@@ -154,7 +166,8 @@ class FamilyScores:
         cells = self.counter.cells(members(parents) + ([] if child is None else [child]))
         states = self._starts.item(first)
         self.work += 100 + (self.counter.rows * (3 + states / 36) + 4 * cells.size * states) / 1e3
-        # If the cells are laid out as a table, the counts for the parents alone are its margin.
+        # If the cells are numbered as in a table, summing out the child gives the counts for the
+        # parents alone, which saves their pass.
         lacking = child is not None and len(self._extended.get(parents, _NONE)) < first
         margin = np.empty(first) if lacking and cells.size == self.cells(columns) else None
         known = self._extended[columns] = np.empty(first)
@@ -167,6 +180,7 @@ class FamilyScores:
         return known
 
     def _sums(self, columns: int, run: slice, counts: np.ndarray) -> np.ndarray:
+        """F of a set with each column of a run, from the counts of `Counter.against`."""
         sizes, starts = self.sizes[run], self._starts[run]
         cells = 0.0 if self.bic else (float(self.cells(columns)) * sizes).repeat(sizes)
         by_state = np.add.reduce(self._terms(counts, cells))
@@ -186,7 +200,8 @@ class FamilyScores:
         for column in range(paired, count):
             values[column, :column] = values[:column, column] = self._extend(0, column, column)
         self.work += 500 + self.counter.rows * self._starts.item(paired) ** 2 / 2e5
-        # A column with itself has the counts of the column alone, though not its prior.
+        # The diagonal must be F of each column alone. Its pair with itself gives that for BIC, but
+        # not for BDeu, whose prior depends on the number of cells.
         for column in range(paired if self.bic else 0, count):
             values[column, column] = self._of_set(1 << column)
         self._extended = {1 << column: values[column] for column in range(count)}

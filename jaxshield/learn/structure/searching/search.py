@@ -36,11 +36,13 @@ from jaxshield.model.node import Node
 from jaxshield.progress import progress_bar
 from jaxshield.tracing import concrete
 
-_CLIMBS = 12  # The work of a search with effort 1, in that of its first climb.
-_LEAST_MICROSECONDS = 40_000
-_EM_ROUNDS = 8
+_CLIMBS = 12  # The budget of a search with effort 1, as a multiple of the work of its first climb.
+_LEAST_MICROSECONDS = 40_000  # The least budget for each unit of effort, in estimated work.
+_EM_ROUNDS = 8  # The most rounds of structural EM.
+# Structural EM completes each row often enough to get about this many, from 2 to 10 times.
 _COMPLETED_ROWS, _MOST_COPIES = 30_000, 10
-_TOLERANCE_A_CASE = 1e-6
+_TOLERANCE_A_CASE = 1e-6  # The tolerance of the last fit after structural EM, in nats a case.
+# Whole weights are written out as copies up to this many rows, or up to this mean weight.
 _WRITTEN_OUT_ROWS, _WRITTEN_OUT_WEIGHT = 100_000, 8
 
 
@@ -72,9 +74,9 @@ def search(
         tiers: lists of columns. No arc goes from a later tier to an earlier one. A column in no
             tier is free.
         max_parents: the most parents of a node.
-        effort: 0 is one greedy climb. 1 searches on for some 12 times as long, and 2 for twice
-            that, but at least for one round over the nodes. Above 0, the result for up to 10
-            columns is the best of all graphs.
+        effort: 0 is one greedy climb. Each unit above 0 allows a further search of about 12 times
+            the climb's work, and at least one round over the nodes. Above 0, the result for up to
+            10 columns is the best of all graphs.
         seed: for the search, and for the draws that stand in for blanks.
         equivalent_sample_size: that of BDeu's prior.
         pseudocount: for the tables, as in `fit`.
@@ -83,7 +85,11 @@ def search(
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
 
     Example:
-        >>> search("patients.csv", tiers=[["Sex", "Age"], ["Disease"], ["Test"]])  # doctest: +SKIP
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> net = js.learn.search(rows, tiers=[["A"], ["B", "C"]])
+        >>> [node.parents for node in net.nodes]
+        [(), ('A',), ('B',)]
     """
     criterion = Criterion.of(score, equivalent_sample_size)
     cases = read_cases(data, ignore=ignore, **reading)
@@ -117,6 +123,13 @@ def score(
             the data under a uniform Dirichlet prior, and needs complete data.
 
     The other arguments are those of `search`.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> tree, naive = js.learn.spanning_tree(rows), js.learn.naive_bayes(rows, "A")
+        >>> round(js.learn.score(tree, rows), 1), round(js.learn.score(naive, rows), 1)
+        (-126.7, -141.5)
     """
     criterion, parents = Criterion.of(score, equivalent_sample_size), parents_of(net, "score")
     cases = _simply_weighted(cases_for(net, data, ignore, **reading))
@@ -137,14 +150,13 @@ def score(
 
 
 class Searcher:
-    """The options of a search, checked against a table.
-
-    Args:
-        knowledge: the arguments `required`, `forbidden`, `tiers` and `max_parents`.
+    """A search that is set up for one table, and can be run on it or on resamples of it.
 
     Attributes:
-        cases: the table with its columns in order of size and name, which graphs number them by.
-            Nothing then depends on the order that they came in.
+        given: the table, with its columns in the caller's order.
+        cases: the table with its columns sorted by number of states and by name. Graphs number the
+            nodes in this order, so that nothing depends on the caller's.
+        blanks: whether any cell is blank, so that structural EM is needed.
     """
 
     def __init__(
@@ -161,7 +173,7 @@ class Searcher:
         self._completed: Cases | None = None
 
     def find(self, cases: Cases, advance: Advance) -> list[int]:
-        """The graph for these or other rows of the table."""
+        """The best graph that is found for `self.cases`, or for a resample of them."""
         graph = self.knowledge.required
         if not self.blanks:
             return self._search(FamilyScores(counter_of(cases), self.criterion), graph, advance)
@@ -190,6 +202,7 @@ class Searcher:
         return graph
 
     def _search(self, scores: FamilyScores, start: list[int], advance: Advance) -> list[int]:
+        """The search on complete rows: exhaustive, or a climb, a search over orders and a climb."""
         scores.count_pairs()
         families = AllowedFamilies(scores, self.knowledge)
         if self.effort and families.count <= exhaustive.MOST_COLUMNS:
@@ -238,6 +251,7 @@ def _simply_weighted(cases: Cases) -> Cases:
 
 @contextmanager
 def _advising_on_blanks() -> Iterator[None]:
+    """Reword the error of a query that is too large, for a caller who asked for no query."""
     try:
         yield
     except Intractable as error:

@@ -21,7 +21,7 @@ from jaxshield.progress import progress_bar
 if TYPE_CHECKING:
     import pandas as pd
 
-_SWEEPS = 20
+_SWEEPS = 20  # Reversals that are tried for each arc, to draw a graph from an equivalence class.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,6 +32,7 @@ class ArcStrength:
         names: the columns.
         values: the share of the resamples with each arc, (parents, children). `values + values.T`
             is the share in which two columns are joined either way.
+        resamples: the number of resamples.
     """
 
     names: tuple[str, ...]
@@ -43,9 +44,9 @@ class ArcStrength:
         return float(self.values[pair_places(self.names, arc)])
 
     def strongest(self, count: int | None = 10) -> list[tuple[str, str, float, float]]:
-        """The pairs that are most often joined, as (parent, child, share joined, share that way).
+        """The `count` most often joined pairs, as (parent, child, share joined, share that way).
 
-        Each pair is listed once, in its commoner direction.
+        Each pair is listed once, in its commoner direction. None lists them all.
         """
         count = None if count is None else check_whole("count", count)
         names, found = self.names, []
@@ -59,7 +60,7 @@ class ArcStrength:
         """The fitted network of the pairs that are joined in at least a share of the resamples.
 
         The strongest come first, each in its commoner direction. One that would close a cycle or
-        exceed `max_parents` is turned if some resample had it so, and is otherwise left out.
+        exceed `max_parents` is reversed if some resample had it so, and is otherwise left out.
         """
         if not (isinstance(threshold, Real) and 0 <= float(threshold) <= 1):
             raise OptionError(f"threshold must be a share from 0 to 1, not {threshold!r}.")
@@ -114,6 +115,16 @@ def arc_strength(
         resamples: how many to draw. Each takes as long as one search.
 
     The other arguments are those of `search`.
+
+    Returns:
+        An `ArcStrength`, whose `.values` is (columns, columns), with a row for each parent.
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> strength = js.learn.arc_strength(rows, resamples=20, tiers=["A", "B", "C"])
+        >>> strength["A", "B"], strength["B", "A"]
+        (1.0, 0.0)
     """
     resamples = check_whole("resamples", resamples, 1)
     criterion = Criterion.of(score, equivalent_sample_size)
@@ -132,7 +143,7 @@ def arc_strength(
 
 
 def _resample(cases: Cases, rng: np.random.Generator) -> Cases:
-    """As many cases, drawn with replacement. A row with a weight stands for that many."""
+    """A bootstrap resample of the cases. A row with a weight stands for that many of them."""
     if cases.weights is None:
         return take_rows(cases, np.sort(rng.integers(len(cases), size=len(cases))))
     total = float(cases.weights.sum())
@@ -141,7 +152,11 @@ def _resample(cases: Cases, rng: np.random.Generator) -> Cases:
 
 
 def _random_equivalent(graph: list[int], searcher: Searcher) -> list[int]:
-    """A random graph of the same class, by turning arcs whose ends have the same other parents."""
+    """A random graph of the same equivalence class that the knowledge allows.
+
+    It is a random walk by reversals of covered arcs, those whose ends have the same other parents.
+    Such reversals connect all graphs of a class (Chickering, 1995).
+    """
     graph, (required, allowed, _) = list(graph), searcher.knowledge
     arcs = [(parent, child) for child, parents in enumerate(graph) for parent in members(parents)]
     for place in searcher.random.choices(range(len(arcs)), k=_SWEEPS * len(arcs)):
