@@ -172,9 +172,11 @@ def _squarem(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The SQUAREM extrapolation (Varadhan and Roland, 2008) of two steps, and its length s.
 
-    From three successive points a, b and c, with r = b - a and v = c - 2 b + a, it is a + 2 s r +
-    s² v for s = |r| / |v|. The points are the square roots of the values, so that no entry turns
-    negative.
+    From three successive points a, b and c, with r = b - a and v = c - 2 b + a, it is
+
+        a + 2 s r + s² v,   for s = |r| / |v|, kept between 1 and `longest`.
+
+    The points are the square roots of the values, so that no entry turns negative.
     """
     a, b, c = np.sqrt(first.values), np.sqrt(second.values), np.sqrt(second.following)
     move, curvature = b - a, c - 2 * b + a

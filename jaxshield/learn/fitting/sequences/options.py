@@ -1,6 +1,6 @@
 """The options of `fit` that name nodes, translated for a dynamic network's template.
 
-A node whose parents include the previous step has two tables: its own, for the later steps, and
+A node with a parent in the previous step has two tables: its own, for the later steps, and
 that of its *stand-in*, for step 0. Its name means both, `"name[0]"` that of step 0 alone, and
 `"name[t]"` that of the later steps alone.
 """
