@@ -197,7 +197,7 @@ class FitProblem:
             raise impossible_error(net, NO_EVIDENCE, self.options, cause, remedy)
 
     def _impossible_error(self, net: Network, row: int, remedy: str) -> ImpossibleEvidence:
-        cause, first = f"{self._cause()} Take the first.", self.data.rows.take([row])
+        cause, first = f"{self._impossible_cause()} Take the first.", self.data.rows.take([row])
         return impossible_error(net, first, self.options, cause, remedy, self.dropped)
 
     def _impossible_cause(self) -> str:

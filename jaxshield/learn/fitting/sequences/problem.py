@@ -114,4 +114,4 @@ class SequenceProblem(FitProblem):
         query = SequenceQuery(self.dynamic.with_template(net), seen, dict(vars(self.options)))
         named = "" if labels is None else f", {listing(labels[list(self.dropped[:1])].tolist())},"
         where = f"The first{named} fails at its step {query.answer('mass').possible[0]}."
-        return ImpossibleEvidence(f"{self._cause()} {where} {remedy}", self.dropped)
+        return ImpossibleEvidence(f"{self._impossible_cause()} {where} {remedy}", self.dropped)
