@@ -10,7 +10,7 @@ from jaxshield.evidence.cases import Cases
 from jaxshield.learn.counting import Counter
 from jaxshield.model.labels import LabelIndex, one_or_many
 from jaxshield.model.variables import Variables
-from jaxshield.tracing import concrete
+from jaxshield.tracing import Array, concrete
 
 MOST_CELLS = 2**30
 """The most cells (rows times columns) in a table whose weighted rows are written out as copies."""
@@ -56,7 +56,7 @@ def keep_columns(cases: Cases, numbers: Sequence[int]) -> Cases:
     return Cases(names, codes, cases.states, weights=cases.weights, index=cases.index)
 
 
-def take_rows(cases: Cases, rows: np.ndarray, weights: np.ndarray | None = None) -> Cases:
+def take_rows(cases: Cases, rows: np.ndarray, weights: Array | None = None) -> Cases:
     """Some rows, with new `weights`. The codes stay stored by column, as counting needs them."""
     codes = concrete(cases.codes).T.take(rows, axis=1).T
     return Cases(cases.names, codes, cases.states, weights=weights)

@@ -27,9 +27,12 @@ def by_rejection(rows, low, high, on=0.08, off=0.01):
     return 1 - np.hstack([causes, effects]).astype(int)
 
 
-@pytest.mark.parametrize(("low", "high", "blanks"), [(1, WIDTH, 0), (1, WIDTH, 0.1), (2, 4, 0)])
-def test_a_tied_table_is_recovered_where_counting_is_biased(low, high, blanks):
-    net, codes = wide(0.2, 0.1, low, high), by_rejection(2000, low, high)
+# With blanks, each row needs a shield of its own in every iteration, so that case has fewer rows.
+@pytest.mark.parametrize(
+    ("low", "high", "blanks", "rows"), [(1, WIDTH, 0, 2000), (1, WIDTH, 0.1, 400), (2, 4, 0, 2000)]
+)
+def test_a_tied_table_is_recovered_where_counting_is_biased(low, high, blanks, rows):
+    net, codes = wide(0.2, 0.1, low, high), by_rejection(rows, low, high)
     blanked = np.where(np.random.default_rng(1).random(codes.shape) < blanks, -1, codes)
     result = js.fit(net, js.Cases(net.names, blanked), tied=[EFFECTS])
     assert result.converged
