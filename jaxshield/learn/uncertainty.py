@@ -126,7 +126,7 @@ def uncertainty(
 
     Returns:
         An `Uncertainty`. Its `.samples[name]` is (draws, states) for one case, and (draws, rows,
-            states) for a table.
+        states) for a table.
 
     Example:
         >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])

@@ -7,6 +7,7 @@ import pytest
 
 import jaxshield as js
 from tests.dynamic.models import MOVES, SIGNS, YN, chain, draw, pumps, unrolled
+from tests.learn.fitting.conftest import quick_compiles  # noqa: F401 (a fixture)
 
 STEPS = 3
 GUESS = chain(np.array([[0.6, 0.4], [0.3, 0.7]]), np.array([[0.5, 0.3, 0.2], [0.2, 0.3, 0.5]]))

@@ -137,7 +137,7 @@ def dependence(
 
     Returns:
         A `Dependence`, whose `.values` and `.p_values` are (columns, columns), without the given
-            ones.
+        ones.
 
     Example:
         >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5

@@ -83,11 +83,11 @@ def test_first_and_second_derivatives_match_finite_differences(net, asked, evide
         found = js.marginals(js.from_logits(net, logits), evidence, nodes=[asked])
         return found.log_evidence, found[asked][0]
 
-    logits, rng, step = js.to_logits(net), np.random.default_rng(0), 1e-3
-    move = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), logits)
+    logits, rng, step = js.to_logits(net, packed=True), np.random.default_rng(0), 1e-3
+    move = rng.normal(size=logits.shape)
 
     def along(t):
-        return answers(jax.tree.map(lambda x, d: x + t * d, logits, move))
+        return answers(logits + t * move)
 
     f = np.array([along(k * step) for k in (-2, -1, 0, 1, 2)])
     with jax.enable_x64(True):

@@ -47,7 +47,7 @@ def classify_column(
 
     Returns:
         For a measurement its numbers, (rows,), with NaN for a blank. For an id None. Otherwise the
-            column without its blanks.
+        column without its blanks.
     """
     numbers, column = None if table.blanks.get(name) else typed_numbers(read), None
     # `few` is the number of values up to which never recurring does not make an id. It is higher

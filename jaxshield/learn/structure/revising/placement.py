@@ -95,20 +95,16 @@ def fit_hidden_node(
     candidates = [holdout.fit(part, cases)]
     scores = [holdout.scores(candidates[0], cases)]
     while prune and len(candidates[-1][name].states) > 2 and _near_best(scores, -1, errors=3):
-        candidates.append(
-            holdout.fit(_without_rare(candidates[-1], name, children, holdout, cases), cases)
-        )
+        smaller = _without_rare(candidates[-1], name, children, holdout, cases)
+        candidates.append(holdout.fit(smaller, cases))
         scores.append(holdout.scores(candidates[-1], cases))
-    chosen = max(
-        number for number in range(len(candidates)) if _near_best(scores, number, errors=1)
-    )
+    chosen = max(n for n in range(len(candidates)) if _near_best(scores, n, errors=1))
     steps = []
     for number in range(1, len(candidates)):
         gain = float((scores[number] - scores[number - 1]).mean())
         more, fewer = (len(model[name].states) for model in candidates[number - 1 : number + 1])
-        steps.append(
-            Step("prune", (name,), gain, number <= chosen, f"from {more} states to {fewer}")
-        )
+        note = f"from {more} states to {fewer}"
+        steps.append(Step("prune", (name,), gain, number <= chosen, note))
     return _with_nodes(net, [candidates[chosen][node] for node in own]), steps
 
 
