@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from math import isnan
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,12 +14,13 @@ from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.advice import EXACT_SHIELDS, advises
 from jaxshield.inference.marginals import marginals
 from jaxshield.learn.fitting import memory
-from jaxshield.learn.fitting.boundary import run_to_end
-from jaxshield.learn.fitting.descent import Objective, run_lbfgs
 from jaxshield.learn.fitting.fit import concrete_network
-from jaxshield.learn.fitting.losses import BuiltInLoss, ValueAndGrad
+from jaxshield.learn.fitting.losses import BuiltInLoss
+from jaxshield.learn.fitting.node_options import tied_sets
+from jaxshield.learn.fitting.optimisers.boundary import run_to_end
+from jaxshield.learn.fitting.optimisers.lbfgs import run_lbfgs
+from jaxshield.learn.fitting.optimisers.objective import Objective, Stopping, ValueAndGrad
 from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters, axes_of
-from jaxshield.learn.fitting.result import Stopping
 from jaxshield.learn.fitting.settings import check_tolerance
 from jaxshield.model.alignment import align, is_labelled
 from jaxshield.model.arrays import ROUNDING, check_rows, check_weights
@@ -29,8 +31,8 @@ from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.text import tell
 
-_ROUNDS = 40
-_STIFFEST = 1e12
+_ROUNDS = 40  # The most updates of the multipliers.
+_MOST_PENALTY = 1e12  # The weight of the quadratic penalty at which the targets are given up.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -42,7 +44,7 @@ class Calibration:
         converged: whether every target is met within the tolerance.
         unmet: `{name: {label: (wanted, reached)}}` for the targets that are not.
         distance: KL(new row || old row) in nats, summed over all rows of all tables.
-        history: the largest miss of a target, at the start and after each round.
+        history: the largest miss of a target, at the start and after each round, (rounds + 1,).
         log_likelihood: as if the targets were the frequencies of one observation of each node: the
             sum of wanted times ln(reached).
     """
@@ -65,17 +67,22 @@ class Calibration:
         return "\n  ".join([title, *misses, *given_findings(shown_findings(self.network))])
 
 
-class _Misses(BuiltInLoss):
-    """The augmented Lagrangian of the targets. Each row states one, and the last is blank.
+class _TargetPenalty(BuiltInLoss):
+    """The terms of the augmented Lagrangian for the targets: Σ λ c + μ c² / 2.
 
-    A miss is measured between square roots, so that small probabilities count too.
+    For each target c = √reached - √wanted. The square roots make a miss of a small probability
+    count too. λ is its entry of `multipliers`, and μ is `penalty`.
+
+    Each of the rows observes the state of one target, and a last row is blank. A marginal is then
+    the mass of its row over that of the last, and the gradient is that of a weighted sum of log
+    masses.
     """
 
     def __init__(
         self, parameters: Parameters, wanted: np.ndarray, rows: Rows, options: Options
     ) -> None:
         super().__init__(parameters, parameters.given, rows, options)
-        self.roots, self.prices, self.penalty = np.sqrt(wanted), np.zeros(len(wanted)), 100.0
+        self.roots, self.multipliers, self.penalty = np.sqrt(wanted), np.zeros(len(wanted)), 100.0
         self.reached = wanted
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
@@ -83,16 +90,18 @@ class _Misses(BuiltInLoss):
         self.reached = np.exp(logs[:-1] - logs[-1])
         roots = np.sqrt(self.reached)
         misses = roots - self.roots
-        pulls = (self.prices + self.penalty * misses) * roots / 2
-        weighted = rows._replace(weights=np.append(pulls, -pulls.sum()))
+        row_weights = (self.multipliers + self.penalty * misses) * roots / 2
+        weighted = rows._replace(weights=np.append(row_weights, -row_weights.sum()))
         gradient = self.masses(values, weighted)[1].gradient
         return ValueAndGrad(
-            float(misses @ (self.prices + self.penalty * misses / 2)), gradient, 0 * values
+            float(misses @ (self.multipliers + self.penalty * misses / 2)), gradient, 0 * values
         )
 
     def tighten(self, stalled: bool) -> None:
-        # At a target of 0 the square root has a kink, which a price would make the search meet.
-        self.prices += self.penalty * (np.sqrt(self.reached) - self.roots) * (self.roots > 0)
+        """Update the multipliers, and raise the penalty tenfold if the misses shrink too slowly."""
+        # A target of 0 gets no multiplier: its term λ √reached would have an infinite slope at the
+        # very point that is sought.
+        self.multipliers += self.penalty * (np.sqrt(self.reached) - self.roots) * (self.roots > 0)
         self.penalty *= 10 if stalled else 1
 
 
@@ -108,15 +117,15 @@ def calibrate(
 ) -> Calibration:
     """Move a network's tables as little as possible, so that it has the stated marginals.
 
-    The marginals are those of the shielded model, given its findings. The distance is
-    KL(new row || old row), summed over all rows. The zeros that you wrote and the weights of
-    constraints stay. Zeros that a fit produced count as 1e-100, so they move only if they must.
-    Where the targets cannot all be met, the result comes close to them, lists the misses in
-    `.unmet`, and a warning is logged.
+    The marginals are those of the shielded model, given its findings. The distance is KL(new row ||
+    old row), summed over all rows. The zeros that you wrote and the weights of constraints stay.
+    Zeros that a fit produced count as 1e-100, so they move only if they must. Where the targets
+    cannot all be met, the result comes close to them, lists the misses in `.unmet`, and a warning
+    is logged.
 
     Args:
         net: a network with all its tables.
-        targets: `{name: probabilities}`, each in state order, or as a dictionary or Series
+        targets: `{name: probabilities}`, each an array (states,), or a dictionary or Series
             with the labels of some of the states.
         frozen: names of nodes whose tables stay as they are.
         tied: lists of names. The nodes of a list share one table.
@@ -124,13 +133,17 @@ def calibrate(
         options: the fields of `Options`.
 
     Example:
-        >>> calibrate(net, {"T_A": {"yes": 0.25}}).network  # doctest: +SKIP
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> wet = js.Node("Wet", ["yes", "no"], ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> result = js.calibrate(js.Network([rain, wet]), {"Wet": {"yes": 0.5}}, frozen=["Wet"])
+        >>> result.converged, result.network["Rain"].table.round(3)
+        (True, array([0.5, 0.5]))
     """
     net = concrete_network(net, "calibrate")
     check_tolerance(tolerance)
     stated = _read_targets(net, targets)
     names = [net.names[node] for node, _ in stated]
-    shown = memory.reserve(net, memory.vectors("gradient", 1), Options.of(options))
+    limits = memory.reserve(net, memory.vectors("gradient", 1), Options.of(options))
 
     def measure(candidate: Network) -> np.ndarray:
         found = marginals(candidate, nodes=names, **options)
@@ -138,11 +151,12 @@ def calibrate(
 
     wanted, reached = np.array(list(stated.values())), measure(net)
     history, distance = [abs(reached - wanted).max(initial=0)], 0.0
+    tied = tied_sets(tied)
     parameters = Parameters(net, frozen, tied, learn_weights=False)
     raised = parameters.free & (parameters.given == 0)
     parameters.given = parameters.lifted(parameters.given)
     if (history[0] > tolerance or tied) and parameters.free.any():
-        values = _solve(parameters, stated, tolerance, shown, history)
+        values = _solve(parameters, stated, tolerance, limits, history)
         distance = _distance(parameters, values)[0]
         net = parameters.result(np.where(raised & (values < NEGLIGIBLE), 0.0, values))
         reached = measure(net)
@@ -166,21 +180,24 @@ def _solve(
     options: Options,
     history: list[float],
 ) -> np.ndarray:
-    """The method of multipliers. Each round's largest miss is added to `history`."""
+    """The values nearest to the given ones that meet the targets, by the method of multipliers.
+
+    Each round minimises the distance plus `_TargetPenalty` by L-BFGS, and adds its largest miss to
+    `history`.
+    """
     columns = {node: place for place, node in enumerate(dict.fromkeys(n for n, _ in stated))}
     codes = np.full((len(stated) + 1, len(columns)), -1, np.int32)
     for row, (node, state) in zip(codes, stated, strict=False):
         row[columns[node]] = state
     rows, wanted = Rows(tuple(columns), codes), np.array(list(stated.values()))
-    misses = _Misses(parameters, wanted, rows, replace(options, progress=False))
+    misses = _TargetPenalty(parameters, wanted, rows, replace(options, progress=False))
 
     def lagrangian(values: np.ndarray) -> ValueAndGrad:
-        (distance, pull), (value, gradient, counts) = (
-            _distance(parameters, values),
-            misses(values, rows),
-        )
-        # The 1 tells the search how coarse the rounding is: the terms cancel, but are not small.
-        return ValueAndGrad(1 + distance + value, gradient + pull, counts)
+        distance, distance_gradient = _distance(parameters, values)
+        value, gradient, counts = misses(values, rows)
+        # The optimiser takes the rounding error to be relative to the value. This value may be near
+        # 0, yet is a sum of terms near 1 that cancel, so 1 is added.
+        return ValueAndGrad(1 + distance + value, gradient + distance_gradient, counts)
 
     objective, values = Objective(parameters, lagrangian), parameters.given
     descend = partial(run_lbfgs, objective)
@@ -189,8 +206,8 @@ def _solve(
             values = run_to_end(descend, objective, values, Stopping(200, 1e-13), advance).values
             misses(values, rows)
             history.append(abs(misses.reached - wanted).max(initial=0))
-            stuck = misses.penalty >= 1e6 and history[-1] > 0.99 * history[-2]
-            if history[-1] <= tolerance / 2 or stuck or misses.penalty >= _STIFFEST:
+            stalled_for_good = misses.penalty >= 1e6 and history[-1] > 0.99 * history[-2]
+            if history[-1] <= tolerance / 2 or stalled_for_good or misses.penalty >= _MOST_PENALTY:
                 break
             misses.tighten(stalled=history[-1] > history[-2] / 20)
     return values
@@ -203,7 +220,7 @@ def _distance(parameters: Parameters, values: np.ndarray) -> tuple[float, np.nda
 
 
 def _read_targets(net: Network, targets: Any) -> dict[tuple[int, int], float]:
-    """`{(node, state): probability}`."""
+    """The caller's targets, checked, as `{(node, state): probability}`."""
     if not isinstance(targets, Mapping) or not targets:
         raise OptionError("Give the targets as {name: probabilities}, such as {'A': [0.2, 0.8]}.")
     variables, stated = net.variables, {}
@@ -216,11 +233,12 @@ def _read_targets(net: Network, targets: Any) -> dict[tuple[int, int], float]:
             row = align(given, axes, what, fill=np.nan)
             if chances.sum() > 1 + ROUNDING or chances.max(initial=0) > 1:
                 raise ModelError(f"{what} sums to {chances.sum():.6g}. Give probabilities.")
+            # The states that are left out follow if there is one, or if nothing is left for them.
             if np.isnan(row).sum() <= 1 or chances.sum() >= 1:
                 row = check_rows(np.nan_to_num(row, nan=max(1 - float(chances.sum()), 0)), what)
         else:
             row = check_rows(given, what)
         if row.shape != (size,):
             raise ModelError(f"{what} has shape {row.shape}. Give one for each of {size} states.")
-        stated.update({(node, state): p for state, p in enumerate(row.tolist()) if p == p})
+        stated.update({(node, state): p for state, p in enumerate(row.tolist()) if not isnan(p)})
     return stated

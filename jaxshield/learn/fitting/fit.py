@@ -13,14 +13,15 @@ from jaxshield.inference.options import SequenceOptions
 from jaxshield.inference.query import check_network
 from jaxshield.learn.fitting import memory
 from jaxshield.learn.fitting.data import Data
-from jaxshield.learn.fitting.experience import with_cases
+from jaxshield.learn.fitting.experience import with_fitted_experience
+from jaxshield.learn.fitting.iteration import iterate
+from jaxshield.learn.fitting.optimisers.objective import Run
 from jaxshield.learn.fitting.parameters import NEGLIGIBLE, Parameters
-from jaxshield.learn.fitting.problem import Problem
-from jaxshield.learn.fitting.result import Fit, Fitted, Run
-from jaxshield.learn.fitting.search import search
-from jaxshield.learn.fitting.sequence_data import SequenceData
-from jaxshield.learn.fitting.sequence_options import parameters_of
-from jaxshield.learn.fitting.sequence_problem import SequenceProblem
+from jaxshield.learn.fitting.problem import FitProblem
+from jaxshield.learn.fitting.result import Fit, Fitted
+from jaxshield.learn.fitting.sequences.data import SequenceData
+from jaxshield.learn.fitting.sequences.options import parameters_of
+from jaxshield.learn.fitting.sequences.problem import SequenceProblem
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.learn.fitting.starts import starting_points
 from jaxshield.model.dynamic import DynamicNetwork
@@ -28,7 +29,8 @@ from jaxshield.model.findings import refuse_unconfirmed
 from jaxshield.model.network import Network, without_experience
 
 _NO_DATA = 1e-9
-"""An expected count that is on its way to 0."""
+"""A row of a table whose expected count is below this many cases counts as having no data."""
+# The advice on `data` when exact inference is too large.
 MORE_COLUMNS = "give the data a column for more nodes that have children, with fewer blanks"
 
 
@@ -94,14 +96,25 @@ def fit(
         options: `ignore`, a list of columns to skip; `blanks`, `encoding`, `separator`,
             `header`, `sequence`, `time` and `every`, as in `encode`; and the fields of `Options`.
 
+    Returns:
+        A `Fit`. In its `.network`, each table is (*the parents' states, the node's states).
+
     Example:
-        >>> fit(net, "patients.csv", pseudocount=1).network  # doctest: +SKIP
+        >>> yn = ["yes", "no"]
+        >>> net = js.Network([js.Node("Rain", yn), js.Node("Wet", yn, ["Rain"])])
+        >>> days = [("yes", "yes"), ("yes", "yes"), ("no", "no"), ("no", "no"), ("no", "yes")]
+        >>> result = js.fit(net, [{"Rain": r, "Wet": w} for r, w in days], pseudocount=1)
+        >>> result.method
+        'counts'
+        >>> result.network["Wet"].table
+        array([[0.75, 0.25],
+               [0.4 , 0.6 ]])
     """
     dynamic = net.checked() if isinstance(net, DynamicNetwork) else None
     plain = concrete_network(dynamic.template if dynamic else net, "fit")
     check_choice("impossible", impossible, ("error", "drop"))
     chosen = tuple(dict.fromkeys(net.variables.select(targets)))
-    settings = Settings(
+    settings = Settings.checked(
         method, loss, chosen, optimizer, batch_size, restarts, max_iterations, tolerance, seed
     )
     reading: Any = take_sequence_reading(options) if dynamic else take_reading(options)
@@ -110,36 +123,41 @@ def fit(
     if dynamic:
         parameters = parameters_of(dynamic, frozen, tied, pseudocount, learn_weights, keep_zeros)
         sequences = SequenceData.of(dynamic, data, weights, ignore, reading)
-        problem: Problem = SequenceProblem(parameters, sequences, drop, left)
+        problem: FitProblem = SequenceProblem(parameters, sequences, drop, left)
     else:
         parameters = Parameters(plain, frozen, tied, pseudocount, learn_weights, keep_zeros)
         rows = Data.read(plain.variables, data, weights, ignore, reading)
-        problem = Problem(parameters, rows, drop, left)
+        problem = FitProblem(parameters, rows, drop, left)
     _check_data(problem, settings)
     method, fitted = _choose_method(problem, settings), parameters.free
 
-    # What counts give outright is kept out of a gradient fit, unless that leaves it no work.
+    # Tables that counting gives exactly are fixed beforehand, also in a gradient fit of the
+    # likelihood. If that is all of them, the caller asked for gradients and gets them.
     by_counts = method == "counts" or (
         method == "gradient"
         and not settings.needs_gradient
-        and bool(problem.moving(problem.unsettled(True)))
+        and bool(problem.names_to_fit(problem.needs_iteration(True)))
     )
-    settled = np.zeros_like(fitted) if callable(loss) else problem.settle(by_counts)
+    closed_form = np.zeros_like(fitted) if callable(loss) else problem.fix_closed_form(by_counts)
     counts = problem.counts if by_counts else np.zeros(len(fitted))
     if parameters.free.any():
 
         def reserve(starts: int) -> None:
             problem.options = memory.reserve(plain, memory.vectors(method, starts), limits)
 
-        starts = starting_points(parameters, problem.cases, restarts, seed, reserve)
-        run = search(problem, method, starts, settings)
-        counts = np.where(settled, counts, run.counts)
+        starts = starting_points(
+            parameters, problem.cases, settings.restarts, settings.seed, reserve
+        )
+        run = iterate(problem, method, starts, settings)
+        counts = np.where(closed_form, counts, run.counts)
     else:
         run = Run(parameters.given, [], True, counts)
-    empty = fitted & (parameters.sums(counts) <= _NO_DATA * problem.data.unit * ~settled)
+    # The entries of rows without data. Counted rows need a count of exactly 0 for that.
+    empty = fitted & (parameters.sums(counts) <= _NO_DATA * problem.data.unit * ~closed_form)
     values = _tidy(problem, run.values, empty) if loss == "likelihood" else run.values
 
     log_prior = parameters.log_prior(run.values)
+    # EM's last objective still holds, unless tidying reset a row that had some count.
     known = method == "em" and run.history and not (counts[empty] > NEGLIGIBLE).any()
     log_likelihood = run.history[-1] - log_prior if known else problem.log_likelihood(values)
     history = np.array(run.history or [log_likelihood + log_prior])
@@ -149,13 +167,13 @@ def fit(
         changed = set(range(dynamic.table_count)).difference(parameters.frozen)
         network: Any = dynamic.with_template(without_experience(tables, changed))
     else:
-        network = with_cases(tables, problem, expected)
+        network = with_fitted_experience(tables, problem, expected)
     converged = bool(run.converged)
     return Fit(network, float(log_likelihood), history, converged, method, unseen, problem.dropped)
 
 
 def concrete_network(net: Any, what: str) -> Network:
-    """The network, checked for a call `what` that runs its own loop."""
+    """The network, checked for a call that iterates in Python. `what` names it in errors."""
     checked = check_network(net, what)
     if checked.traced:
         raise ModelError(f"{what} cannot run under jit, vmap or grad. Use from_logits there.")
@@ -163,7 +181,8 @@ def concrete_network(net: Any, what: str) -> Network:
     return checked
 
 
-def _check_data(problem: Problem, settings: Settings) -> None:
+def _check_data(problem: FitProblem, settings: Settings) -> None:
+    """Refuse data that has nothing to fit to, or never observes one of the targets."""
     data, names = problem.data, problem.net.names
     if not (data.seen or callable(settings.loss)):
         raise EvidenceError(
@@ -177,10 +196,11 @@ def _check_data(problem: Problem, settings: Settings) -> None:
         )
 
 
-def _choose_method(problem: Problem, settings: Settings) -> str:
+def _choose_method(problem: FitProblem, settings: Settings) -> str:
+    """The simplest unbiased method for "auto", or else the caller's if it is unbiased."""
     method = settings.method
-    coupled = problem.moving(problem.coupled & problem.informed)
-    uncounted = problem.moving(problem.unsettled(True))
+    coupled = problem.names_to_fit(problem.coupled & problem.informed)
+    uncounted = problem.names_to_fit(problem.needs_iteration(True))
     if method == "auto":
         return "gradient" if coupled or settings.needs_gradient else "em" if uncounted else "counts"
     if method != "gradient" and coupled:
@@ -196,8 +216,8 @@ def _choose_method(problem: Problem, settings: Settings) -> str:
     return method
 
 
-def _tidy(problem: Problem, values: np.ndarray, empty: np.ndarray) -> np.ndarray:
-    """Undo the random start of rows without data, and round what stood for 0 to 0.
+def _tidy(problem: FitProblem, values: np.ndarray, empty: np.ndarray) -> np.ndarray:
+    """Reset the `empty` rows, which may hold a random start, and round negligible entries to 0.
 
     Neither changes the likelihood, except in tables that enter a normaliser. Those are left alone.
     """

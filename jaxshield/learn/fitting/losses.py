@@ -1,23 +1,26 @@
 """What a gradient fit minimises.
 
-The built-in losses are made of weighted sums of ln P(row), whose gradients `lowering.gradients`
-gives. They can be traced too, for optimisers that search along a line.
+The gradient of each built-in loss is that of a weighted sum of ln P(row), which
+`lowering.gradients` gives without tracing. Every loss can also be traced by JAX, which optax
+optimisers with a line search need.
 """
 
 import inspect
 from collections.abc import Callable, Sequence, Set
 from functools import cache, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxshield.engine.options import Options
+from jaxshield.engine.seen import with_columns
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Result, RowFactors, Rows, Task
 from jaxshield.errors import OptionError
 from jaxshield.inference.rows import cases_of
+from jaxshield.learn.fitting.optimisers.objective import ValueAndGrad
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.lowering.gradients import OnEngine, arrays_of, differentiable, with_arrays
 from jaxshield.lowering.graphs import lower_apart, solve_model
@@ -28,26 +31,13 @@ from jaxshield.shielding.groups.membership import groups_of
 from jaxshield.tracing import Array
 
 
-class ValueAndGrad(NamedTuple):
-    """A loss at one point."""
-
-    value: float
-    gradient: np.ndarray
-    counts: np.ndarray
-    """About how many rows bear on each entry, which tells how sharply the loss bends there."""
-
-    @property
-    def finite(self) -> bool:
-        return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all())
-
-
 def log_mass_of(net: Network, options: Options) -> Array:
-    """ln of the mass without evidence: findings and exclusions take some away."""
+    """ln of a network's mass without evidence. Findings and excluded states make it less than 0."""
     return solve_model(net, NO_EVIDENCE, MASS, options).log_mass[0]
 
 
 def run_query(net: Network, rows: Rows, nodes: Sequence[int], options: Options) -> Result:
-    """Each row's log evidence, and the marginals of `nodes`. The network may be traced."""
+    """Each row's ln P(row | findings), and the marginals of `nodes`. `net` may be traced."""
     task = Task("marginals", tuple([(n,) for n in nodes]))
     log_mass, values = solve_model(net, rows._replace(weights=None), task, options)
     if net.findings or net.unsatisfiable == "exclude":
@@ -66,9 +56,11 @@ class Loss:
         raise NotImplementedError
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
+        """The loss and its gradient at a concrete parameter vector."""
         raise NotImplementedError
 
     def traced(self, values: Array, rows: Rows) -> Array:
+        """The loss at a traced parameter vector."""
         return self.of_network(self.parameters.traced(values), rows)
 
 
@@ -76,11 +68,11 @@ class BuiltInLoss(Loss):
     """A loss whose gradient is that of the log masses of some weighted rows.
 
     Args:
-        start: a vector with no free entry at 0.
-        rows: all that the loss will be given.
+        start: a parameter vector with no free entry at 0. It fixes the pattern of zeros.
+        rows: all the data, of which a call may be given any part.
         targets: the nodes that are predicted from the other columns.
         known: the nodes that every row observes, the targets aside.
-        counts: gives `ValueAndGrad.counts`, where the gradients do not.
+        counts: returns a stand-in for `ValueAndGrad.counts`, for gradients that come without them.
     """
 
     def __init__(
@@ -91,7 +83,7 @@ class BuiltInLoss(Loss):
         options: Options,
         targets: Sequence[int] = (),
         known: Set[int] = frozenset(),
-        counts: Callable[[], Any] = float,
+        counts: Callable[[], np.ndarray | float] = lambda: 0.0,
     ) -> None:
         super().__init__(parameters, options)
         net, self.targets, self._counts = parameters.network(start), targets, cache(counts)
@@ -99,6 +91,10 @@ class BuiltInLoss(Loss):
         groups = range(len(groups_of(net)))
         leaves = leaves_for(net, self._inputs(rows), range(len(net)), kept=targets)
         self.derive = differentiable(net, parameters.moving, groups, known, options, leaves=leaves)
+
+    def _inputs(self, rows: Rows) -> Rows:
+        """The rows without the targets' columns."""
+        return with_columns(rows, set(rows.columns).difference(self.targets))
 
     def masses(self, values: np.ndarray, rows: Rows) -> tuple[np.ndarray, ValueAndGrad]:
         """Each row's log mass, and their weighted sum with its gradient."""
@@ -112,15 +108,12 @@ class BuiltInLoss(Loss):
                 float((logs * rows.weighting).sum()), parameters.gathered(gradient), counts
             )
 
-    def _inputs(self, rows: Rows) -> Rows:
-        """The rows without the targets' columns."""
-        kept = [place for place, node in enumerate(rows.columns) if node not in self.targets]
-        columns = tuple([rows.columns[place] for place in kept])
-        return rows._replace(columns=columns, codes=rows.codes[:, np.array(kept, int)])
-
 
 class Likelihood(BuiltInLoss):
-    """Minus ln P(row), or minus ln P(targets given the other columns) if there are targets."""
+    """-ln P(row), or -ln P(targets | the other columns) if there are targets.
+
+    Either is a ratio of masses: that of the row over that of no evidence, or of the other columns.
+    """
 
     def of_network(self, net: Network, rows: Rows) -> Array:
         logs = run_query(net, rows, (), self.options).log_mass
@@ -129,12 +122,16 @@ class Likelihood(BuiltInLoss):
         return -(logs * rows.weighting).sum()
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
-        _, top = self.masses(values, rows)
+        _, numerator = self.masses(values, rows)
         if self.normalised and not self.targets:
-            return ValueAndGrad(-top.value, -top.gradient, top.counts)
+            return ValueAndGrad(-numerator.value, -numerator.gradient, numerator.counts)
         nothing = NO_EVIDENCE._replace(weights=rows.weighting.sum(keepdims=True))
-        _, bottom = self.masses(values, self._inputs(rows) if self.targets else nothing)
-        return ValueAndGrad(bottom.value - top.value, bottom.gradient - top.gradient, top.counts)
+        _, denominator = self.masses(values, self._inputs(rows) if self.targets else nothing)
+        return ValueAndGrad(
+            denominator.value - numerator.value,
+            denominator.gradient - numerator.gradient,
+            numerator.counts,
+        )
 
 
 class SquaredError(BuiltInLoss):
@@ -159,8 +156,11 @@ class SquaredError(BuiltInLoss):
         )
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
-        # With c the derivative by the posterior p, the gradient is that of (c . p) times
-        # ln(mass with c as a likelihood) - ln(mass). A shift makes c non-negative at no cost.
+        # Let p be a target's posterior, and c the derivative of the loss by p. By the chain rule
+        # the gradient is that of c·p with c held fixed. Now c·p is a ratio of masses: that of the
+        # row with c as a likelihood on the target, over that of the row. So its gradient is c·p
+        # times the gradient of the difference of their logarithms. As p sums to 1, a constant added
+        # to c changes no gradient, and one is added to make c positive.
         inputs, task = self._inputs(rows), Task("marginals", tuple([(n,) for n in self.targets]))
         if not isinstance(self.derive, OnEngine):
             posteriors = solve_model(
@@ -170,7 +170,7 @@ class SquaredError(BuiltInLoss):
             posteriors = solve(graph, inputs, task, self.options).values
         else:
             return ValueAndGrad(np.nan, values * np.nan, values)
-        value, gradient, counts, pulls = 0.0, 0 * values, 0 * values, np.zeros(rows.length)
+        value, gradient, counts, total_weights = 0.0, 0 * values, 0 * values, np.zeros(rows.length)
         for node, (posterior, error) in zip(
             self.targets, self._errors(posteriors, rows), strict=True
         ):
@@ -181,10 +181,12 @@ class SquaredError(BuiltInLoss):
             _, part = self.masses(values, inputs._replace(soft=soft, weights=weights))
             gradient = gradient + part.gradient
             counts = counts + part.counts
-            pulls = pulls + weights
-        _, below = self.masses(values, inputs._replace(weights=pulls))
+            total_weights = total_weights + weights
+        _, denominator = self.masses(values, inputs._replace(weights=total_weights))
         return ValueAndGrad(
-            value, gradient - below.gradient, counts * (rows.weighting.sum() / pulls.sum())
+            value,
+            gradient - denominator.gradient,
+            counts * (rows.weighting.sum() / total_weights.sum()),
         )
 
 
@@ -194,7 +196,7 @@ class TracedLoss(Loss):
     _compiled: Callable[..., Any] | None = None
 
     def counts(self, values: np.ndarray, rows: Rows) -> np.ndarray:
-        """Those of `ValueAndGrad`."""
+        """A stand-in for `ValueAndGrad.counts`, as if all cases informed every row."""
         return values * max(rows.weighting.sum(), 1)
 
     def __call__(self, values: np.ndarray, rows: Rows) -> ValueAndGrad:
@@ -206,7 +208,7 @@ class TracedLoss(Loss):
         return ValueAndGrad(float(value), gradient, self.counts(values, rows))
 
 
-class OwnLoss(TracedLoss):
+class UserLoss(TracedLoss):
     """The caller's function of the network, and of the rows and their weights if it takes them."""
 
     def __init__(
@@ -221,7 +223,7 @@ class OwnLoss(TracedLoss):
             raise OptionError("A loss takes (net), (net, cases) or (net, cases, weights).")
 
     def arguments(self, net: Network, rows: Rows) -> tuple[Any, Any]:
-        """The network and the data, as the caller knows them."""
+        """The network and the data, in the public types that the function takes."""
         return net, cases_of(rows, net.variables)
 
     def of_network(self, net: Network, rows: Rows) -> Array:

@@ -1,13 +1,14 @@
 """All the numbers of a network as one flat vector, and which of them may move."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxshield.errors import ModelError, OptionError, TooLarge, listing
+from jaxshield.errors import ModelError, OptionError, TooLarge
+from jaxshield.learn.fitting.node_options import has_one_level, read_frozen, read_ties, tied_sets
 from jaxshield.lowering.gradients import traced_network
 from jaxshield.model.alignment import align, is_labelled, is_pandas
 from jaxshield.model.arrays import check_weights
@@ -18,15 +19,16 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
+from jaxshield.segments import split
 from jaxshield.tracing import Array, Packed, SameArray
 
 TINY = 1e-100
-"""Stands for 0 in a free entry during a fit: compiled code is only reused for the same zeros."""
+"""Stands for 0 in a free entry, as compiled code is only reused while the zeros stay the same."""
 
 NEGLIGIBLE = 1e-50
-"""A count or an entry below this is a trace of the `TINY` that stood for 0."""
+"""A count or an entry below this is what remains of a `TINY`, and means 0."""
 
-MOST_ENTRIES = 10**8
+MOST_ENTRIES = 10**8  # The most entries in a table that is made for a node without one.
 
 
 def is_soft(rule: AnyConstraint) -> bool:
@@ -52,20 +54,32 @@ def with_tables(net: Network) -> Network:
 
 
 def axes_of(net: Network, names: Iterable[str]) -> dict[str, tuple[Label, ...]]:
+    """`{name: states}` for the axes of an array, as `align` takes them."""
     return {name: net.variables[name] for name in names}
 
 
 class Parameters:
-    """A vector of distributions, called rows. A constraint's weights are one row.
+    """The layout of a fit's parameter vector, and which of its entries may move.
+
+    The vector, called `values` throughout, holds the rows of all tables end to end, and then the
+    weights of each constraint as one row that sums to 1. A table that is tied stands in it once.
+    The network's own *entries* (see `model.entries`) have it once for each node.
 
     The arguments are those of `fit`.
 
     Attributes:
-        blocks: one for each leaf of the network as a pytree. Tied tables share a span.
-        of_node: each node's blocks.
+        net: the network as it was given.
+        filled: the same with a uniform table for each node that has none.
+        leaves: the arrays of `filled` as a pytree.
+        blocks: the place of each of those in the vector. Tied tables share a span.
+        of_node: each node's blocks: one, or the links and leak of a noisy table, or none for a
+            gate.
+        rows: how the vector is cut into rows.
+        frozen: the nodes whose tables stay as they are.
         given: the values in the network, uniform where it has no table.
-        free: the entries that may move: not frozen, and not zeros that the user wrote.
-        allowed: those that were free before any was fixed.
+        free: a mask of the entries that may move: not frozen, not zeros that the user wrote, and
+            not yet fixed by `fix`.
+        allowed: `free` as it was before any call of `fix`.
         prior: the pseudo-count of each entry.
     """
 
@@ -80,8 +94,9 @@ class Parameters:
     ) -> None:
         self.net, self.filled = net, with_tables(net)
         self.leaves, self._treedef = jax.tree.flatten(self.filled)
-        self.frozen, held = _frozen(net, frozen)
-        self._lay_out(_leaders(net, tied, self.frozen))
+        self.frozen, held = read_frozen(net, frozen)
+        leaders = read_ties(net, tied_sets(tied), self.frozen)
+        self._lay_out(leaders)
         rules = [rule for rule in net.constraints if isinstance(rule, Constraint)]
         learned = iter(
             rule.nodes not in held and (is_soft(rule) if learn_weights is None else learn_weights)
@@ -89,7 +104,11 @@ class Parameters:
         )
         size = int(self.rows.lengths.sum())
         self.given, self.free = np.full(size, np.nan), np.ones(size, bool)
-        earlier = {node: self._split(node, zeros) for node, zeros in fitted_zeros(net).items()}
+        # For each node with zeros from an earlier fit, their mask in each of its blocks in turn.
+        earlier = {
+            node: iter(split(zeros, [math.prod(block.shape) for block in self.of_node[node]]))
+            for node, zeros in fitted_zeros(net).items()
+        }
         for block, leaf in zip(self.blocks, self.leaves, strict=True):
             node, span, values = block.node, block.span, leaf.ravel()
             if node is None:
@@ -103,17 +122,13 @@ class Parameters:
             elif keep_zeros or isinstance(net.tables[node], NoisyMax):
                 self.free[span] &= (values > 0) | (node in earlier and next(earlier[node]))
         np.copyto(self.given, 1 / self.sums(np.ones(size)), where=np.isnan(self.given))
-        if tied:
+        if leaders:
             self._share_zeros()
         self.prior = self._pseudocounts(pseudocount) * self.free
         self.allowed = self.free
 
-    def _split(self, node: int, entries: np.ndarray) -> Iterator[np.ndarray]:
-        """The part for each of a node's blocks, of an array that holds them end to end."""
-        stops = np.cumsum([math.prod(block.shape) for block in self.of_node[node]])
-        return iter(np.split(entries, stops[:-1]))
-
     def _lay_out(self, leaders: dict[int, int]) -> None:
+        """Give each array its span. `leaders` maps each tied node to the first node of its set."""
         self.blocks: list[Block] = []
         self.of_node: list[list[Block]] = [[] for _ in self.net.names]
         spans: dict[Any, slice] = {}
@@ -127,14 +142,15 @@ class Parameters:
             if node is not None:
                 self.of_node[node].append(self.blocks[-1])
         self.rows = Distributions.of(shapes)
+        # With ties, the position in the vector of each of the network's entries.
         self._sources = np.hstack([np.r_[block.span] for block in self.blocks]) if leaders else None
 
     def entries(self, values: SameArray) -> SameArray:
-        """The network's entries, in which a tied table stands once for each of its nodes."""
+        """The network's entries for a vector: each tied table is repeated for each of its nodes."""
         return values if self._sources is None else values[self._sources]
 
     def gathered(self, gradient: np.ndarray) -> np.ndarray:
-        """Derivatives by the network's entries, as derivatives by the values."""
+        """A gradient by the network's entries as one by the vector: tied tables add up."""
         return gradient if self._sources is None else np.bincount(self._sources, gradient)
 
     @property
@@ -154,11 +170,12 @@ class Parameters:
         self.given = self.normalised(self.given, self.given)
 
     def _pseudocounts(self, pseudocount: Any) -> np.ndarray:
+        """The argument `pseudocount` as a vector."""
         prior, names = np.zeros(len(self.given)), self.net.names
         if pseudocount is None:
             return prior
-        if (
-            _is_flat(pseudocount)
+        if (  # A Series that is indexed by nodes, and not by states.
+            has_one_level(pseudocount)
             and is_pandas(pseudocount)
             and set(pseudocount.index) <= set(names)
         ):
@@ -171,17 +188,14 @@ class Parameters:
             what, own = f"The pseudocount of {name!r}", self.net.nodes[node]
             try:
                 if is_labelled(counts):
-                    by_state = _is_flat(counts) or isinstance(own.table, NoisyMax)
+                    by_state = has_one_level(counts) or isinstance(own.table, NoisyMax)
                     axes = axes_of(self.net, [*(() if by_state else own.parents), own.name])
                     counts = align(counts, axes, what, fill=0.0)
                 counts = check_weights(counts, what)
                 blocks = self.of_node[node]
-                whole = prior[blocks[0].span.start : blocks[-1].span.stop] if blocks else prior[:0]
-                if len(blocks) > 1 and counts.shape == (
-                    len(whole) / len(own.states),
-                    len(own.states),
-                ):
-                    whole[:] = counts.ravel()  # The rows of each link in turn, and then the leak.
+                if len(blocks) > 1 and counts.shape == self.rows_of(prior, node).shape:
+                    # A noisy table: the rows of each link in turn, and then the leak.
+                    self.rows_of(prior, node)[:] = counts
                     continue
                 for block in blocks:
                     self.view(prior, block)[...] = counts
@@ -200,6 +214,19 @@ class Parameters:
         """A block's part of a vector, in the block's shape."""
         return values[block.span].reshape(block.shape)
 
+    def span_of(self, node: int) -> slice:
+        """Where a node's blocks lie in the vector. Tied nodes have the same span."""
+        blocks = self.of_node[node]
+        return slice(blocks[0].span.start, blocks[-1].span.stop)
+
+    def rows_of(self, vector: np.ndarray, node: int) -> np.ndarray:
+        """A view of a node's part of a vector, as (rows, states)."""
+        return vector[self.span_of(node)].reshape(-1, self.net.variables.sizes[node])
+
+    def has_choice(self, node: int) -> bool:
+        """Whether some row of a node's table allows more than one state, and so could differ."""
+        return bool((self.rows_of(self.allowed, node).sum(axis=1) > 1).any())
+
     def mask(self, nodes: Collection[int | None]) -> np.ndarray:
         """The entries that belong to any of some nodes. None stands for the constraints."""
         chosen = np.zeros(len(self.given), bool)
@@ -209,7 +236,7 @@ class Parameters:
         return chosen
 
     def fix(self, entries: np.ndarray, values: np.ndarray) -> None:
-        """Give some whole rows their final values."""
+        """Give the whole rows under the mask `entries` their final values, and stop them moving."""
         self.given = np.where(entries, values, self.given)
         self.free = self.free & ~entries
 
@@ -218,18 +245,21 @@ class Parameters:
         return self.rows.sums(values)
 
     def normalised(self, weights: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
-        """The free entries of `weights` as distributions, and `otherwise` in rows with none."""
+        """The free entries of `weights`, scaled so that each row sums to 1.
+
+        Rows in which they sum to 0 are taken from `otherwise`.
+        """
         weights = weights * self.free
         sums = self.sums(weights)
         out = np.broadcast_to(otherwise, weights.shape).copy()
         return np.divide(weights, sums, out=out, where=sums > 0)
 
     def lifted(self, values: np.ndarray) -> np.ndarray:
-        """`values` with no free entry at 0."""
+        """`values` with each free entry at `TINY` or above."""
         return np.maximum(values, TINY * self.free)
 
     def log_prior(self, values: np.ndarray) -> Any:
-        """What the pseudo-counts add to the log-likelihood."""
+        """Σ pseudo-count ln(value) over the last axis of `values`."""
         used = self.prior > 0
         return np.log(values[..., used]) @ self.prior[used]
 
@@ -239,9 +269,9 @@ class Parameters:
         return traced_network(self.network(self.given), packed, self.moving)
 
     def network(self, values: np.ndarray) -> Network:
-        """The network with these values. Tied nodes share one table.
+        """The network with these values. Tied nodes share one array.
 
-        Learned weights keep the size of their largest.
+        A constraint's learned weights are scaled so that their largest is what it was.
         """
         leaves, values = [], seal(np.array(values))
         views = {block.span.start: self.view(values, block) for block in self.blocks}
@@ -253,75 +283,13 @@ class Parameters:
         return jax.tree.unflatten(self._treedef, leaves).checked()
 
     def result(self, values: np.ndarray) -> Network:
-        """`network`, which remembers that its zeros among the fitted entries are not structural."""
+        """`network(values)`, with a record of the zeros that the fit produced.
+
+        A later fit may move those, unlike the zeros that the user wrote.
+        """
         zeros, found = self.allowed & (values == 0), {}
         if zeros.any():
             for node, blocks in enumerate(self.of_node):
                 found[node] = np.concatenate([zeros[:0], *[zeros[block.span] for block in blocks]])
         kept = {node: own for node, own in fitted_zeros(self.net).items() if node in self.frozen}
         return marked(self.network(values), found | kept)
-
-
-def _is_flat(counts: Any) -> bool:
-    """Whether labelled numbers have one level of labels."""
-    if isinstance(counts, Mapping):
-        return not any(
-            isinstance(key, tuple) or is_labelled(value) or np.ndim(value)
-            for key, value in counts.items()
-        )
-    if is_pandas(counts):
-        return counts.ndim == 1 and counts.index.nlevels == 1
-    return hasattr(counts, "_asdict") or getattr(counts, "ndim", 0) == 1
-
-
-def _listed(given: Any) -> list[Any]:
-    """None, one item or a collection, as a list."""
-    if given is None:
-        return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def _frozen(net: Network, frozen: Any) -> tuple[set[int], set[tuple[str, ...]]]:
-    """The frozen nodes, and the nodes of each frozen constraint."""
-    items = _listed(frozen)
-    nodes = set(net.variables.select([x for x in items if not isinstance(x, AnyConstraint)]))
-    held = {rule.nodes for rule in items if isinstance(rule, AnyConstraint)}
-    if unknown := held - {rule.nodes for rule in net.constraints}:
-        raise ModelError(f"The network has no constraint on {listing(min(unknown))} to freeze.")
-    if empty := [net.names[node] for node in sorted(nodes) if net.tables[node] is None]:
-        raise ModelError(f"{listing(empty)}: frozen, but without a table. Give one, or unfreeze.")
-    return nodes, held
-
-
-def _leaders(net: Network, tied: Any, frozen: set[int]) -> dict[int, int]:
-    """For each tied node, the one that stands for its set."""
-    sets = _listed(tied)
-    if any(isinstance(names, str) or not isinstance(names, Iterable) for names in sets):
-        raise OptionError("tied takes lists of names, such as tied=[['A1', 'A2'], ['B1', 'B2']].")
-    leaders: dict[int, int] = {}
-    for nodes in map(net.variables.select, sets):
-        for node in nodes:
-            if node in leaders or node in frozen:
-                problem = "tied twice" if node in leaders else "both frozen and tied"
-                raise OptionError(f"{net.names[node]!r} is {problem}. Name it once.")
-            _check_alike(net, nodes[0], node)
-            leaders[node] = nodes[0]
-    return leaders
-
-
-def _check_alike(net: Network, first: int, second: int) -> None:
-    states, others = (
-        [net.variables[net.names[n]] for n in (*net.structure.parents[node], node)]
-        for node in (first, second)
-    )
-    orders = [getattr(net.tables[node], "order", None) for node in (first, second)]
-    ranks = [x and list(map(s[-1].index, x)) for x, s in zip(orders, (states, others), strict=True)]
-    if (
-        list(map(len, states)) != list(map(len, others))
-        or any(a != b and set(a) == set(b) for a, b in zip(states, others, strict=True))
-        or ranks[0] != ranks[1]
-    ):
-        raise ModelError(
-            f"{net.names[first]!r} and {net.names[second]!r} cannot be tied. Their tables must be "
-            "of one kind and shape, with the states of each axis in the same order."
-        )

@@ -1,12 +1,12 @@
-"""The options of `fit` that steer its search, checked against each other."""
+"""The options of `fit` that steer its optimiser, checked against each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from jaxshield.engine.types import Rows
 from jaxshield.errors import OptionError, check_choice, check_whole
-from jaxshield.learn.fitting.result import Stopping
+from jaxshield.learn.fitting.optimisers.objective import Stopping
 
 
 def check_tolerance(tolerance: Any) -> None:
@@ -16,7 +16,7 @@ def check_tolerance(tolerance: Any) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """The fields are those of `fit`, with the targets as numbers."""
+    """The fields are the arguments of `fit`, with the targets as node numbers. See `checked`."""
 
     method: str
     loss: Any
@@ -44,13 +44,21 @@ class Settings:
                 f"optimizer={self.optimizer!r} is not an optax optimiser. Give one such as "
                 "optax.adam(0.1)."
             )
-        for option, least in ("batch_size", 1), ("restarts", 1):
-            if getattr(self, option) is not None:
-                check_whole(option, getattr(self, option), least)
-        check_whole("max_iterations", self.max_iterations, 0)
-        check_whole("seed", self.seed, 0)
         if self.tolerance is not None:
             check_tolerance(self.tolerance)
+
+    @staticmethod
+    def checked(*options: Any) -> "Settings":
+        """The settings from the caller's values of the fields, with counts such as 1e3 as ints."""
+        given = Settings(*options)
+        batch_size, restarts = given.batch_size, given.restarts
+        return replace(
+            given,
+            batch_size=None if batch_size is None else check_whole("batch_size", batch_size, 1),
+            restarts=None if restarts is None else check_whole("restarts", restarts, 1),
+            max_iterations=check_whole("max_iterations", given.max_iterations),
+            seed=check_whole("seed", given.seed),
+        )
 
     @property
     def uses_optax(self) -> bool:
@@ -66,7 +74,7 @@ class Settings:
         tolerance = default if self.tolerance is None else self.tolerance
         return Stopping(self.max_iterations, tolerance * unit)
 
-    def check_own_loss(self, arity: int, rows: Rows) -> None:
+    def check_user_loss(self, arity: int, rows: Rows) -> None:
         """Refuse what a loss of so many arguments would silently leave unused."""
         if arity == 1 and self.batch_size:
             raise OptionError("batch_size needs a loss that takes the batch: loss(net, cases).")

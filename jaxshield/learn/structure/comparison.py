@@ -1,7 +1,7 @@
 """Cross-validation of each kind of model on one table."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
@@ -19,25 +19,20 @@ from jaxshield.errors import (
 from jaxshield.evidence.cases import Cases
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.planning import plan
-from jaxshield.learn.structure.columns import (
-    Learning,
-    keep_columns,
-    one_row_each,
-    read_cases,
-    target_number,
-)
-from jaxshield.learn.structure.hidden import add_hidden
-from jaxshield.learn.structure.loops import remove_loops
-from jaxshield.learn.structure.revision import Revision
-from jaxshield.learn.structure.searching import search
-from jaxshield.learn.structure.selection import select_nodes
-from jaxshield.learn.structure.structures import (
+from jaxshield.learn.structure.builders import (
     dependency_network,
     naive_bayes,
     spanning_tree,
     tree_augmented,
 )
-from jaxshield.learn.structure.study import Study
+from jaxshield.learn.structure.columns import keep_columns, one_row_each, target_number
+from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
+from jaxshield.learn.structure.revising.hidden import add_hidden
+from jaxshield.learn.structure.revising.holdout import Holdout
+from jaxshield.learn.structure.revising.loops import remove_loops
+from jaxshield.learn.structure.revising.revision import Revision
+from jaxshield.learn.structure.revising.selection import select_nodes
+from jaxshield.learn.structure.searching.search import search
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
@@ -49,7 +44,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Learner:
-    """The models of one table. Those that others start from are learned once."""
+    """What `MODELS` learn from: one table, and the options that all kinds of model share.
+
+    Models that several kinds start from are cached, so that each is learned once.
+    """
 
     cases: Cases
     target: str
@@ -59,9 +57,11 @@ class Learner:
     """The options of `search`."""
 
     def call(self, learn: Callable[..., Any], *arguments: Any, **options: Any) -> Network:
+        """The network from a learner that takes the data first, such as `naive_bayes`."""
         return learn(self.cases, *arguments, pseudocount=self.pseudocount, **options)
 
     def revise(self, learn: Callable[..., Any], *start: Network, **options: Any) -> Revision:
+        """The result of a learner that holds out rows, from a `start` network if it takes one."""
         options |= {"target": self.target, "pseudocount": self.pseudocount, "seed": self.seed}
         return learn(*start, self.cases, **options)
 
@@ -84,10 +84,11 @@ class Learner:
     def trained(self, training: str) -> Network:
         """What `add_hidden` gives with that training, without a second search."""
         net, given = self.hidden.network, (self.target, training, self.pseudocount, self.seed)
-        return Study("add_hidden", net, self.cases, *given, ()).train(net, self.hidden.hidden)
+        return Holdout("add_hidden", net, self.cases, *given, ()).train(net, self.hidden.hidden)
 
     @property
     def prior(self) -> Network:
+        """The target alone, as a baseline that uses no other column."""
         alone = keep_columns(self.cases, [self.cases.names.index(self.target)])
         return naive_bayes(alone, self.target, pseudocount=self.pseudocount)
 
@@ -111,7 +112,8 @@ MODELS: dict[str, Callable[[Learner], Network]] = {
 }
 """How each kind of model is learned."""
 
-USUAL_MODELS = tuple(MODELS)[:-2]
+USUAL_MODELS = tuple(x for x in MODELS if x not in ("hidden_forward", "hidden_alternating"))
+"""The kinds that `compare` tries by default."""
 
 
 def search_options(kinds: Sequence[str], **options: Any) -> dict[str, Any]:
@@ -129,12 +131,14 @@ class Score(NamedTuple):
     """How one kind of model did. The numbers are NaN if it was too large, and `note` says why.
 
     Attributes:
+        model: the name of the kind, as in `compare(models=...)`.
         accuracy: the share of held-out rows whose most probable state is the right one.
         log_loss: the mean of -ln P(right state) over those rows.
         stderr: the standard error of the log loss.
         cost: multiply-adds to predict one row, averaged over the folds.
         seconds: the time to learn and to predict, over all the folds. A model that several kinds
             start from counts for the first.
+        note: the message of the error that stopped it, or "".
     """
 
     model: str
@@ -151,8 +155,11 @@ class Comparison:
     """What `compare` returns. `c[model]` is one of its `scores`.
 
     Attributes:
+        target: the column that was predicted.
         scores: a `Score` for each kind of model.
         rows: the number of rows that show the target, each of which was held out once.
+        folds: the number of parts that were held out in turn.
+        best: the name of the kind with the least log loss.
     """
 
     target: str
@@ -169,7 +176,7 @@ class Comparison:
         check_choice("model", model, [score.model for score in self.scores])
         return next(score for score in self.scores if score.model == model)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Score]:
         return iter(self.scores)
 
     def to_frame(self) -> "pd.DataFrame":
@@ -208,7 +215,7 @@ def compare(
     effort: int | None = None,
     ignore: Any = (),
     progress: bool | None = None,
-    **reading: Unpack[Learning],
+    **reading: Unpack[LearnerOptions],
 ) -> Comparison:
     """The cross-validated accuracy, log loss and query cost of each kind of model.
 
@@ -226,7 +233,14 @@ def compare(
         reading: `weights`, `bands` and the options for reading, as in `learn.read_cases`.
         progress: whether to show a bar. By default long work shows one on a terminal.
 
-    The other arguments are those of `search`, and bind that kind alone.
+    The other arguments are those of `search`, and apply only to the model "search".
+
+    Example:
+        >>> cells = ["000", "111"] * 30 + ["011", "100", "001", "110"] * 5
+        >>> rows = [dict(zip("ABC", row)) for row in cells]
+        >>> found = js.learn.compare(rows, "A", models=["prior", "spanning_tree"])
+        >>> found.best, round(found["spanning_tree"].accuracy, 3)
+        ('spanning_tree', 0.875)
     """
     kinds = list(dict.fromkeys(one_or_many(models)))
     for kind in kinds or [models]:
@@ -235,8 +249,7 @@ def compare(
     options = search_options(
         kinds, score=score, max_parents=max_parents, effort=effort, **knowledge
     )
-    check_whole("folds", folds, 2)
-    check_whole("seed", seed, 0)
+    folds, seed = check_whole("folds", folds, 2), check_whole("seed", seed)
     if pseudocount == 0:
         raise OptionError("With pseudocount=0 a held-out row can be impossible. Give one above 0.")
     cases = one_row_each(read_cases(data, ignore=ignore, **reading), "compare")
@@ -257,7 +270,7 @@ def compare(
 
 
 def _folds(truth: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    """The fold of each row, or -1 where the target is blank."""
+    """The fold of each row, or -1 where the target is blank. Folds are stratified by `truth`."""
     rows = np.random.default_rng(seed).permutation(np.flatnonzero(truth >= 0))
     if len(rows) < folds:
         raise EvidenceError(
@@ -269,6 +282,7 @@ def _folds(truth: np.ndarray, folds: int, seed: int) -> np.ndarray:
 
 
 def _score(kind: str, learners: list[Learner], cases: Cases, fold_of: np.ndarray) -> Score:
+    """Learn one kind of model in each fold, and score it on the rows that the fold holds out."""
     start, right, chances, costs = time.perf_counter(), [], [], []
     for fold, learner in enumerate(learners):
         net, held, target = MODELS[kind](learner), cases[fold_of == fold], learner.target

@@ -18,7 +18,6 @@ from jaxshield.model.records import ShieldRecord
 from jaxshield.shielding.exact.shields import Shields
 from jaxshield.shielding.export.cover import cover
 from jaxshield.shielding.export.nodes import NetworkBuilder, with_record
-from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.shielding.groups.gadget import ShieldForm
 from jaxshield.shielding.groups.room import reserve, room
 
