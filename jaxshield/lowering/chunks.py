@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
-from jaxshield.engine.runtime.chunks import distinct_rows
+from jaxshield.engine.runtime.chunks import equal_rows
 from jaxshield.engine.runtime.distributed import share_rows
 from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.runtime.slicing import run_sliced
@@ -69,8 +69,7 @@ def solve_chunks(
         return np.asarray(rows.codes)[:, [rows.columns.index(node) for node in given]]
 
     def alike(rows: Rows) -> list[np.ndarray]:
-        first, kinds = distinct_rows(choice(rows))
-        return [np.flatnonzero(kinds == kind) for kind in range(len(first))]
+        return equal_rows(choice(rows))
 
     def run_all(rows: Rows) -> Result:
         total, seconds = count * rows.length, _SECONDS_A_TERM * work * rows.length

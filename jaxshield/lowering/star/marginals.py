@@ -30,6 +30,7 @@ from jaxshield.engine.types import Result, Rows, Task
 from jaxshield.lowering.parts import Subgraph, solve_by_nodes
 from jaxshield.lowering.star.arms import Patterns, Star, Stars
 from jaxshield.progress import progress_bar
+from jaxshield.segments import chunk_slices
 from jaxshield.shielding.exact.shields import WideCount
 from jaxshield.tracing import concrete
 
@@ -76,7 +77,7 @@ def solve_stars(
     step, quiet = max(step, 1), replace(options, progress=False)
     seconds = _SECONDS_A_CELL * rows.length * len(graph.sizes)
     with progress_bar(rows.length, options.progress, seconds) as advance:
-        for span in [slice(start, start + step) for start in range(0, rows.length, step)]:
+        for span in chunk_slices(rows.length, step):
             own = rows.take(span)
             log_mass[span] = sum(
                 _in_star(x, own, starts, values[:, span], room) for x in stars.each
@@ -128,7 +129,7 @@ def _terms(star: Star, patterns: Patterns, entries: int, room: float) -> Iterato
     arms, agrees, found = patterns
     hubs, (kinds, states) = math.prod(star.sizes), agrees.shape
     step = int(room // (kinds * entries * max(found.shape[1], 4 * hubs) + 4 * states * hubs)) + 1
-    for part in [slice(start, start + step) for start in range(0, len(found), step)]:
+    for part in chunk_slices(len(found), step):
         joint, count = arms.joint(star.sizes, part), arms.on[part, :, None]
         off, on = joint * (count == 0), joint * (count == 1 if star.high else count > 0)
         a, b = agrees @ off, agrees @ on
