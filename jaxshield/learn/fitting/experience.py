@@ -21,6 +21,7 @@ from jaxshield.model.experience import by_link, check_experience
 from jaxshield.model.network import Network, reach, with_experience
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
+from jaxshield.segments import chunk_slices
 from jaxshield.shielding.groups.membership import groups_of, tied
 from jaxshield.text import tell
 from jaxshield.tracing import concrete
@@ -190,8 +191,8 @@ def _expected_rows(
     lengths = [math.prod([net.variables.sizes[v] for v in scope]) for scope in task.outputs]
     sums, found = np.zeros(sum(lengths)), np.zeros(len(problem.parameters.rows.starts))
     room = min(_ENTRIES_AT_ONCE, (options.memory_limit or default_limit()) / 32)
-    for start in range(0, rows.length if lengths else 0, step := int(room // (len(sums) + 1)) + 1):
-        own = rows.take(slice(start, start + step))
+    for span in chunk_slices(rows.length if lengths else 0, int(room // (len(sums) + 1)) + 1):
+        own = rows.take(span)
         log_mass, values = solve_model(net, own._replace(weights=None), task, options)
         sums += np.where(log_mass > -np.inf, values, 0) @ own.weighting
     by_scope = dict(zip(task.outputs, np.split(sums, np.cumsum(lengths)[:-1]), strict=False))
