@@ -17,6 +17,7 @@ from jaxshield.engine.options import Options
 from jaxshield.engine.solve import explain, solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, RowFactors, Rows, Scope, Task
 from jaxshield.errors import ShieldError
+from jaxshield.reductions import relative_weights
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import Form, Gadget
 from jaxshield.shielding.groups.problem import UNCOMPILED, Problem, log_table
@@ -118,7 +119,7 @@ def error_of(logs: np.ndarray) -> float:
 
 def _variation(log_weights: np.ndarray) -> float:
     """The total variation between a distribution and the same reweighted, from its samples."""
-    weights = np.exp(log_weights - log_weights.max())
+    weights, _ = relative_weights(log_weights)
     return float(np.abs(weights / weights.mean() - 1).mean() / 2)
 
 
