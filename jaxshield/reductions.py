@@ -1,5 +1,7 @@
 """Reductions along an axis of an array that several packages need."""
 
+from typing import cast
+
 import numpy as np
 
 from jaxshield.tracing import Array, SameArray, namespace
@@ -43,4 +45,4 @@ def inverse_cdf(weights: SameArray, uniforms: Array) -> SameArray:
         uniforms: (draws,), random numbers in [0, 1).
     """
     cumulative = weights.cumsum(axis=0)
-    return (cumulative[:-1] < cumulative[-1] * (1 - uniforms)).sum(axis=0)
+    return cast(SameArray, (cumulative[:-1] < cumulative[-1] * (1 - uniforms)).sum(axis=0))

@@ -149,7 +149,7 @@ class IndicatorQuery:
         whole: set[int],
     ) -> None:
         self._outer, self._outputs = graph.structure, task.outputs
-        self._tails = [[unpack(graph.factors[number].table) for number in own] for own in tails]
+        self._tails = [[unpack(graph.factors[n].table) for n in tail] for tail in tails]
         sizes, added, fixed = list(graph.sizes), list[Factor](), {}
         self._indicators: dict[int, range] = {}
         # A maximum over indicators covers their helpers too, since a sum would have to come first.
@@ -165,10 +165,10 @@ class IndicatorQuery:
         self._split = self._indicators.keys() - whole
         for variable in self._indicators.keys() & whole:
             ties = np.eye(2)[np.eye(sizes[variable], dtype=int)]
-            added += map(Factor, [(variable, own) for own in self._indicators[variable]], ties)
+            added += map(Factor, [(variable, i) for i in self._indicators[variable]], ties)
         for variable, state in graph.fixed.items():
-            own = enumerate(self._indicators.get(variable, ()))
-            fixed |= {variable: state} | {indicator: int(i == state) for i, indicator in own}
+            by_state = enumerate(self._indicators.get(variable, ()))
+            fixed |= {variable: state} | {indicator: int(i == state) for i, indicator in by_state}
 
         pieces: list[Factor] = []
         self._sources: list[tuple[int, int, int | None]] = []
@@ -193,8 +193,8 @@ class IndicatorQuery:
             headroom=graph.headroom + math.log(2) * sum(map(len, self._indicators.values())),
         )
         held = set[int]().union(*self.graph.structure.scopes)
-        outputs = [own for scope in task.outputs for own in self._read_from(scope)]
-        outputs = [own for own in outputs if held.issuperset(own)] + [(v,) for v in implied]
+        outputs = [new for scope in task.outputs for new in self._read_from(scope)]
+        outputs = [new for new in outputs if held.issuperset(new)] + [(v,) for v in implied]
         self.task = Task(task.kind, tuple(dict.fromkeys(outputs)), task.at_zeros, task.skip_barren)
 
     def _read_from(self, output: Scope) -> list[Scope]:

@@ -102,7 +102,9 @@ def _solve_concrete(
     if solver.expects_underflow(rows):
         precisions = precisions[-1:]
     (log_mass, values), all_wide = _solve_in_range(solver, graph, rows, options, cutter, precisions)
-    solver.note_underflow(all_wide and -np.inf < log_mass.max() < _PLAIN.floor(graph.headroom))
+    # Rows that started with exponents may not have needed them, and impossible rows never do.
+    needed = all_wide and -np.inf < float(log_mass.max()) < _PLAIN.floor(graph.headroom)
+    solver.note_underflow(needed)
     if task.kind == "marginals":
         values = values.astype(options.dtype, copy=False)
     log_mass = log_mass.astype(options.dtype, copy=False)
@@ -144,7 +146,7 @@ def _solve_in_range(
     unsure = np.flatnonzero(np.isnan(concrete(log_mass)))
     # If no product of entries is small enough to underflow, these masses really are 0.
     if not rows.soft and graph.log_least > precision.floor(graph.headroom) + graph.headroom + 100:
-        log_mass[unsure] = -np.inf  # No product is small enough to underflow, so these are 0.
+        log_mass[unsure] = -np.inf
         return Result(log_mass, values), False
     again, wide = _solve_in_range(solver, graph, rows.take(unsure), options, cutter, precisions[1:])
     log_mass[unsure] = again.log_mass

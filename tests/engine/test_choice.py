@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 import jaxshield as js
+from jaxshield.engine import indicators
+from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.runtime.solver import forget, solvers
+from jaxshield.engine.solve import solve
+from jaxshield.engine.types import NO_EVIDENCE, IndicatorForm, Recast, Replaceable, Task
 from tests import oracle
 from tests.engine.test_reuse import patchy
 from tests.shielding.models import instructors
@@ -58,3 +62,15 @@ def test_the_shortcut_for_single_cases_changes_no_answer_and_no_error(kind):
             np.testing.assert_allclose(found[name], oracle.project(net, table, [name]), atol=1e-12)
     with pytest.raises(js.EvidenceError, match="not a state"):
         js.marginals(net, {net.names[0]: "other"})
+
+
+def test_a_query_that_indicators_do_not_help_is_weighed_once(monkeypatch):
+    tried, rewrite = [], indicators._rewrite
+    monkeypatch.setattr(indicators, "_rewrite", lambda *x: tried.append(rewrite(*x)) or tried[-1])
+    factor = Replaceable((0,), np.array([0.25, 0.75]))
+    factor.recast = Recast(IndicatorForm((2, 2), (), cost=1e9, rival=1), (0,))
+    graph = FactorGraph([2], [factor])
+    for _ in range(2):
+        found = solve(graph, NO_EVIDENCE, Task("marginals", ((0,),)))
+        np.testing.assert_allclose(found.values[:, 0], [0.25, 0.75])
+    assert tried == [None]

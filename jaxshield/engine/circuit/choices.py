@@ -87,12 +87,12 @@ def traceback_tables(
     walked = tree.above([step.result for step in tree.steps if step.dropped & asked])
     steps, parts = [], [np.zeros((2, 0), int)]
     counts = np.zeros(firsts[-1] + 1, int)
-    for (left, right, result, _, _), own in zip(tree.steps, terms, strict=True):
+    for (left, right, result, _, _), products in zip(tree.steps, terms, strict=True):
         if result in walked and not (core and result in core.inner):
-            each = np.bincount(own.result, minlength=len(slots[result]))
+            each = np.bincount(products.result, minlength=len(slots[result]))
             counts[firsts[result] :][: len(each)] = each
             steps.append((result, left, right % len(slots), each.max(initial=0)))
-            parts.append(np.array([own.left + firsts[left], own.right + firsts[right]]))
+            parts.append(np.array([products.left + firsts[left], products.right + firsts[right]]))
     slot_of = np.concatenate(slots)
     operands = np.hstack([*parts, np.full((2, 1), firsts[NOTHING])])  # One spare: none is empty.
 
@@ -101,10 +101,10 @@ def traceback_tables(
     outputs, states, length = [], [np.zeros(1, int)], 1
     for (variable,) in plan.task.outputs:
         tensor = source.get(variable, len(slots) - 1)
-        own = project(supports[tensor], (variable,), plan.sizes)
-        states.append(plan.states[variable][own] if variable in plan.states else own)
+        state = project(supports[tensor], (variable,), plan.sizes)
+        states.append(plan.states[variable][state] if variable in plan.states else state)
         outputs.append((tensor, length - firsts[tensor], column.get(variable, -1)))
-        length += len(own)
+        length += len(state)
     arrays = (
         np.reshape(steps[::-1], (-1, 4)),
         firsts,

@@ -306,12 +306,15 @@ def alignment(a: Scope, b: Scope, keep: Set[int]) -> tuple[Scope, tuple[int, ...
     dropped = [v for v in both if v not in keep and v != ROW]
     kept = (*[v for v in both if v in keep], *([ROW] if ROW in both else []))
     scope = (*dropped, *kept)
-    return kept, tuple(range(len(dropped))), lambda array, own: broadcastable(array, own, scope)
+    return kept, tuple(range(len(dropped))), lambda array, given: broadcastable(array, given, scope)
 
 
-def broadcastable(array: Array, own: Scope, scope: Scope) -> Array:
-    """An array over `own`, with its axes in the order of `scope` and of length 1 for the rest."""
-    if own == scope:
+def broadcastable(array: Array, given: Scope, scope: Scope) -> Array:
+    """An array over the `given` variables, with an axis for each variable of `scope` in turn.
+
+    Those that it lacks get length 1.
+    """
+    if given == scope:
         return array
-    moved = array.transpose([own.index(v) for v in scope if v in own])
-    return moved[(*[slice(None) if v in own else None for v in scope], ...)]
+    moved = array.transpose([given.index(v) for v in scope if v in given])
+    return moved[(*[slice(None) if v in given else None for v in scope], ...)]

@@ -210,22 +210,22 @@ class _Evaluation:
         # first array of lines while compiling.
         first = lax.optimization_barrier(jnp.array([0.0, 1, -1, 0]))
         parts = [arithmetic.lift(first)]
-        for own in (own for own in self.circuit.inputs if own.kind == "shared"):
-            parts.append(arithmetic.lift(pick(shared[own.operand], own.places), own.logs))
+        for source in (source for source in self.circuit.inputs if source.kind == "shared"):
+            parts.append(arithmetic.lift(pick(shared[source.operand], source.places), source.logs))
         self.constants = as_stored(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
 
-    def _run(self, slots: Any, stage: Stage) -> Any:
+    def _run(self, lines: Any, stage: Stage) -> Any:
         if not (description := self.kernel.stages[stage]):
-            return slots
+            return lines
         code = self.instructions[stage]
-        return self.kernel.machine.run(slots, self.constants, code, description, stage == Stage.MAX)
+        return self.kernel.machine.run(lines, self.constants, code, description, stage == Stage.MAX)
 
     def _zero_unless(self, kept: Array, value: Any) -> Any:
         return jax.tree.map(partial(jnp.where, kept), value, filled(self.arithmetic, []))
 
-    def _store(self, slots: Any, where: Input, value: Any) -> Any:
+    def _store(self, lines: Any, where: Input, value: Any) -> Any:
         put = partial(lax.dynamic_update_slice_in_dim, start_index=int(where.slots[0]), axis=0)
-        return jax.tree.map(put, slots, value)
+        return jax.tree.map(put, lines, value)
 
     def start(self, lanes: int) -> Any:
         """The lines, with all that is the same in every row in place and zeros elsewhere."""
@@ -233,8 +233,8 @@ class _Evaluation:
         parts = pick(self.constants, spread), filled(self.arithmetic, [size - len(spread)])
         column = jax.tree.map(lambda *x: jnp.concatenate(x)[:, None], *parts)
         column = lax.optimization_barrier(column)  # Or XLA works it out anew for each lane.
-        slots = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, lanes)), column)
-        return self._run(slots, Stage.SHARED)
+        lines = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, lanes)), column)
+        return self._run(lines, Stage.SHARED)
 
     def _places(self, entries: Input | ResultEntries, codes: Array) -> Array:
         """Where each row finds some sliced entries among the values."""
@@ -249,41 +249,36 @@ class _Evaluation:
             seen = pick(codes, source.keys)
             given = (seen == source.places[:, None]) | (seen < 0)
         else:
-            given = pick(
-                operand, self._places(source, codes) if source.kind == "sliced" else source.places
-            )
-        if (
-            source.operand == SOFT
-            and self.kernel.redo
-            and not (self.precision.wide or source.logs.all())
-        ):
+            places = self._places(source, codes) if source.kind == "sliced" else source.places
+            given = pick(operand, places)
+        can_redo = self.kernel.redo and not self.precision.wide
+        if source.operand == SOFT and can_redo and not source.logs.all():
             # Weights that could not be scaled would break the bound on underflow. With zeros in
             # their place, the row is done again.
             given = jnp.where((given > 1).any(axis=0), 0, given)
         return as_stored(self.arithmetic.lift(given, source.logs[:, None]))
 
-    def _read(self, slots: Any, entries: ResultEntries) -> Array:
+    def _read(self, lines: Any, entries: ResultEntries) -> Array:
         """Some entries of a result as plain floats, (entries, lanes)."""
-        arithmetic, (a, b) = self.arithmetic, (pick(slots, places) for places in entries.slots)
+        arithmetic, (a, b) = self.arithmetic, (pick(lines, places) for places in entries.slots)
         if entries.kind == "ratio":
             return arithmetic.ratio(a, b)
         return arithmetic.lower(arithmetic.multiply(a, b))
 
     def block(self, state: Any, operands: list[Any], live: Array) -> tuple[Any, list[Array]]:
         """A `RunBlock`: load the rows, run the stages and any core, and read the results."""
-        (slots, sums), circuit, plan = state, self.circuit, self.kernel.plan
+        (lines, sums), circuit, plan = state, self.circuit, self.kernel.plan
         for entries in circuit.inputs:
             if entries.kind not in ("shared", "core", "inverse"):
-                slots = self._store(slots, entries, self._load(entries, operands))
-        slots = self._run(self._run(slots, Stage.SUM), Stage.MAX)
+                lines = self._store(lines, entries, self._load(entries, operands))
+        lines = self._run(self._run(lines, Stage.SUM), Stage.MAX)
         keys = None
         if plan.task.kind == "sample":
             keys = jax.random.wrap_key_data(operands[-1].T, impl="threefry2x32")
-        slots, settled = self._run_core(
-            slots, CoreContext(self.arithmetic, self.kernel.gradient, live, keys)
-        )
-        logs = self.arithmetic.log(pick(slots, circuit.roots))
-        slots, logs = lax.optimization_barrier((slots, logs))  # Or XLA copies all lines for these.
+        context = CoreContext(self.arithmetic, self.kernel.gradient, live, keys)
+        lines, settled = self._run_core(lines, context)
+        logs = self.arithmetic.log(pick(lines, circuit.roots))
+        lines, logs = lax.optimization_barrier((lines, logs))  # Or XLA copies all lines for these.
         floor = self.precision.floor(plan.structure.headroom)
         if self.kernel.redo and plan.task.kind == "marginals" and plan.task.outputs:
             floor = max(floor, floor / 2)  # A loss may take the logarithm of a tiny marginal.
@@ -292,38 +287,36 @@ class _Evaluation:
         # Every derivative has an inverse as a factor, so a 0 there takes a row out of all sums.
         for entries in circuit.inputs:
             if entries.kind == "inverse":
-                inverse = as_stored(self.arithmetic.inverse(pick(slots, entries.places)))
-                slots = self._store(
-                    slots, entries, self._zero_unless(live & (log_mass > -np.inf), inverse)
-                )
-        slots = self._run(slots, Stage.DERIVATIVE)
+                inverse = as_stored(self.arithmetic.inverse(pick(lines, entries.places)))
+                inverse = self._zero_unless(live & (log_mass > -np.inf), inverse)
+                lines = self._store(lines, entries, inverse)
+        lines = self._run(lines, Stage.DERIVATIVE)
 
-        parts = [self._read(slots, x.outputs[0]) for x in circuit.results if x.by_row]
+        parts = [self._read(lines, x.outputs[0]) for x in circuit.results if x.by_row]
         sums = list(sums)
         for number, result in enumerate(self.summed):
             for entries in (output for output in result.outputs if output.kind == "sliced"):
                 places = self._places(entries, operands[CODES])
-                sums[number] = sums[number].at[places].add(self._read(slots, entries), **UNCHECKED)
+                sums[number] = sums[number].at[places].add(self._read(lines, entries), **UNCHECKED)
         if self.choices is not None:
-            parts.append(self._states(slots, operands[CODES], keys, settled))
-        return (slots, sums), [log_mass[None], *parts]
+            parts.append(self._states(lines, operands[CODES], keys, settled))
+        return (lines, sums), [log_mass[None], *parts]
 
-    def _run_core(self, slots: Any, block: CoreContext) -> tuple[Any, Array | None]:
+    def _run_core(self, lines: Any, context: CoreContext) -> tuple[Any, Array | None]:
         """The lines with the core's results in place, and any states that it has settled."""
         if (runner := self.kernel.core) is None:
-            return slots, None
-        boundary = pick(slots, self.circuit.boundary)
-        mass, gradient, settled = in_slices(
-            runner.core, partial(runner, self.core_code), block, boundary
-        )
-        for each in (each for each in self.circuit.inputs if each.kind == "core"):
-            whole = jax.tree.map(lambda x: x[None], mass)
-            slots = self._store(
-                slots, each, whole if each.places[0] < 0 else pick(gradient, each.places)
-            )
-        return slots, settled
+            return lines, None
+        boundary = pick(lines, self.circuit.boundary)
+        run = partial(runner, self.core_code)
+        mass, gradient, settled = in_slices(runner.core, run, context, boundary)
+        for entries in (x for x in self.circuit.inputs if x.kind == "core"):
+            if entries.places[0] < 0:
+                lines = self._store(lines, entries, jax.tree.map(lambda x: x[None], mass))
+            else:
+                lines = self._store(lines, entries, pick(gradient, entries.places))
+        return lines, settled
 
-    def _states(self, slots: Any, codes: Array, keys: Array | None, settled: Array | None) -> Array:
+    def _states(self, lines: Any, codes: Array, keys: Array | None, settled: Array | None) -> Array:
         """The best or sampled states of the task's outputs, (outputs, lanes)."""
         choices, call = self.choices, partial(walk, self.arithmetic)
         drawn = None if keys is None else uniforms(keys, 0, len(choices.steps))
@@ -333,13 +326,13 @@ class _Evaluation:
         if self.kernel.machine is serial and len(tree.steps):
             call = partial(as_one_function, call)
         known = jnp.concatenate([codes[: len(self.kernel.plan.columns)], labels], dtype=np.int32)
-        return states_of(choices, call(tree, slots, chosen, drawn), known)
+        return states_of(choices, call(tree, lines, chosen, drawn), known)
 
-    def finish(self, slots: Any, sums: list[Any]) -> list[Array]:
+    def finish(self, lines: Any, sums: list[Any]) -> list[Array]:
         """The sums over all rows, with what each lane has accumulated added in."""
         sums = list(sums)
         for number, result in enumerate(self.summed):
             for entries in (output for output in result.outputs if output.kind == "shared"):
-                gathered = self._read(slots, entries).sum(axis=1)
+                gathered = self._read(lines, entries).sum(axis=1)
                 sums[number] = sums[number].at[entries.places].add(gathered, **UNCHECKED)
         return sums

@@ -73,13 +73,13 @@ class DenseCore:
     def __init__(self, core: Core) -> None:
         self.core = core
 
-    def __call__(self, code: Any, block: CoreContext, boundary: Any) -> CoreResult:
-        core, arithmetic, lanes = self.core, block.arithmetic, len(block.live)
+    def __call__(self, code: Any, context: CoreContext, boundary: Any) -> CoreResult:
+        core, arithmetic, lanes = self.core, context.arithmetic, len(context.live)
         values: list[Tensor] = []
         for start, stop, scope in zip(core.starts, core.starts[1:], core.scopes, strict=False):
-            own = pick(boundary, np.arange(start, stop))
+            flat = pick(boundary, np.arange(start, stop))
             shape = *core.shape(scope), lanes
-            values.append((jax.tree.map(partial(jnp.reshape, shape=shape), own), (*scope, ROW)))
+            values.append((jax.tree.map(partial(jnp.reshape, shape=shape), flat), (*scope, ROW)))
         one: Tensor = arithmetic.lift(np.ones(())), ()
         contract = partial(self._contract, arithmetic)
         for left, right, result, _, maximise in core.steps:
@@ -88,13 +88,13 @@ class DenseCore:
         values.append(one)  # NOTHING picks the last.
         adjoints: dict[int, Tensor] = {core.steps[-1].result: one}
         gradient = filled(arithmetic, [0, lanes])
-        if block.gradient:
+        if context.gradient:
             for left, right, result, _, _ in reversed(core.steps):
-                for own, other in [(left, right), (right, left)][: 1 + (right != NOTHING)]:
-                    adjoints[own] = contract(adjoints[result], values[other], own, False)
+                for operand, other in [(left, right), (right, left)][: 1 + (right != NOTHING)]:
+                    adjoints[operand] = contract(adjoints[result], values[other], operand, False)
             parts = [self._flat(adjoints[t], t, lanes) for t in range(len(core.boundary))]
             gradient = as_stored(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
-        states = self._states(block, values) if core.traced_back else None
+        states = self._states(context, values) if core.traced_back else None
         return CoreResult(as_stored(values[-2][0]), gradient, states)
 
     def _contract(
@@ -121,14 +121,14 @@ class DenseCore:
 
         return jax.tree.map(flatten, tensor[0])
 
-    def _states(self, block: CoreContext, values: list[Tensor]) -> Array:
+    def _states(self, context: CoreContext, values: list[Tensor]) -> Array:
         """The traceback: each step, last first, picks states for the variables that it dropped.
 
         It weighs them by their terms, given the states picked so far. Returns (variables, lanes).
         """
-        core, arithmetic, lanes = self.core, block.arithmetic, len(block.live)
+        core, arithmetic, lanes = self.core, context.arithmetic, len(context.live)
         settled: dict[int, Any] = dict.fromkeys(core.variables, jnp.zeros(lanes, np.int32))
-        drawn = None if block.keys is None else uniforms(block.keys, 1, len(core.steps))
+        drawn = None if context.keys is None else uniforms(context.keys, 1, len(core.steps))
 
         def at(states: dict[int, Any], tensor: int) -> Any:
             value, scope = values[tensor]
@@ -150,42 +150,42 @@ class DenseCore:
 
 
 def in_slices(
-    core: Core, run: Callable[[CoreContext, Any], CoreResult], block: CoreContext, whole: Any
+    core: Core, run: Callable[[CoreContext, Any], CoreResult], context: CoreContext, whole: Any
 ) -> CoreResult:
     """The result of a core on its whole boundary, from `run` on each joint state of its cut."""
     if not core.cut:
-        return run(block, whole)
+        return run(context, whole)
     # A slice's entry lies in the whole boundary at its base, plus `steps` times the cut's states.
     bases, steps = [], []
     for tensor, scope, start in zip(core.boundary, core.scopes, core.whole_starts, strict=False):
         grid = np.indices(core.shape(scope)).reshape(len(scope), math.prod(core.shape(scope)))
         bases.append(start + np.array(core.strides(core.axes(tensor), scope), int) @ grid)
         steps.append(core.strides(core.axes(tensor), core.cut))
-    arithmetic, lanes = block.arithmetic, len(block.live)
+    arithmetic, lanes = context.arithmetic, len(context.live)
     tensors = np.arange(len(bases)).repeat([*map(len, bases)])
 
     def add_slice(number: Array, total: CoreResult) -> CoreResult:
         states = jnp.stack(jnp.unravel_index(number.astype(np.int32), core.shape(core.cut)))
         places = np.concatenate(bases) + pick(np.array(steps) @ states, tensors)
-        part = run(block, pick(whole, places))
+        part = run(context, pick(whole, places))
         mass = sum_of_products([[total.mass], [part.mass]], bool(core.maximised))
         gradient = total.gradient
-        if block.gradient:
+        if context.gradient:
             sums = sum_of_products([[pick(gradient, places)], [part.gradient]])
             gradient = jax.tree.map(lambda x, y: x.at[places].set(y, **UNCHECKED), gradient, sums)
         if part.states is None or total.states is None:
             return CoreResult(mass, gradient)
         # A slice's states replace a row's if it is the best slice so far or, when sampling, with
         # its share of the mass so far as the probability.
-        if block.keys is None:
+        if context.keys is None:
             taken = arithmetic.ratio(total.mass, mass) < 1
         else:
-            taken = uniforms(block.keys, 2 + number, 1)[0] < arithmetic.ratio(part.mass, mass)
+            taken = uniforms(context.keys, 2 + number, 1)[0] < arithmetic.ratio(part.mass, mass)
         cut = np.array([core.variables[variable] for variable in core.cut])
         with_cut = jnp.asarray(part.states).at[cut].set(states[:, None])
         return CoreResult(mass, gradient, jnp.where(taken, with_cut, total.states))
 
     states = jnp.zeros((len(core.variables), lanes), np.int32) if core.traced_back else None
-    gradient = filled(arithmetic, [core.whole_starts[-1] * block.gradient, lanes])
+    gradient = filled(arithmetic, [core.whole_starts[-1] * context.gradient, lanes])
     nothing = CoreResult(filled(arithmetic, [lanes]), gradient, states)
     return loop(0, core.slices, add_slice, nothing)

@@ -98,9 +98,9 @@ class Pool:
         """The reverse of `_get`."""
         self._write(places, each(lambda x: self._unfolded(x, tensor[1], axes), tensor[0]))
 
-    def _unfolded(self, array: Array, own: Scope, axes: Scope) -> np.ndarray:
-        """An array over `own` as (*axes, members, rows)."""
-        moved = concrete(broadcastable(array, own, (*axes, ROW)))
+    def _unfolded(self, array: Array, scope: Scope, axes: Scope) -> np.ndarray:
+        """An array over `scope` as (*axes, members, rows)."""
+        moved = concrete(broadcastable(array, scope, (*axes, ROW)))
         return moved.reshape(*moved.shape[:-1], -1, self.count)
 
     def _write(self, places: np.ndarray, value: Any) -> None:

@@ -46,7 +46,7 @@ def supports_of(scopes: list[list[int]], sizes: np.ndarray) -> Supports:
         states.append([firsts[v] + state for v in scope for state in range(sizes[v])])
     starts = [[0, *accumulate(map(len, parts))] for parts in (entries, states)]
     tensors = np.transpose([*starts, [*map(len, scopes), 0]])
-    arrays = tensors, np.concatenate(entries), [*(state for own in states for state in own), 0]
+    arrays = tensors, np.concatenate(entries), [*(state for group in states for state in group), 0]
     return Supports(*(np.array(array, np.uint32, order="C") for array in arrays))
 
 

@@ -47,8 +47,8 @@ class RowWise:
         self.packed = _padded([scopes[tensor] for tensor in placed], len(core.variables))
         self.steps = _padded([[*map(place_of, x)] for x in core.step_scopes], len(core.variables))
 
-    def __call__(self, code: Any, block: CoreContext, boundary: Any) -> CoreResult:
-        (supports, products), (arithmetic, _, live, _) = code, block
+    def __call__(self, code: Any, context: CoreContext, boundary: Any) -> CoreResult:
+        (supports, products), (arithmetic, _, live, _) = code, context
         core, lanes = self.core, len(live)
         words = possible_by_row(supports, jax.tree.leaves(boundary)[0], live, int(self.sizes.sum()))
         words = jnp.append(words, np.zeros(1, np.uint64))

@@ -2,7 +2,7 @@
 
 Times are seconds on one core of a current server. They are estimates from shapes, never read from a
 clock, so that a given series of calls always takes the same routes. A *term* is one multiply-add,
-and a name such as `BUILD_A_TERM` reads "seconds to build, for each term".
+and a name such as `BUILD_A_TERM` reads "the time to build, for each term".
 """
 
 import math
@@ -17,6 +17,7 @@ from jaxshield.engine.plan.plan import Plan
 from jaxshield.engine.plan.tree import Work
 
 Kernel = Literal["numpy", "serial", "tiled", "dense"]
+"""Dense arrays on NumPy, a circuit on a CPU, a circuit on a GPU, and compiled dense arrays."""
 
 
 class Rate(NamedTuple):

@@ -106,10 +106,10 @@ def _words(folder: Path, *names: str) -> list[str]:
 
 
 @lru_cache(maxsize=1)
-def _cgroup_folders(root: Path, own: Path) -> list[Path]:
+def _cgroup_folders(root: Path, listing: Path) -> list[Path]:
     """The process's groups and those above them, whose limits hold too."""
     folders: set[Path] = set()
-    for line in own.read_text().splitlines() if own.exists() else ():
+    for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or {"cpu", "memory"} & set(controllers.split(",")):
             inner = Path(path.lstrip("/"))

@@ -185,6 +185,7 @@ def choose_route(call: Call, machine: Machine, usage: Usage) -> Route:
         # The code may be for any evidence. The limit is on what these rows need.
         check_work(planner.plan_for(call.rows, call.pattern).work.cost, options)
     forced = best is None and options.backend == "jax"
+    # NumPy is weighed against compiled code only if that code is slow beside making a plan.
     if best is None or (options.backend == "auto" and best.seconds > 8 * planning):
         known = call.pattern == usage.last
         plain = _on_numpy(call, machine, math.inf if best is None else best.seconds, known)
@@ -252,9 +253,8 @@ def _for_sampling(call: Call, machine: Machine, usage: Usage, may_compile: bool)
     repaid = machine.platform != "cpu" and seconds > costs.GPU_SECONDS
     if may_compile and (forced or repaid):
         candidate = Candidate(call.pattern, call.passes, math.inf)
-        route = _NewCode(call, candidate, machine, usage, _FORCED if forced else _REPAID).route(
-            plan
-        )
+        reason = _FORCED if forced else _REPAID
+        route = _NewCode(call, candidate, machine, usage, reason).route(plan)
         if route is not None and (forced or route.seconds < _CLEAR_GAIN * seconds):
             return route
     return best

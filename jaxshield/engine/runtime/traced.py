@@ -99,10 +99,10 @@ def _varying_alike(arrays: list[Any]) -> list[Any]:
     JAX then sums the gradients of shared arrays over the devices.
     """
     axes = [jax.typeof(array).mat.varying for array in arrays]
-    lacking = [tuple(frozenset().union(*axes) - own) for own in axes]
+    lacking = [tuple(frozenset().union(*axes) - mesh_axes) for mesh_axes in axes]
     return [
-        lax.pcast(x, own, to="varying") if own else x
-        for x, own in zip(arrays, lacking, strict=True)
+        lax.pcast(x, mesh_axes, to="varying") if mesh_axes else x
+        for x, mesh_axes in zip(arrays, lacking, strict=True)
     ]
 
 
@@ -171,7 +171,9 @@ def _batch(arguments: Any, axes: Any, *, function: TracedKernel) -> Any:
     shared = {i for i, shape in enumerate(shapes) if i == KNOWN_VALUES or len(shape) == 1}
     varied = {i for last in function.derivatives[-1:] for i in last.operands}
     if not size or not shared.isdisjoint({*mapped, *varied}):
-        results = lax.map(lambda own: function(*map(own.get, range(len(axes)), arguments)), mapped)
+        results = lax.map(
+            lambda member: function(*map(member.get, range(len(axes)), arguments)), mapped
+        )
         return results, [0] * len(results)
     merged, rows = list(arguments), shapes[CODES][0]
     for i in set(range(len(axes))) - shared:
