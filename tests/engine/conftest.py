@@ -1,3 +1,5 @@
+from functools import cache
+
 import jax
 import pytest
 
@@ -5,6 +7,20 @@ from jaxshield.engine.runtime.programs import GPU_OPTIONS
 
 # The programs here are small and run once, so optimising or splitting them would only take time.
 QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+
+
+@cache
+def quickest():
+    """Options for code that is not meant for a CPU: a GPU's kernels, and oracles.
+
+    XLA's older code generator is about twice as quick, in the versions that still have it.
+    """
+    options = QUICK | {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(abs).lower(1.0).compile(options)
+    except jax.errors.JaxRuntimeError:
+        return QUICK
+    return options
 
 
 @pytest.fixture
@@ -15,7 +31,7 @@ def optimised():
 @pytest.fixture(autouse=True)
 def quick_compiling(request, monkeypatch):
     """LLVM does not optimise traced calls, nor a GPU's kernels, which run on a CPU here."""
-    for name, value in QUICK.items():
+    for name, value in quickest().items():
         monkeypatch.setitem(GPU_OPTIONS, name, value)
     flag, quick = "jax_disable_most_optimizations", "optimised" not in request.fixturenames
     before = jax.config.values[flag]

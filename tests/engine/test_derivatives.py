@@ -9,6 +9,7 @@ import jaxshield as js
 from jaxshield.engine.kernels.arithmetic import Precision
 from jaxshield.engine.runtime.solver import Solver, forget
 from tests import oracle
+from tests.engine.conftest import QUICK, quickest
 
 KERNELS = ["serial", "serial, redone", "tiled", "tiled, redone", "dense", "numpy"]
 ROWS = 11
@@ -84,19 +85,21 @@ class Problem:
         total = jnp.log(mass) @ self.weights[0]
         return total + (joint / mass[:, None] * self.weights[1]).sum() if posterior else total
 
-    def check(self, transform, as_logits, posterior, soft=True):
+    def check(self, transform, as_logits, posterior, kernel):
         """`transform` takes a function, a point and a direction."""
+        soft = kernel != "numpy"  # NumPy gives the gradient of the mass by the tables alone.
         point = (self.start(as_logits), self.soft) if soft else (self.start(as_logits),)
         direction = jax.tree.map(lambda x: self.rng.normal(size=x.shape), point)
 
-        def of(score):
+        def of(score, options):
             def at(point):
                 return score(point[0], point[1] if soft else self.soft, as_logits, posterior)
 
-            return jax.jit(lambda point: transform(at, point, direction))(point)
+            whole = jax.jit(lambda point: transform(at, point, direction), compiler_options=options)
+            return jax.tree.leaves(whole(point))
 
-        pairs = zip(*map(jax.tree.leaves, (of(self.queried), of(self.enumerated))), strict=True)
-        for found, expected in pairs:
+        queried = of(self.queried, quickest() if "tiled" in kernel else QUICK)
+        for found, expected in zip(queried, of(self.enumerated, quickest()), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
 
@@ -125,22 +128,20 @@ def reverse_over_reverse(function, point, direction):
     indirect=["kernel"],
 )
 def test_values_and_gradients(kernel, as_logits):
-    on_host = kernel == "numpy"  # NumPy gives the gradient of the mass by the tables alone.
-    Problem(KERNELS.index(kernel) + 10 * as_logits).check(
-        gradient, as_logits, not on_host, not on_host
-    )
+    problem = Problem(KERNELS.index(kernel) + 10 * as_logits)
+    problem.check(gradient, as_logits, posterior=kernel != "numpy", kernel=kernel)
 
 
 @pytest.mark.parametrize("kernel", KERNELS[:-1], indirect=True)
 def test_second_derivatives(kernel):
     seed = KERNELS.index(kernel)
-    Problem(20 + seed).check(forward_over_reverse, as_logits=seed % 2, posterior=seed < 4)
+    Problem(20 + seed).check(forward_over_reverse, seed % 2, posterior=seed < 4, kernel=kernel)
 
 
 @pytest.mark.parametrize("kernel", ["serial"], indirect=True)
 @pytest.mark.parametrize("transform", [reverse_over_forward, reverse_over_reverse])
 def test_the_other_orders_of_two_derivatives(kernel, transform):
-    Problem(30).check(transform, as_logits=True, posterior=True)
+    Problem(30).check(transform, as_logits=True, posterior=True, kernel=kernel)
 
 
 def test_a_third_derivative(optimised):
