@@ -34,7 +34,7 @@ _LONGEST_TAIL = 16
 """The most tables in a tail. Outputs do not share tails, so long ones repeat work."""
 
 
-def over_indicators(graph: FactorGraph, rows: Rows, task: Task) -> "IndicatorQuery | None":
+def over_indicators(graph: FactorGraph, rows: Rows, task: Task) -> "Rewritten | None":
     """The query over indicators, or None if no `IndicatorForm` of the graph makes it cheaper."""
     pattern = Pattern.of(rows, frozenset())
     if graph.traced:
@@ -44,7 +44,7 @@ def over_indicators(graph: FactorGraph, rows: Rows, task: Task) -> "IndicatorQue
     return graph.memo.fetch(key, lambda: [_rewrite(graph, pattern, task)])[0]
 
 
-def _rewrite(graph: FactorGraph, pattern: Pattern, task: Task) -> "IndicatorQuery | None":
+def _rewrite(graph: FactorGraph, pattern: Pattern, task: Task) -> "Rewritten | None":
     """Choose the forms that are cheaper than the factors they replace, and rewrite with those."""
     structure = graph.structure
     known = pattern.sliced.union(graph.fixed)
@@ -69,7 +69,7 @@ def _rewrite(graph: FactorGraph, pattern: Pattern, task: Task) -> "IndicatorQuer
         return None
     replaced = set[int]().union(*chosen.values())
     factors = [factor for factor in factors if factor not in replaced]
-    return IndicatorQuery(graph, task, tails, [*chosen], factors, whole)
+    return Rewritten(graph, task, tails, [*chosen], factors, whole)
 
 
 def _without_tails(
@@ -127,7 +127,7 @@ def _gains(
     return beside < min(form.rival, factors * joint) / form.cost
 
 
-class IndicatorQuery:
+class Rewritten:
     """A graph and a task over indicators, with the translation of rows to it and of results back.
 
     Variables keep their numbers, and indicators and their helper variables take the next ones.

@@ -300,21 +300,21 @@ def alignment(a: Scope, b: Scope, keep: Set[int]) -> tuple[Scope, tuple[int, ...
     """How to contract two tensors by broadcasting them against each other.
 
     Returns the scope of the result, the leading axes of the product to reduce, and a function
-    `align(array, scope)` that gives an operand the product's axes.
+    `align(array, own)` that gives an operand the product's axes.
     """
     both = dict.fromkeys(a + b)
     dropped = [v for v in both if v not in keep and v != ROW]
     kept = (*[v for v in both if v in keep], *([ROW] if ROW in both else []))
     scope = (*dropped, *kept)
-    return kept, tuple(range(len(dropped))), lambda array, given: broadcastable(array, given, scope)
+    return kept, tuple(range(len(dropped))), lambda array, own: broadcastable(array, own, scope)
 
 
-def broadcastable(array: Array, given: Scope, scope: Scope) -> Array:
-    """An array over the `given` variables, with an axis for each variable of `scope` in turn.
+def broadcastable(array: Array, own: Scope, scope: Scope) -> Array:
+    """An array whose `own` axes are some of `scope`, with an axis for each of `scope` in turn.
 
     Those that it lacks get length 1.
     """
-    if given == scope:
+    if own == scope:
         return array
-    moved = array.transpose([given.index(v) for v in scope if v in given])
-    return moved[(*[slice(None) if v in given else None for v in scope], ...)]
+    moved = array.transpose([own.index(v) for v in scope if v in own])
+    return moved[(*[slice(None) if v in own else None for v in scope], ...)]
