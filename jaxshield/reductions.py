@@ -1,4 +1,6 @@
-"""Reductions along an axis of an array that several packages need."""
+"""Small numerical routines that several packages need."""
+
+from typing import cast
 
 import numpy as np
 
@@ -22,6 +24,12 @@ def by_column(ufunc: np.ufunc, table: np.ndarray) -> np.ndarray:
     return ufunc.reduce(np.vstack([part, table[whole:]]))
 
 
+def log_of(values: SameArray) -> SameArray:
+    """ln, with -inf at 0: no warning, and no NaN in a gradient. NaN stays NaN."""
+    xp = namespace(values)
+    return xp.where(values == 0, -np.inf, xp.log(xp.where(values == 0, 1, values)))
+
+
 def relative_weights(logs: SameArray, axis: int | None = None) -> tuple[SameArray, SameArray]:
     """Weights from their logarithms without overflow: `exp(logs - top)`, and `top`.
 
@@ -43,4 +51,4 @@ def inverse_cdf(weights: SameArray, uniforms: Array) -> SameArray:
         uniforms: (draws,), random numbers in [0, 1).
     """
     cumulative = weights.cumsum(axis=0)
-    return (cumulative[:-1] < cumulative[-1] * (1 - uniforms)).sum(axis=0)
+    return cast(SameArray, (cumulative[:-1] < cumulative[-1] * (1 - uniforms)).sum(axis=0))

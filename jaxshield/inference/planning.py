@@ -117,7 +117,7 @@ def plan(
             found, route = explain(graph, rows, task, settings)
         except Intractable as error:
             refusal = error
-    too_large = found is None or found.work[1] > settings.work_limit
+    too_large = found is None or found.work.cost > settings.work_limit
     if too_large and (parts := node_parts(graph, rows, task, settings.work_limit)):
         part, rows, task = max(parts, key=lambda x: x.cost).of(graph, rows, task)
         graph, names, found = part.graph(), [names[variable] for variable in part.place], None
@@ -131,7 +131,7 @@ def plan(
     cliques, edges = _junction_tree(found.tree)
     names += [f"<choice {number + 1}>" for number in range(len(found.sizes) - len(names))]
     return Plan(
-        passes * found.work[1] + link_cost,
+        passes * found.work.cost + link_cost,
         peak_bytes(found, wide=False),
         tuple(tuple(names[variable] for variable in sorted(clique)) for clique in cliques),
         tuple(edges),

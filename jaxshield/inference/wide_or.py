@@ -22,8 +22,8 @@ from jaxshield.inference.sampling.forward import NoisyStep
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.reductions import log_of
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.gadget import log_of
 
 Maximise = Callable[[FactorGraph, Rows, Collection[int]], Result]
 """Takes a graph, rows, and the variables that have one state in each row."""

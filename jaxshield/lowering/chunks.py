@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
-from jaxshield.engine.runtime.chunks import distinct_rows
+from jaxshield.engine.runtime.chunks import equal_rows
 from jaxshield.engine.runtime.distributed import share_rows
 from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.runtime.slicing import run_sliced
@@ -57,7 +57,7 @@ def solve_chunks(
         plan = planner.plan(planner.pattern(in_first_chunk(rows, chunks)), rows.length)
     except Intractable as error:
         raise no_exact_shield(error.cause) from None
-    if (work := PASSES * count * plan.work[1]) > options.work_limit:
+    if (work := PASSES * count * plan.work.cost) > options.work_limit:
         raise no_exact_shield(
             f"The exact shield of {what} takes {work:.3g} multiply-adds a case, and the limit is "
             f"{options.work_limit:.3g}.",
@@ -69,8 +69,7 @@ def solve_chunks(
         return np.asarray(rows.codes)[:, [rows.columns.index(node) for node in given]]
 
     def alike(rows: Rows) -> list[np.ndarray]:
-        first, kinds = distinct_rows(choice(rows))
-        return [np.flatnonzero(kinds == kind) for kind in range(len(first))]
+        return equal_rows(choice(rows))
 
     def run_all(rows: Rows) -> Result:
         total, seconds = count * rows.length, _SECONDS_A_TERM * work * rows.length

@@ -2,9 +2,7 @@ import jax
 import pytest
 
 from jaxshield.engine.runtime.programs import GPU_OPTIONS
-
-# The programs here are small and run once, so optimising or splitting them would only take time.
-QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+from tests.compiling import QUICKEST
 
 
 @pytest.fixture
@@ -15,7 +13,7 @@ def optimised():
 @pytest.fixture(autouse=True)
 def quick_compiling(request, monkeypatch):
     """LLVM does not optimise traced calls, nor a GPU's kernels, which run on a CPU here."""
-    for name, value in QUICK.items():
+    for name, value in QUICKEST.items():
         monkeypatch.setitem(GPU_OPTIONS, name, value)
     flag, quick = "jax_disable_most_optimizations", "optimised" not in request.fixturenames
     before = jax.config.values[flag]

@@ -11,8 +11,9 @@ from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.scan import solve
 from jaxshield.evidence.sequence_encoding import observe_sequences
 from jaxshield.inference.sequences.beliefs import expected_counts
+from tests.compiling import jit
 from tests.dynamic.models import YN, chain, draw, pumps, unrolled
-from tests.sequences.models import case_of, hmm, jit, random_data, random_network
+from tests.sequences.models import case_of, hmm, random_data, random_network
 
 
 def assert_close(found, expected):

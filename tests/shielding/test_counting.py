@@ -12,7 +12,8 @@ from jaxshield.shielding.groups import enforcement
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.hypergraph import Hypergraph
 from tests import oracle
-from tests.shielding.models import YES_NO, jit
+from tests.compiling import jit
+from tests.shielding.models import YES_NO
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import pytest
 
 import jaxshield as js
 from tests import oracle
+from tests.compiling import jit
 from tests.shielding import models
-from tests.shielding.models import assert_agrees, binary, instructors, jit
+from tests.shielding.models import assert_agrees, binary, instructors
 
 SUFFIXES = ["json", "bif", "xmlbif", "net", "xdsl", "dne", "uai"]
 METHODS = ["anti-factor", "hidden-state", "clique", "chain"]

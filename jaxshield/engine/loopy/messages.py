@@ -31,7 +31,8 @@ from jaxshield.errors import TooLarge
 from jaxshield.modes import default_platform, numpy_rules, own_settings
 from jaxshield.packing import join
 from jaxshield.progress import progress_bar
-from jaxshield.tracing import Array, is_traced, namespace
+from jaxshield.reductions import log_of
+from jaxshield.tracing import Array, is_traced
 
 DAMPING = 0.3
 """The default share of the old message, in logarithms, that a step keeps on a graph with loops."""
@@ -181,16 +182,10 @@ def _chunking(terms: int, rows: int, options: Options, compiled: bool) -> tuple[
     return width, min(this_machine().cores, fitting // width)
 
 
-def _log(values: Array) -> Array:
-    """ln, with a finite derivative at 0. NaN stays NaN."""
-    xp = namespace(values)
-    return xp.where(values == 0, -np.inf, xp.log(xp.where(values == 0, 1, values)))
-
-
 def log_values(graph: FactorGraph) -> Array:
     """ln of a graph's values. Concrete ones are taken before any cast to the caller's precision."""
-    traced = [packed.vector if packed.log else _log(packed.vector) for packed in graph.traced]
-    return join([*traced, _log(graph.values[graph.structure.traced :])])
+    traced = [packed.vector if packed.log else log_of(packed.vector) for packed in graph.traced]
+    return join([*traced, log_of(graph.values[graph.structure.traced :])])
 
 
 def _logs(xp: Any, indexes: MessageIndexes, graph: FactorGraph) -> tuple[Array, Array, Array]:
@@ -226,7 +221,7 @@ def _log_weights(
         places = np.add.outer(
             starts[np.ravel(block.scopes)], np.arange(block.table.shape[2])
         ).ravel()
-        logs = block.entries.T if block.log else _log(block.entries.T)
+        logs = block.entries.T if block.log else log_of(block.entries.T)
         if xp is np:
             start[places] += logs
         else:
@@ -255,7 +250,7 @@ def _log_sum(xp: Any, logs: Array, segments: Segments) -> Array:
     """ln of the sum of exp(logs) over each segment."""
     top = _reduce(xp, logs if xp is np else jax.lax.stop_gradient(logs), segments, largest=True)
     top = xp.where(top == -np.inf, 0, top)
-    return top + _log(_reduce(xp, xp.exp(logs - _take(xp, top, segments.owners)), segments))
+    return top + log_of(_reduce(xp, xp.exp(logs - _take(xp, top, segments.owners)), segments))
 
 
 def _minus(xp: Any, left: Array, right: Array) -> Array:

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.inference.sampling.categorical import Categorical, TableDraw
-from jaxshield.reductions import inverse_cdf, relative_weights
-from jaxshield.shielding.groups.gadget import log_of
+from jaxshield.reductions import inverse_cdf, log_of, relative_weights
 
 LogLikelihoods = Mapping[int, np.ndarray]
 """The evidence of one case: ln of a weight for each state of some nodes."""

@@ -14,8 +14,8 @@ from jaxshield.model.gates import KOfN
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.reductions import log_of
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.tracing import concrete
 
 

@@ -20,8 +20,8 @@ from jaxshield.inference.sampling.batch import LogLikelihoods, SampleBatch, Samp
 from jaxshield.inference.sampling.forward import TableStep
 from jaxshield.inference.sampling.group_step import GroupStep, draw_members, repays_compiling
 from jaxshield.model.network import Network
+from jaxshield.reductions import log_of
 from jaxshield.segments import split
-from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.tracing import concrete
 
 _TILTING_WORK = 1e10

@@ -22,11 +22,12 @@ import numpy as np
 
 from jaxshield.errors import TooLarge
 from jaxshield.packing import unstack
+from jaxshield.reductions import log_of
 from jaxshield.shielding.exact import exponentials
 from jaxshield.shielding.exact.anti_factor import log_inverse
 from jaxshield.shielding.groups.blocks import BlockBatch, by_block, split_count
 from jaxshield.shielding.groups.counter import add_counter, add_table_counter
-from jaxshield.shielding.groups.gadget import LOG_RANGE, Gadget, ShieldForm, largest, log_of
+from jaxshield.shielding.groups.gadget import LOG_RANGE, Gadget, ShieldForm, largest
 from jaxshield.shielding.groups.pieces import joined, split
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.room import NoRoom, reserve

@@ -223,9 +223,3 @@ def largest(logs: SameArray, keep: int = 0) -> SameArray:
     """The maximum over all but the first `keep` axes, as a constant: 0 where all are -inf."""
     top = constant(logs).max(axis=tuple(range(keep, logs.ndim)))
     return namespace(top).where(top == -np.inf, 0.0, top)[()]
-
-
-def log_of(values: SameArray) -> SameArray:
-    """ln, with -inf at 0: no warning, and no NaN in a gradient."""
-    xp = namespace(values)
-    return xp.where(values == 0, -np.inf, xp.log(xp.where(values == 0, 1.0, values)))

@@ -12,8 +12,9 @@ from jaxshield.engine.options import DEFAULTS, Options
 from jaxshield.engine.solve import explain, solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, RowFactors, Rows, Scope, Task
 from jaxshield.errors import TooLarge, listing
+from jaxshield.reductions import log_of
 from jaxshield.shielding.groups.enforcement import Enforcement
-from jaxshield.shielding.groups.gadget import LOG_RANGE, Gadget, log_of
+from jaxshield.shielding.groups.gadget import LOG_RANGE, Gadget
 from jaxshield.shielding.groups.refusal import no_exact_shield
 from jaxshield.shielding.groups.room import given_limit, reserve, work_limit
 from jaxshield.shielding.groups.rules import Rule, Tally
@@ -221,7 +222,7 @@ def log_table(graph: FactorGraph, seen: Rows, free: Scope, options: Options = DE
 def _check_states(graph: FactorGraph, columns: Scope, volume: int, options: Options) -> None:
     """Refuse a pass for each of `volume` states of hidden causes, if that is too much work."""
     one = Rows(columns, np.zeros((1, len(columns)), np.int8))
-    if (work := volume * explain(graph, one, MASS, options)[0].work[1]) > options.work_limit:
+    if (work := volume * explain(graph, one, MASS, options)[0].work.cost) > options.work_limit:
         raise no_exact_shield(
             f"The shield of a constraint takes {work:.3g} multiply-adds for the {volume:,} joint "
             f"states of its hidden causes, and the limit is {options.work_limit:.3g}.",

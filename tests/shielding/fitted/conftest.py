@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from tests.shielding.models import QUICK_COMPILING
+from tests.compiling import OLDER_GENERATOR, UNSPLIT
 
 
 @pytest.fixture(autouse=True)
@@ -9,6 +9,6 @@ def quick_compiling(monkeypatch):
     """The fits are compiled at their own level of optimisation, but by the quicker generator."""
 
     def compile_quickly(lowered, options=None, original=jax.stages.Lowered.compile):
-        return original(lowered, QUICK_COMPILING | (options or {}))
+        return original(lowered, UNSPLIT | OLDER_GENERATOR | (options or {}))
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)
