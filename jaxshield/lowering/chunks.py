@@ -1,4 +1,8 @@
-"""Running a task where a shield comes in chunks: cutset conditioning on its shield nodes."""
+"""Running a task where a shield's table of 1/f is too large to hold.
+
+This is cutset conditioning. Some hidden shield nodes, the *cut*, are held at each of their joint
+states in turn. The *chunk* of 1/f for that state is made and used, and the results are combined.
+"""
 
 import math
 from dataclasses import replace
@@ -22,20 +26,23 @@ from jaxshield.shielding.exact.chunks import Chunks
 from jaxshield.shielding.groups.refusal import no_exact_shield
 
 PASSES = 2
-"""Finding f for a chunk costs about as much as the query on it."""
+"""The work of a chunk, in units of the query on it: finding its f costs about as much again."""
 
 _SECONDS_A_TERM = 5e-9
+"""The estimated time of a multiply-add, which decides whether a progress bar is shown."""
 
 
 def in_first_chunk(rows: Rows, chunks: Chunks) -> Rows:
-    """The rows with the cut observed, as each chunk's plan has it."""
+    """The rows with the cut observed in state 0. All chunks share the plan for such rows."""
     rows = with_columns(rows, set(rows.columns).difference(cut := chunks.cut))
     codes = np.hstack([rows.codes, np.zeros((rows.length, len(cut)), np.int8)])
     return rows._replace(columns=rows.columns + cut, codes=codes)
 
 
 def for_a_chunk(options: Options) -> Options:
-    """Each chunk has values of its own, and too many for a circuit."""
+    """The options for one chunk. Its values are used once and are many, so compiling would not
+    pay.
+    """
     backend = "numpy" if options.backend == "auto" else options.backend
     return replace(options, backend=backend, progress=False, distributed=False)
 
@@ -43,7 +50,7 @@ def for_a_chunk(options: Options) -> Options:
 def solve_chunks(
     graph: FactorGraph, chunks: Chunks, rows: Rows, task: Task, options: Options
 ) -> Result:
-    """As `solve`, for a graph with stand-ins for `chunks`. It gives no derivatives."""
+    """As `engine.solve`, for a graph with stand-ins for `chunks`. It gives no derivatives."""
     if not rows.length:
         return solve(graph, in_first_chunk(rows, chunks), task, options)
     what = " and ".join([str(each.problem) for each in chunks.groups])
@@ -66,9 +73,10 @@ def solve_chunks(
     given = [node for node in chunks.given if node not in graph.fixed]
 
     def choice(rows: Rows) -> np.ndarray:
+        """The states that select each row's chunk."""
         return np.asarray(rows.codes)[:, [rows.columns.index(node) for node in given]]
 
-    def alike(rows: Rows) -> list[np.ndarray]:
+    def by_chunk(rows: Rows) -> list[np.ndarray]:
         first, kinds = distinct_rows(choice(rows))
         return [np.flatnonzero(kinds == kind) for kind in range(len(first))]
 
@@ -76,14 +84,14 @@ def solve_chunks(
         total, seconds = count * rows.length, _SECONDS_A_TERM * work * rows.length
         with progress_bar(total, options.progress, seconds, "chunk") as advance:
 
-            def run(own: Rows, options: Options) -> Result:
-                states = graph.fixed | dict(zip(given, choice(own)[0].tolist(), strict=True))
-                result = solve(chunks.graph(graph, states, options), own, task, options)
-                advance(own.length)
+            def run(group: Rows, options: Options) -> Result:
+                states = graph.fixed | dict(zip(given, choice(group)[0].tolist(), strict=True))
+                result = solve(chunks.graph(graph, states, options), group, task, options)
+                advance(group.length)
                 return result
 
             def run_piece(piece: Rows) -> Result:
-                return solve_by_rows(piece, alike, run, for_a_chunk(options))
+                return solve_by_rows(piece, by_chunk, run, for_a_chunk(options))
 
             if chunks.cut:
                 memory = (options.memory_limit or default_limit()) / 8

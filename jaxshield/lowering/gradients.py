@@ -1,8 +1,19 @@
 """Derivatives of ln P(rows) by a network's entries, through its shields and noisy tables.
 
-`sensitivity`, `fit` and `calibrate` state what they need as weighted sums of such logarithms. Where
-each shield is a small table, the engine's plain calls give all the derivatives and nothing is
-traced. Otherwise JAX differentiates the whole query.
+The *entries* are all the numbers of a network as one vector (`model.entries`). `sensitivity`, `fit`
+and `calibrate` state what they need as weighted sums of ln P(row), and get the gradient here.
+
+A shield multiplies the network by 1 / f(s), where f(s) is the probability that a group's
+constraints hold given the state s of its shield nodes. Since f depends on the entries too,
+
+    d ln P(row) = (the derivative with 1/f held constant) - sum over s of P(s | row) d ln f(s)
+
+`differentiable` chooses one of three ways to compute this:
+
+    OnEngine    each term is a plain call of the engine; each 1/f must be a small table, or
+                have all its shield nodes observed
+    ByCase      the same, with the noisy leaves lowered for each case
+    ByTracing   JAX differentiates the whole query, which suits any shield but must compile
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
@@ -15,11 +26,11 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
-from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, Result, Rows, Task
+from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, Result, Rows, Scope, Task
 from jaxshield.errors import TooLarge
 from jaxshield.lowering.graphs import lower, solve_model
 from jaxshield.lowering.noisy.case import Rest
-from jaxshield.lowering.noisy.leaves import Leaves
+from jaxshield.lowering.noisy.leaves import NoisyLeaves
 from jaxshield.lowering.noisy.reuse import Reused
 from jaxshield.lowering.noisy.solving import solve_cases
 from jaxshield.model.constraints import Constraint
@@ -40,13 +51,16 @@ _PLANS_OF_CASES = 2**29
 
 
 class Derivatives(NamedTuple):
-    """Each row's log mass, and the gradient of their weighted sum.
+    """Each row's log mass, and the gradient of their weighted sum by the entries.
 
-    The gradient holds up to a constant in each row of a table, which a distribution cannot follow.
+    The gradient is right up to a constant added to each row of a table. That constant drops out
+    along any change that keeps the row's sum at 1.
 
     Attributes:
-        direct: the gradient with all shields held still, if that is known. Times the entries, it
-            is the expected number of rows that pass through each.
+        log_mass: (rows,).
+        gradient: (entries,).
+        direct: the gradient with every 1/f held constant, if that is known. Times the entries, it
+            gives their expected counts, as EM needs them.
     """
 
     log_mass: np.ndarray
@@ -55,7 +69,7 @@ class Derivatives(NamedTuple):
 
 
 def grouped(net: Network) -> set[int | None]:
-    """The nodes whose tables enter a shield, and None for the constraints' weights."""
+    """The nodes whose tables some f depends on, and None, which stands for constraints' weights."""
     return {None, *(node for group in groups_of(net) for node in group.members)}
 
 
@@ -66,16 +80,17 @@ def differentiable(
     known: Set[int],
     options: Options,
     task: Task = DERIVATIVES,
-    leaves: Leaves | None = None,
+    leaves: NoisyLeaves | None = None,
     widest: int = SMALL,
 ) -> "OnEngine | ByCase | ByTracing":
-    """The faster way that is open, as a function of entries and rows that gives `Derivatives`.
+    """A function `(entries, rows) -> Derivatives`, by the fastest way that suits the shields.
 
     Args:
         net: gives the shapes and the zeros. Weights that move must be at most 1.
         moving: the nodes whose entries change, and None if constraints' weights do.
-        groups: the positions of the groups that the rows can depend on.
+        groups: the positions of the groups that the rows can depend on, from `groups_for`.
         known: the nodes that all rows observe.
+        task: the engine's task, which says whether derivatives by entries that are 0 are needed.
         leaves: noisy nodes that are best lowered for each case.
         widest: the most joint states of a shield whose 1/f is made a table.
     """
@@ -102,8 +117,14 @@ def differentiable(
     return ByTracing(net, moving, known, options, task.at_zeros)
 
 
-class Copies:
-    """A graph in which some factors are copies of blocks of `size` entries."""
+class EntryGraph:
+    """A factor graph as a function of a network's entries, which some of its factors copy.
+
+    Args:
+        like: gives the structure, and the values of the other factors.
+        blocks: for each factor that is a copy, the block of entries that it holds.
+        size: the number of entries.
+    """
 
     def __init__(self, like: FactorGraph, blocks: Mapping[int, Block], size: int) -> None:
         self.like, self._size = like.unshared(), size
@@ -116,11 +137,13 @@ class Copies:
             self._places = self._sources = slice(size)  # As without noisy tables and weights.
 
     def values(self, entries: np.ndarray) -> np.ndarray:
+        """The graph's vector of values at these entries."""
         values = self.like.values.copy()
         values[self._places] = entries[self._sources]
         return values
 
     def graph(self, values: np.ndarray, log_scale: float = 0.0) -> FactorGraph:
+        """The graph with these values, times exp(log_scale)."""
         return FactorGraph.of_values(self.like.structure, values, self.like.log_scale + log_scale)
 
     def gradient(self, slopes: Array) -> np.ndarray:
@@ -131,67 +154,76 @@ class Copies:
 
 
 class _Shield(NamedTuple):
-    """A group whose f is computed.
+    """A constrained group whose f is computed anew for each set of entries.
 
     Attributes:
         local: its tables and constraints. With the shield nodes observed, their mass is f.
+        nodes: the shield nodes, by their numbers in the network. In `local` they come first.
         factor: the place of 1/f in the whole graph. None where the rows observe all shield nodes:
             1/f is then one number a row, which no posterior depends on.
     """
 
-    local: Copies
+    local: EntryGraph
     nodes: tuple[int, ...]
     factor: int | None
 
 
-class OnEngine:
-    """The derivatives from plain calls: by the whole graph's values, less those through each f."""
+class _GraphsAt(NamedTuple):
+    """The graphs at some entries: the whole one if 1/f fits a table, and each shield's."""
 
-    def __init__(self, whole: Copies, shields: list[_Shield], options: Options, task: Task) -> None:
+    entries: np.ndarray
+    whole: FactorGraph | None
+    local: list[FactorGraph]
+
+
+class OnEngine:
+    """Derivatives from plain calls of the engine: one on the whole graph, and one for each f."""
+
+    def __init__(
+        self, whole: EntryGraph, shields: list[_Shield], options: Options, task: Task
+    ) -> None:
         self.whole, self._shields, self.options, self.task = whole, shields, options, task
         self._for_f = replace(options, dtype="float64", distributed=False, progress=False)
-        self._last: tuple[Any, FactorGraph | None, list[FactorGraph]] = None, None, []
+        self._last: _GraphsAt | None = None
 
     def _states(self, shield: _Shield) -> Rows:
+        """A row for each joint state of the shield nodes."""
         inputs = len(shield.nodes)
         return Rows(tuple(range(inputs)), all_states(shield.local.like.sizes[:inputs]))
 
     def graph(self, entries: np.ndarray) -> FactorGraph | None:
         """The graph at `entries`, or None if some 1/f has too wide a range for a table."""
-        return self._graphs(entries)[1]
+        return self._graphs(entries).whole
 
-    def _graphs(self, entries: np.ndarray) -> tuple[Any, FactorGraph | None, list[FactorGraph]]:
-        if (last := self._last)[0] is entries or np.array_equal(last[0], entries):
+    def _graphs(self, entries: np.ndarray) -> _GraphsAt:
+        last = self._last
+        if last and (last.entries is entries or np.array_equal(last.entries, entries)):
             return last
         values, log_scale = self.whole.values(entries), 0.0
         local = [shield.local.graph(shield.local.values(entries)) for shield in self._shields]
-        for shield, own in zip(self._shields, local, strict=True):
+        for shield, f_graph in zip(self._shields, local, strict=True):
             if shield.factor is not None:
-                log_f = solve(own, self._states(shield), MASS, self._for_f).log_mass
+                log_f = solve(f_graph, self._states(shield), MASS, self._for_f).log_mass
                 logs = np.where(log_f > -np.inf, log_f, np.inf)
                 if log_f.max() - logs.min() > LOG_RANGE:
-                    return entries, None, local
-                values[self.whole.like.structure.spans[shield.factor][0]] = np.exp(
-                    logs.min() - logs
-                )
+                    return _GraphsAt(entries, None, local)
+                span = self.whole.like.structure.spans[shield.factor][0]
+                values[span] = np.exp(logs.min() - logs)  # 1/f, scaled to at most 1.
                 log_scale -= logs.min()
-        self._last = last = (
-            entries.copy() if entries.flags.writeable else entries,
-            self.whole.graph(values, float(log_scale)),
-            local,
-        )
+        kept = entries.copy() if entries.flags.writeable else entries
+        self._last = last = _GraphsAt(kept, self.whole.graph(values, float(log_scale)), local)
         return last
 
     def __call__(
         self, entries: np.ndarray, rows: Rows, run: Callable[..., Result] | None = None
     ) -> Derivatives:
-        """`run` stands in for the engine on the whole graph."""
+        """`run`, if given, is called in place of `engine.solve` on the whole graph."""
         _, graph, local = self._graphs(entries)
         if graph is None:
             return Derivatives(np.full(rows.length, np.nan), entries * np.nan, None)
         log_mass, slopes = (run or solve)(graph, rows, self.task, self.options)
         gradient = direct = self.whole.gradient(slopes)
-        for shield, own in zip(self._shields, local, strict=True):
+        for shield, f_graph in zip(self._shields, local, strict=True):
             if shield.factor is None:
                 codes = rows.codes[:, [rows.columns.index(node) for node in shield.nodes]]
                 weights = np.where(log_mass > -np.inf, rows.weighting, 0)
@@ -199,7 +231,7 @@ class OnEngine:
             else:
                 span = graph.structure.spans[shield.factor][0]
                 states = self._states(shield)._replace(weights=slopes[span] * graph.values[span])
-            log_f, by_f = solve(own, states, self.task, self._for_f)
+            log_f, by_f = solve(f_graph, states, self.task, self._for_f)
             gradient = gradient - shield.local.gradient(by_f)
             if shield.factor is None:
                 log_mass = log_mass - np.where(log_f > -np.inf, log_f, 0)
@@ -207,32 +239,39 @@ class OnEngine:
 
 
 class ByCase:
-    """The derivatives where noisy leaves are lowered for each case. `inner` has all the rest."""
+    """Derivatives where the noisy leaves are lowered for each case.
 
-    def __init__(self, net: Network, leaves: Leaves, inner: OnEngine) -> None:
+    `inner` differentiates the network without them, in which each leaf has a stand-in table.
+    """
+
+    def __init__(self, net: Network, leaves: NoisyLeaves, inner: OnEngine) -> None:
         self.leaves, self.inner, self._reused = leaves, inner, Reused(_PLANS_OF_CASES)
         self._entries = concrete(entries_of(leaves.rest))
-        self._own, self._stand_ins = self._marks(net), self._marks(leaves.rest)
+        self._of_leaves, self._stand_ins = self._marks(net), self._marks(leaves.rest)
 
     def _marks(self, net: Network) -> np.ndarray:
+        """For each entry of `net`, whether it belongs to one of the leaves."""
         blocks, holds = blocks_of(net), self.leaves.holds
         marks = [block.node is not None and holds[block.node] for block in blocks]
         return np.repeat(marks, [block.span.stop - block.span.start for block in blocks])
 
     def __call__(self, entries: np.ndarray, rows: Rows) -> Derivatives:
-        own, others = entries[self._own], self._entries.copy()
-        others[~self._stand_ins] = entries[~self._own]
-        by_own = np.full(len(own), np.nan)
+        leaf_entries, others = entries[self._of_leaves], self._entries.copy()
+        others[~self._stand_ins] = entries[~self._of_leaves]
+        by_leaves = np.full(len(leaf_entries), np.nan)
 
         def run(graph: FactorGraph, rows: Rows, task: Task, options: Options) -> Result:
-            rest = Rest(self.leaves, graph, own, self._reused)
+            rest = Rest(self.leaves, graph, leaf_entries, self._reused)
             log_mass, slopes = solve_cases(rest, rows, task, options)
-            by_own[:] = slopes[len(graph.values) :]
+            by_leaves[:] = slopes[len(graph.values) :]
             return Result(log_mass, slopes[: len(graph.values)])
 
         def joined(by_others: np.ndarray) -> np.ndarray:
             gradient = np.empty(len(entries))
-            gradient[self._own], gradient[~self._own] = by_own, by_others[~self._stand_ins]
+            gradient[self._of_leaves], gradient[~self._of_leaves] = (
+                by_leaves,
+                by_others[~self._stand_ins],
+            )
             return gradient
 
         log_mass, gradient, direct = self.inner(others, rows, run)
@@ -245,20 +284,20 @@ def table_blocks(base: Base, blocks: list[Block]) -> dict[int, Block]:
     for block in blocks:
         if block.node is not None:
             of_node.setdefault(block.node, []).append(block)
-    found = {node: own[0] for node, own in of_node.items() if len(own) == 1}
+    plain = {node: held[0] for node, held in of_node.items() if len(held) == 1}
+    noisy = {node: held for node, held in of_node.items() if len(held) > 1}
     # Among the helpers of noisy nodes, leaks and links are those with no helper for a parent.
-    parents = base.plain.structure.parents
-    first = len(base.net)
-    chains = [n for node, own in of_node.items() if len(own) > 1 for n in base.helpers_of(node)]
-    helpers = [n for n in chains if max(parents[n], default=0) < first]
-    leaks_first = [x for own in of_node.values() if len(own) > 1 for x in (own[-1], *own[:-1])]
-    return found | dict(zip(helpers, leaks_first, strict=True))
+    parents, first = base.plain.structure.parents, len(base.net)
+    chains = [helper for node in noisy for helper in base.helpers_of(node)]
+    helpers = [helper for helper in chains if max(parents[helper], default=0) < first]
+    leaks_first = [block for *links, leak in noisy.values() for block in (leak, *links)]
+    return plain | dict(zip(helpers, leaks_first, strict=True))
 
 
 def with_fixed_shields(net: Network, graph: FactorGraph, options: Options) -> OnEngine:
-    """The derivatives on a lowered graph of `net`, for entries that no shield depends on."""
+    """Derivatives on a lowered graph of `net`. They are right for entries that no f depends on."""
     blocks = blocks_of(net)
-    whole = Copies(graph, table_blocks(Base.of(net), blocks), blocks[-1].span.stop)
+    whole = EntryGraph(graph, table_blocks(Base.of(net), blocks), blocks[-1].span.stop)
     return OnEngine(whole, [], options, DERIVATIVES)
 
 
@@ -271,7 +310,11 @@ def _enumerated(
     task: Task,
     widest: int,
 ) -> OnEngine:
-    """The network with 1/f as a table of its own, and with the weights that move unscaled."""
+    """An `OnEngine` whose graph has each 1/f as one table over all states of its shield nodes.
+
+    A shield of more than `widest` states gets no table, so its nodes must be `known`. Constraints'
+    weights that move are not rescaled, so that their factors are plain copies of entries.
+    """
     net, blocks = base.net, blocks_of(base.net)
     tables, size = table_blocks(base, blocks), blocks[-1].span.stop
     weighted = [i for i, rule in enumerate(net.constraints) if isinstance(rule, Constraint)]
@@ -281,23 +324,23 @@ def _enumerated(
     for number in groups:
         group, problem = base.groups[number], base.problems[number]
         numbers, factors = problem.numbers, list(problem.tables)
-        own = {i: tables[n] for i, n in enumerate(numbers[problem.inputs :]) if n in tables}
+        copied = {i: tables[n] for i, n in enumerate(numbers[problem.inputs :]) if n in tables}
+        # Weights that move become plain factors. The other rules are enforced as in a query.
         moving = [rule for rule in problem.rules if weights_move and isinstance(rule, Factor)]
         for rule, position in zip(moving, filter(weights.get, group.rules), strict=weights_move):
-            own[len(factors)] = weights[position]
+            copied[len(factors)] = weights[position]
             factors.append(rule)
-            added.append(
-                (rule._replace(scope=tuple([numbers[v] for v in rule.scope])), weights[position])
-            )
+            scope = tuple([numbers[variable] for variable in rule.scope])
+            added.append((rule._replace(scope=scope), weights[position]))
         still = [rule for rule in problem.rules if not (weights_move and isinstance(rule, Factor))]
-        own_rules = replace(problem, rules=tuple(still)) if moving else problem
-        gadget, apart = own_rules.constraint, own_rules.nearly_observed(known)
-        gadgets.append((problem, own_rules.enforcement.apart if apart else gadget))
+        enforced = replace(problem, rules=tuple(still)) if moving else problem
+        gadget, apart = enforced.constraint, enforced.nearly_observed(known)
+        gadgets.append((problem, enforced.enforcement.apart if apart else gadget))
         factors += gadget.factors()
         local = FactorGraph(
             gadget.sizes, factors, observable=problem.inputs, log_scale=gadget.log_scale
         )
-        shields.append(_Shield(Copies(local, own, size), group.shield, None))
+        shields.append(_Shield(EntryGraph(local, copied, size), group.shield, None))
         if problem.volume <= widest:
             shields[-1] = shields[-1]._replace(factor=len(added))
             added.append((Factor(group.shield, np.ones(problem.shape)), None))
@@ -308,11 +351,11 @@ def _enumerated(
         rest.sizes, factors, rest.fixed, observable=len(net), log_scale=rest.log_scale
     )
     shields = [x if x.factor is None else x._replace(factor=first + x.factor) for x in shields]
-    return OnEngine(Copies(whole, tables, size), shields, options, task)
+    return OnEngine(EntryGraph(whole, tables, size), shields, options, task)
 
 
 class ByTracing:
-    """The derivatives from JAX, for shields of any form. It compiles for each shape of rows."""
+    """Derivatives from `jax.grad`, for shields of any form. It compiles for each shape of rows."""
 
     def __init__(
         self,
@@ -327,7 +370,7 @@ class ByTracing:
         self._compiled = jax.jit(jax.grad(self._weighted, has_aux=True), static_argnums=(2, 3))
 
     def _weighted(
-        self, entries: Array, arrays: Any, columns: Any, soft: Any
+        self, entries: Array, arrays: Any, columns: Scope, soft: Any
     ) -> tuple[Array, Array]:
         net = traced_network(self.net, Packed(entries, nonzero=self._nonzero), self.moving)
         rows = with_arrays(Rows(columns, arrays[0], soft, complete=self.known), arrays)
@@ -342,7 +385,7 @@ class ByTracing:
 
 
 def traced_network(net: Network, entries: Packed, moving: Set[int | None]) -> Network:
-    """The network with the `moving` nodes' numbers taken from traced entries, as they are."""
+    """The network with the `moving` nodes' tables taken from traced entries, unchecked."""
     leaves, treedef = jax.tree.flatten(net)
     for number, (node, span, shape) in enumerate(blocks_of(net)):
         if node in moving:
@@ -351,18 +394,22 @@ def traced_network(net: Network, entries: Packed, moving: Set[int | None]) -> Ne
 
 
 def arrays_of(rows: Rows) -> Any:
-    """The part of some rows that a compiled function takes as an argument."""
+    """The codes, weights and soft tables of some rows: the arguments of a compiled function."""
     return rows.codes, rows.weights, [block.table for block in rows.soft]
 
 
 def with_arrays(rows: Rows, arrays: Any) -> Rows:
+    """The inverse of `arrays_of`: rows with the columns and scopes of `rows`, and these arrays."""
     codes, weights, tables = arrays
     soft = [block._replace(table=table) for block, table in zip(rows.soft, tables, strict=True)]
     return rows._replace(codes=codes, weights=weights, soft=tuple(soft))
 
 
 def groups_for(net: Network, rows: Rows, asked: Sequence[int]) -> tuple[int, ...]:
-    """The positions of the groups that a query depends on, if only by what they exclude."""
+    """The positions of the constrained groups that a query depends on.
+
+    A group that excludes states of its causes changes their distribution, so it always counts.
+    """
     if not net.constraints:
         return ()
     shields = Shields.of(net, for_rows=True)

@@ -1,4 +1,13 @@
-"""A model as a factor graph, with its constraints shielded."""
+"""Lowering: turning a model into the factor graph that the engine runs, with its shields added.
+
+`lower` gives one graph that holds everything. A few kinds of model are too large or too slow that
+way, so a `Lowered` may carry parts that the graph lacks, and `Lowered.solve` picks the way to run
+it:
+
+    chunks   a shield too large for one table, made a chunk at a time      lowering.chunks
+    counts   a count over many nodes, for a table of rows                  lowering.star, .roots
+    leaves   noisy nodes without children, added for each case             lowering.noisy
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
@@ -13,7 +22,7 @@ from jaxshield.engine.types import Factor, Result, RowFactors, Rows, Task
 from jaxshield.errors import TooLarge
 from jaxshield.lowering.chunks import solve_chunks
 from jaxshield.lowering.noisy.case import Rest
-from jaxshield.lowering.noisy.leaves import Leaves, leaves_for
+from jaxshield.lowering.noisy.leaves import NoisyLeaves, leaves_for
 from jaxshield.lowering.noisy.solving import solve_cases
 from jaxshield.lowering.parts import solve_by_nodes, solve_by_rows
 from jaxshield.lowering.roots import solve_without_priors
@@ -32,40 +41,45 @@ Model = Network | MarkovNetwork
 
 
 class Lowered(NamedTuple):
+    """A model's factor graph, with what else is needed to run a task on it."""
+
     graph: FactorGraph
     """Variable i is node i of the model, and factor i its table. The helpers of noisy nodes follow,
     numbered as in `expand_noisy(model)`, each with its table. Constraints and shields come last."""
     normalised: bool
     """The graph's mass without evidence is known to be 1."""
     exact: bool = True
+    """False for a network whose exported shield is only approximate."""
     row_factors: tuple[RowFactors, ...] = ()
     """Factors that differ from row to row, to go with the evidence."""
-    leaves: Leaves | None = None
+    leaves: NoisyLeaves | None = None
     """Noisy nodes whose tables the graph lacks, as they are lowered for each case."""
     chunks: Chunks | None = None
     """Anti-factors for which the graph only has stand-ins, as they are made chunk by chunk."""
     counts: tuple[WideCount, ...] = ()
+    """The graph's counts of at least, at most or exactly one, which may form stars."""
 
-    def rest(self, leaves: Leaves) -> Rest:
+    def rest(self, leaves: NoisyLeaves) -> Rest:
+        """The graph and the leaves' entries, from which the graph of each case is built."""
         if self.graph.traced or is_traced(leaves.entries):
             with numpy_rules():
                 return Rest(leaves, self.graph, leaves.entries)
         return self.graph.memo.fetch("rest", Rest, leaves, self.graph, leaves.entries)
 
     def stars(self) -> Stars | None:
-        """The stars of a concrete graph, if it has any."""
+        """The parts of a concrete graph that are stars (see `lowering.star`), or None."""
         if not self.counts or self.leaves or self.chunks:
             return None
         stars = self.graph.memo.fetch("stars", stars_of, self.graph, self.counts)
         return stars if stars.each else None
 
     def stars_for(self, rows: Rows, task: Task, options: Options) -> Stars | None:
-        """The same, if `solve` would use them."""
+        """`stars()`, if they are the faster way to run this task. Otherwise None."""
         worth = self.counts and stars_pay(self.graph, self.counts, rows, task, options)
         return self.stars() if worth else None
 
     def solve(self, rows: Rows, task: Task, options: Options) -> Result:
-        """Run a task on rows that have their `row_factors`."""
+        """Run a task as `engine.solve` would. `rows.soft` must already include `row_factors`."""
         if self.chunks is not None:
             return solve_chunks(self.graph, self.chunks, rows, task, options)
         if stars := self.stars_for(rows, task, options):
@@ -83,11 +97,15 @@ def lower(
     options: Options = DEFAULTS,
     chunked: bool = False,
 ) -> Lowered:
-    """The factors of a checked model, good for evidence `rows` and answers on the nodes `asked`.
+    """The factor graph of a checked model, valid for the evidence `rows` and the nodes `asked`.
 
-    A group with nothing observed or asked at or below it is left out, constraints and all.
-    `options` apply where f is computed for the rows, and limit the tables that are made.
-    With `chunked`, a shield may come in `chunks`, and then only `Lowered.solve` can run the graph.
+    A constrained group with nothing observed or asked at or below it is left out, with its
+    constraints.
+
+    Args:
+        options: apply where a shield's f is computed for the rows, and limit the tables that are
+            made.
+        chunked: allow a shield to come in `chunks`. Only `Lowered.solve` can then run the graph.
     """
     lowered = model.memo.get("lowered")
     if lowered is not None:
@@ -106,7 +124,10 @@ def lower_apart(
     kept: Collection[int] = (),
     chunked: bool = False,
 ) -> Lowered:
-    """As `lower`, but without the noisy leaves where that pays. Those `kept` stay in the graph."""
+    """As `lower`, but with the noisy leaves kept apart from the graph where that is faster.
+
+    The nodes `kept` stay in the graph in any case. Run the result with `Lowered.solve`.
+    """
     leaves = leaves_for(model, rows, asked, kept) if isinstance(model, Network) else None
     if leaves is None:
         return lower(model, rows, asked, options, chunked)
@@ -122,7 +143,10 @@ def blank_patterns(rows: Rows) -> list[np.ndarray]:
 
 
 def solve_model(model: Model, rows: Rows, task: Task, options: Options) -> Result:
-    """Lower a checked model, and run a task on it. Log masses are not yet given the findings."""
+    """Lower a checked model, and run a task on it.
+
+    The log masses include the model's own findings: they are not yet divided by P(findings).
+    """
     asked = [node for scope in task.outputs for node in scope]
 
     def run(rows: Rows, options: Options) -> Result:
@@ -138,7 +162,11 @@ def together_or_apart(
     run: Callable[[Rows, Options], Result],
     options: Options,
 ) -> Result:
-    """The result of all rows `together`, or if that is refused, `run` on each pattern of blanks."""
+    """The result of `together()`, or if that is `TooLarge`, of `run` on each pattern of blanks.
+
+    A column with any blank is hidden in a plan for all rows, so each pattern alone can be far
+    cheaper.
+    """
     try:
         return together()
     except TooLarge as error:
@@ -150,6 +178,7 @@ def together_or_apart(
 def _lower(
     model: Model, rows: Rows, asked: Sequence[int], options: Options, chunked: bool
 ) -> Lowered:
+    """A graph without constraints serves any query, so it is kept on the model."""
     if isinstance(model, MarkovNetwork):
         variables = model.variables
         factors = [Factor(variables.select(names), table) for names, table in model.factors]
@@ -158,7 +187,7 @@ def _lower(
         shields = Shields.of(model, for_rows=True)
         graph, row_factors, chunks, counts = shields.factors(rows, asked, options, chunked)
         normalised = not (graph.fixed or shields.excluding)
-        return Lowered(graph, normalised, _exact(model), row_factors, None, chunks, counts)
+        return Lowered(graph, normalised, _exact(model), row_factors, chunks=chunks, counts=counts)
     else:
         graph = Base(model).graph()
         lowered = Lowered(graph, not graph.fixed, _exact(model))
@@ -168,5 +197,6 @@ def _lower(
 
 
 def _exact(net: Network) -> bool:
+    """Whether the network has no exported shield, or one that is certified to be exact."""
     record = net.structure.shielded
     return record is None or (record.certified and record.error <= 1e-9)

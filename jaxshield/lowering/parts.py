@@ -23,19 +23,26 @@ from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.enforcement import plan_cost
 from jaxshield.tracing import is_traced, namespace
 
-_A_FACTOR = 1e4
-"""A part may grow while it takes fewer multiply-adds for each factor: planning takes longer."""
+_PLANNING_A_FACTOR = 1e4
+"""Multiply-adds that take about as long as planning one factor. A part may grow by so much work."""
 _MOST_NODES = 64
+"""The most outputs that a part is made for, unless more variables than that are observed."""
 HOPELESS = 40
-"""With more nodes in a clique, no search for an order is worth its time."""
+"""The variables in a clique past which no search for a better elimination order is worth its
+time.
+"""
 
 
 def wider_than(causes: Sequence[Collection[int]], width: int) -> bool:
-    """Whether greedy elimination meets a larger clique, among causes and nodes that have them."""
+    """Whether min-degree elimination meets a variable with more than `width` neighbours.
+
+    The graph has a node for each set of `causes`, joined to those causes. This is a quick estimate
+    of treewidth, which stops as soon as the answer is yes.
+    """
     graph: dict[int, set[int]] = {}
-    for node, own in zip(count(-1, -1), causes):
-        graph[node] = set(own)
-        for cause in own:
+    for node, parents in zip(count(-1, -1), causes):
+        graph[node] = set(parents)
+        for cause in parents:
             graph.setdefault(cause, set()).add(node)
     heap = [(len(others), node) for node, others in graph.items()]
     heapify(heap)
@@ -61,26 +68,38 @@ def quick_cost(scopes: Sequence[Scope], sizes: Sequence[int]) -> float:
 
 
 class NodePart(NamedTuple):
-    """Some of a graph's factors, and the positions of the outputs that they are enough for."""
+    """Some of a graph's factors, which are enough for the marginals of some of a task's outputs.
+
+    Attributes:
+        factors, outputs: positions in the graph and in the task.
+        cost: the estimated multiply-adds for one row.
+    """
 
     factors: list[int]
     outputs: list[int]
     cost: float
 
     def of(self, graph: FactorGraph, rows: Rows, task: Task) -> tuple["Subgraph", Rows, Task]:
+        """This part's graph, with the rows and the task in its numbering."""
         part = Subgraph(graph, self.factors)
         outputs = tuple([part.scope(task.outputs[number]) for number in self.outputs])
         return part, part.rows(_without_blanks(rows)), Task("marginals", outputs)
 
 
 class Ancestry:
-    """Finds the factors of a structure that bear on some variables, in time with their number."""
+    """Finds the factors that a query on some variables needs, in time proportional to their number.
+
+    A conditional table with nothing observed or asked at or below it (a barren node) sums to 1, and
+    is not needed.
+
+    Attributes:
+        always: the factors that every query needs.
+        table_of: for each variable that can be barren, the factor that is its table.
+    """
 
     def __init__(self, structure: GraphStructure) -> None:
-        self.scopes, self.always = (
-            structure.scopes,
-            needed_factors(structure, dict(structure.fixed)),
-        )
+        self.scopes = structure.scopes
+        self.always = needed_factors(structure, dict(structure.fixed))
         barren = set(range(len(self.scopes))).difference(self.always)
         self.table_of = {self.scopes[factor][-1]: factor for factor in barren}
         self._parents: list[Scope] = [()] * len(structure.sizes)
@@ -88,26 +107,34 @@ class Ancestry:
             self._parents[variable] = self.scopes[factor][:-1]
 
     def factors(self, needed: Iterable[int]) -> list[int]:
+        """Those in `always`, and the tables of the `needed` variables and their ancestors."""
         tables = [self.table_of[v] for v in reach(needed, self._parents) if v in self.table_of]
         return sorted(self.always + tables)
 
 
 class Subgraph:
-    """Some factors of a graph, with their variables numbered anew. More can be added."""
+    """Some factors of a graph, with their variables numbered anew from 0.
+
+    Callers may add to `sizes`, `factors` and `fixed` before they ask for the `graph()`.
+
+    Attributes:
+        place: the new number of each variable, by its number in the whole graph.
+    """
 
     def __init__(self, whole: FactorGraph, chosen: Sequence[int]) -> None:
         self.whole, factors = whole, [whole.factors[number] for number in chosen]
         used = sorted(set[int]().union(*[factor.scope for factor in factors]))
         self.place = {variable: place for place, variable in enumerate(used)}
         self.sizes = [whole.sizes[variable] for variable in used]
-        self.factors = [Factor(self.scope(scope), table, own) for scope, table, own in factors]
+        self.factors = [Factor(self.scope(scope), *fields) for scope, *fields in factors]
         self.fixed = {self.place[v]: state for v, state in whole.fixed.items() if v in self.place}
 
     def scope(self, variables: Iterable[int]) -> Scope:
+        """The new numbers of some variables."""
         return tuple([self.place[variable] for variable in variables])
 
     def rows(self, rows: Rows) -> Rows:
-        """Rows whose evidence is all on these variables."""
+        """The rows in the new numbering. All their evidence must be on this part's variables."""
         soft = [block._replace(scopes=tuple(map(self.scope, block.scopes))) for block in rows.soft]
         complete = rows.complete and frozenset(self.scope(rows.complete & {*rows.columns}))
         return rows._replace(columns=self.scope(rows.columns), soft=tuple(soft), complete=complete)
@@ -125,9 +152,10 @@ class Subgraph:
 
 
 def solve_by_nodes(graph: FactorGraph, rows: Rows, task: Task, options: Options) -> Result:
-    """`solve`, or if that refuses the marginals, those of a few nodes at a time.
+    """`engine.solve`, or if that refuses a task of marginals, the marginals a few nodes at a time.
 
-    A node without evidence below it ties its parents together only in a part that asks for it.
+    Asking for a node puts its parents in one clique. A part that does not ask for it, and has no
+    evidence below it, drops it, so each part can have a far smaller treewidth than the whole.
     """
     crowded = is_crowded(graph, rows, task)
     if not (parts := crowded and node_parts(graph, rows, task, options.work_limit)):
@@ -139,8 +167,8 @@ def solve_by_nodes(graph: FactorGraph, rows: Rows, task: Task, options: Options)
     quiet, results = replace(options, progress=False), []
     with progress_bar(len(task.outputs), options.progress, unit="node") as advance:
         for part in parts:
-            subgraph, own_rows, own_task = part.of(graph, rows, task)
-            results.append(solve(subgraph.graph(), own_rows, own_task, quiet))
+            subgraph, part_rows, part_task = part.of(graph, rows, task)
+            results.append(solve(subgraph.graph(), part_rows, part_task, quiet))
             advance(len(part.outputs))
     done = [number for part in parts for number in part.outputs]
     lengths = [math.prod([graph.sizes[v] for v in task.outputs[number]]) for number in done]
@@ -150,9 +178,9 @@ def solve_by_nodes(graph: FactorGraph, rows: Rows, task: Task, options: Options)
 
 
 def is_crowded(graph: FactorGraph, rows: Rows, task: Task) -> bool:
-    """Whether a task asks for childless nodes that tie their parents together past all hope.
+    """Whether the childless nodes that a task asks for make its treewidth hopeless.
 
-    The planner takes long to find that out.
+    The planner would take long to find that out, so such a task goes straight to its parts.
     """
     if len(task.outputs) <= 2 * HOPELESS or task.kind != "marginals":
         return False
@@ -163,7 +191,9 @@ def is_crowded(graph: FactorGraph, rows: Rows, task: Task) -> bool:
 
 
 def _families(structure: GraphStructure, task: Task) -> set[frozenset[int]]:
-    """The parents of each childless node of a task, or none if they have too few ties to matter."""
+    """The parents of each childless node of a task. Empty if they are not hopeless without
+    evidence.
+    """
     scopes = [scope for scope in structure.scopes if len(scope) > 2]
     asked = set[int]().union(*task.outputs).difference(*[scope[:-1] for scope in structure.scopes])
     families = {frozenset(scope[:-1]) for scope in scopes if scope[-1] in asked}
@@ -178,7 +208,7 @@ def _without_blanks(rows: Rows) -> Rows:
 
 
 def node_parts(graph: FactorGraph, rows: Rows, task: Task, limit: float) -> list[NodePart] | None:
-    """Parts that give a task's marginals, or None if together they are past the limit of work."""
+    """Parts that together give a task's marginals, or None if their total work is past `limit`."""
     if task.kind != "marginals" or len(outputs := task.outputs) < 2:
         return None
     rows = _without_blanks(rows)
@@ -187,10 +217,11 @@ def node_parts(graph: FactorGraph, rows: Rows, task: Task, limit: float) -> list
     known = always_seen(rows).union(graph.fixed)
 
     def priced(numbers: list[int]) -> tuple[list[int], float]:
+        """The factors that the outputs of these numbers need, and their cost."""
         factors = ancestry.factors(evidence.union(*[outputs[number] for number in numbers]))
         part = Subgraph(graph, factors)
-        own = [*[scopes[factor] for factor in factors], *rows.soft_scopes]
-        free = [part.scope(v for v in scope if v not in known) for scope in own]
+        part_scopes = [*[scopes[factor] for factor in factors], *rows.soft_scopes]
+        free = [part.scope(v for v in scope if v not in known) for scope in part_scopes]
         return factors, 3 * quick_cost(free, part.sizes)  # Forward and back.
 
     # Nodes without children go first: their parts hold all that is above them too.
@@ -198,10 +229,13 @@ def node_parts(graph: FactorGraph, rows: Rows, task: Task, limit: float) -> list
     pending = sorted(range(len(outputs)), key=lambda n: (not above.isdisjoint(outputs[n]), -n))
     if (least := priced([])[1]) > limit:
         return None
+    # The number of outputs in a part doubles while that stays cheap, and halves where it does not.
     parts, size, total = [], 1, 0.0
     while pending:
         factors, cost = priced(pending[:size])
-        cheap = cost <= 2 * least + min(_A_FACTOR * len(factors), limit * size / len(outputs))
+        cheap = cost <= 2 * least + min(
+            _PLANNING_A_FACTOR * len(factors), limit * size / len(outputs)
+        )
         if size > 1 and not cheap:
             size //= 2
             continue
@@ -222,20 +256,22 @@ def solve_by_rows(
     options: Options,
     summed: bool = False,
 ) -> Result:
-    """The result of all rows, from `run` on each of their groups in turn.
+    """The result for all rows, in their order, from `run` on each group of them in turn.
 
     Args:
         groups: gives the rows' numbers in groups, first the one most likely to be refused.
-        summed: the values are derivatives.
+        summed: the values are derivatives, which are added over the groups and not joined.
     """
     quiet = replace(options, progress=False, distributed=False)
 
     def run_all(rows: Rows) -> Result:
         parts, logs, values = groups(rows), [], []
         progress = options.progress, 0.02 * len(parts)
-        for log_mass, own in each_part(lambda _, part: run(part, quiet), rows, parts, 1, progress):
+        for log_mass, found in each_part(
+            lambda _, part: run(part, quiet), rows, parts, 1, progress
+        ):
             logs.append(log_mass)
-            values.append(values.pop() + own if summed and values else own)
+            values.append(values.pop() + found if summed and values else found)
         xp, back = namespace(*logs, *values), np.concatenate(parts).argsort()
         log_mass = xp.concatenate(logs)[back]
         return Result(log_mass, values[0] if summed else xp.concatenate(values, axis=1)[:, back])

@@ -1,4 +1,9 @@
-"""Shielding the steps. A later one need only be satisfiable after states that can occur."""
+"""The shielded graphs of a dynamic network's steps, with the check that the shields exist.
+
+A shield divides by f, the probability that its constraints hold given their causes, so f must not
+be 0 at any state of the causes that can occur. For a later step those causes include the step
+before. The states that can occur there are found by iterating from step 0 to a fixed point.
+"""
 
 import math
 import re
@@ -27,23 +32,25 @@ from jaxshield.tracing import Array, Part, constant
 
 
 def checked_transition(net: DynamicNetwork, first: FactorGraph, options: Options) -> FactorGraph:
-    """The graph of a later step, with 1/f taken as 0 where f is 0.
+    """The graph of a later step, with 1/f taken as 0 where f is 0. `first` is that of step 0.
 
-    Raises `ShieldError` if that can happen at any step. Under tracing the graph's scale is NaN.
+    Raises `ShieldError` if f can be 0 at any step. Under tracing, the graph's scale is NaN instead.
     """
     step = net.transition
-    lenient = _lenient(step) if net.constraints else step
-    graph, normalised, *_ = lower(lenient, NO_EVIDENCE, range(len(step)), options)
+    excluding = _excluding(step) if net.constraints else step
+    graph, normalised, *_ = lower(excluding, NO_EVIDENCE, range(len(step)), options)
     if normalised or _needs_no_check(step):
         return graph
-    base, rules = Base.of(lenient), list(step.constraints)
-    groups = range(len(base.groups)) if net.traced else Shields.of(lenient).excluding
+    base, rules = Base.of(excluding), list(step.constraints)
+    groups = range(len(base.groups)) if net.traced else Shields.of(excluding).excluding
     # One more constraint confines the step before to the states that can occur.
-    for nodes in filter(None, dict.fromkeys([_bearing_on(net, base, group) for group in groups])):
+    for nodes in filter(
+        None, dict.fromkeys([_carried_ancestors(net, base, group) for group in groups])
+    ):
         names = [previous(net.names[node]) for node in nodes]
         confined = Constraint(names, 1.0 * _reachable(net, first, graph, nodes))
         rules.append(confined.bind(step.variables.states))
-    with _reworded(""), room(options.memory_limit, options.work_limit):
+    with _dynamic_advice(""), room(options.memory_limit, options.work_limit):
         shields = Shields.of(_changed(step, constraints=tuple(rules)))
     if net.traced:
         graph.log_scale = graph.log_scale + shields.factors(NO_EVIDENCE, ())[0].log_scale
@@ -51,15 +58,18 @@ def checked_transition(net: DynamicNetwork, first: FactorGraph, options: Options
 
 
 def checked_initial(net: DynamicNetwork, options: Options) -> FactorGraph:
-    """The graph of step 0."""
-    step = _lenient(net.initial) if _needs_no_check(net.initial) else net.initial
-    with _reworded("At step 0: "):
+    """The graph of step 0. Raises `ShieldError` if its constraints cannot always hold."""
+    step = _excluding(net.initial) if _needs_no_check(net.initial) else net.initial
+    with _dynamic_advice("At step 0: "):
         return lower(step, NO_EVIDENCE, range(len(net)), options).graph
 
 
 @contextmanager
-def _reworded(opening: str) -> Iterator[None]:
-    """A dynamic network cannot exclude states: a step would depend on how many follow."""
+def _dynamic_advice(opening: str) -> Iterator[None]:
+    """Rewords a `ShieldError`: adds `opening`, and drops the advice to exclude states.
+
+    A dynamic network cannot exclude states, since a step would then depend on how many follow it.
+    """
     try:
         yield
     except ShieldError as error:
@@ -68,32 +78,38 @@ def _reworded(opening: str) -> Iterator[None]:
 
 
 def _needs_no_check(step: Network) -> bool:
-    """Whether traced constrained nodes are known to have no 0, which saves compiling the check.
+    """Whether a step is traced, and its constrained nodes' tables are known to hold no 0.
 
-    f is then 0 nowhere, or everywhere, which makes every sequence impossible.
+    f is then 0 nowhere, or everywhere, which makes every sequence impossible. So no check need be
+    compiled.
     """
     tables = [step.packed_tables[node] for group in groups_of(step) for node in group.members]
     return step.traced and bool(tables) and all(map(_positive, tables))
 
 
-def _lenient(step: Network) -> Network:
+def _excluding(step: Network) -> Network:
+    """The step with `unsatisfiable="exclude"`, which lowers without an error where f is 0."""
     return _changed(step, structure=replace(step.structure, unsatisfiable="exclude"))
 
 
 def _positive(table: object) -> bool:
+    """Whether a table is known to hold no 0."""
     if isinstance(table, Part) and table.packed.nonzero is not None:
         table = table.packed.nonzero[table.start : table.start + table.size]
     return isinstance(table, np.ndarray) and bool(table.all())
 
 
 def _changed(step: Network, **changes: object) -> Network:
-    """A copy that keeps any packed tables as they are."""
+    """An unchecked copy with some attributes changed. Packed tables stay packed."""
     kept = ("structure", "tables", "packed_tables", "constraints", "traced", "_checked")
     return Network._trusted(**{k: x for k, x in vars(step).items() if k in kept} | changes)
 
 
-def _bearing_on(net: DynamicNetwork, base: Base, group: int) -> Scope:
-    """The carried nodes that a group's shield nodes depend on, over any number of steps."""
+def _carried_ancestors(net: DynamicNetwork, base: Base, group: int) -> Scope:
+    """The carried nodes that a group's shield nodes depend on, over any number of steps.
+
+    A carried node is one that the next step looks back at.
+    """
     nodes: set[int] = set()
     while True:
         above = base.above([*base.groups[group].shield, *nodes])
@@ -104,7 +120,10 @@ def _bearing_on(net: DynamicNetwork, base: Base, group: int) -> Scope:
 
 
 def _reachable(net: DynamicNetwork, first: FactorGraph, later: FactorGraph, nodes: Scope) -> Array:
-    """The joint states of some carried nodes that occur at any step, as a table of booleans."""
+    """The joint states of some carried nodes that occur at any step, as a table of booleans.
+
+    It starts from those of step 0, and adds their successors until no state is new.
+    """
     if math.prod([net.variables.sizes[node] for node in nodes]) > MOST_STATES:
         raise TooLarge(
             f"Whether the constraints can always hold depends on {len(nodes)} nodes of the step "

@@ -1,8 +1,9 @@
-"""Constraints that name decisions, rewritten so that no decision is an effect node.
+"""Constraints that name decisions, rewritten so that shielding never has to change a decision.
 
 A decision is *given* to such a constraint, and so is any chance node that comes before it: a choice
-cannot change what led up to it. A constraint on given nodes alone is a restriction on choices. In
-any other, a copy stands in for each given node, which makes that node a shield node of the group.
+cannot change what led up to it. A constraint on given nodes alone is a *restriction*, which forbids
+some choices. In any other, each given node is replaced by a child that copies it. The given node is
+then a cause of the group, whose distribution the shield leaves alone.
 """
 
 import math
@@ -19,17 +20,23 @@ from jaxshield.model.node import Node
 from jaxshield.tracing import Array
 
 _MOST_SPELLED_OUT = 2**10
-"""Joint states of a count's nodes, past which policies depend on the count so far instead."""
+"""The most joint states of a count's nodes for which it is one table. Past it, a chain of counters
+holds the running count, and policies depend on that.
+"""
 
 Breach = tuple[tuple[str, ...], Array]
 """Some nodes, and for each of their joint states whether it is forbidden."""
 
 
 class Rewriting:
-    """The constraints of a diagram's skeleton, without decisions among their nodes.
+    """The constraints of an influence diagram, rewritten so that none names a decision.
+
+    Args:
+        skeleton: the diagram as a network, in which the decisions are nodes.
+        decisions: their numbers.
 
     Attributes:
-        rules: those that are left to shield.
+        rules: the constraints that are left to shield.
         breaches: what the restrictions forbid.
         copies: the nodes that stand in for given ones in `rules`.
         counters: the nodes that hold the running count of a wide restriction.
@@ -50,17 +57,19 @@ class Rewriting:
             pairs = zip(rule.nodes, nodes, strict=True)
             self.rules.append(over(rule, [self._copy(x) if n in given else x for x, n in pairs]))
 
-    def _name(self, wanted: str) -> str:
+    def _fresh(self, wanted: str) -> str:
         self._taken.add(name := fresh_name(wanted, self._taken))
         return name
 
     def _copy(self, name: str) -> str:
+        """Add a child that copies a node. Returns its name."""
         states = self._skeleton.variables[name]
         same = _certain(np.arange(len(states)), len(states))
-        self.copies.append(Node(self._name(f"{name}_given"), states, [name], same))
+        self.copies.append(Node(self._fresh(f"{name}_given"), states, [name], same))
         return self.copies[-1].name
 
     def _breaches(self, rule: AnyConstraint) -> Iterator[Breach]:
+        """What a restriction forbids, as small tables."""
         states = self._skeleton.variables.states
         if isinstance(rule, Comparison):
             classes = zip(rule.nodes, rule.classes(states), strict=True)
@@ -88,7 +97,7 @@ class Rewriting:
             sums = np.add.outer(before, mask_of[node]).clip(max=cap)
             parents, size = [*[counter.name for counter in so_far], name], int(sums.max()) + 1
             so_far = [
-                Node(self._name(f"count to {name}"), range(size), parents, _certain(sums, size))
+                Node(self._fresh(f"count to {name}"), range(size), parents, _certain(sums, size))
             ]
             self.counters += so_far
         return so_far[0]

@@ -13,7 +13,8 @@ from jaxshield.lowering.parts import solve_by_nodes
 from jaxshield.shielding.groups.gadget import LOG_RANGE, log_of
 from jaxshield.tracing import concrete
 
-_MANY_CELLS = 2**16  # With fewer, a second pass is cheaper than a second graph.
+_MANY_CELLS = 2**16
+"""Cells of evidence below which running the rows again is cheaper than planning a second graph."""
 
 
 def solve_without_priors(graph: FactorGraph, rows: Rows, task: Task, options: Options) -> Result:
@@ -24,8 +25,8 @@ def solve_without_priors(graph: FactorGraph, rows: Rows, task: Task, options: Op
     roots = [(p, v) for p, v in enumerate(rows.columns) if graph.factors[v].scope == (v,)]
     codes = concrete(rows.codes).take([place for place, _ in roots], 1)
     logs = np.zeros(rows.length)
-    for own, (_, root) in zip(codes.T, roots, strict=True):
-        logs += np.append(log_of(concrete(graph.factors[root].table)), 0)[own]  # A blank is -1.
+    for column, (_, root) in zip(codes.T, roots, strict=True):
+        logs += np.append(log_of(concrete(graph.factors[root].table)), 0)[column]  # A blank is -1.
     if logs.min(where=logs > -np.inf, initial=0) > -LOG_RANGE:
         return solve_by_nodes(graph, rows, task, options)
     nodes = tuple([root for _, root in roots])
@@ -37,7 +38,10 @@ def solve_without_priors(graph: FactorGraph, rows: Rows, task: Task, options: Op
 
 
 def _with_flags(graph: FactorGraph, roots: tuple[int, ...]) -> FactorGraph:
-    """The graph with a new parent for each root, whose state 1 turns the prior into ones."""
+    """The graph with a new parent for each root, which says whether the row observes that root.
+
+    In its state 1 the root's prior is replaced by ones.
+    """
     factors = list(graph.factors)
     for flag, root in enumerate(roots, len(graph.sizes)):
         prior = concrete(factors[root].table)

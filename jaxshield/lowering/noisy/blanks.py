@@ -1,7 +1,8 @@
 """The posteriors of the noisy leaves that a case leaves blank.
 
-Each leaf, at each rank above its lowest, is a row of one table. The row gives the leaf's links to
-one more chain, whose last variable then has the chances of a lower rank and of that rank.
+The case's graph gets one more chain, the *probe*, over the causes of those leaves. Each pair of a
+leaf and a rank r above its lowest is then a row for the engine, which brings that leaf's links as
+the probe's tables. The marginal of the probe's last variable is P(rank < r) and P(rank = r).
 """
 
 from collections.abc import Iterator
@@ -11,27 +12,32 @@ import numpy as np
 from jaxshield.engine.options import Options
 from jaxshield.engine.types import RowFactors, Rows, Task
 from jaxshield.errors import Intractable
-from jaxshield.lowering.noisy.case import Case
-from jaxshield.lowering.noisy.links import ranges, steps, sum_by, together
+from jaxshield.lowering.noisy.case import CaseGraph
+from jaxshield.lowering.noisy.links import chain_tables, combined_chances, sum_by
+from jaxshield.segments import ranges, starts_of
 from jaxshield.tracing import Array, namespace
 
 _PLANNING = 3e7
 """The multiply-adds that take as long as making and planning a case's graph."""
 _LINES_AT_ONCE = 1 << 19
+"""About the most lines of links in one batch of rows, which bounds its memory."""
 
 
-class Blanks:
-    """Plans the posteriors of some blank leaves, and refuses them if they are too much work."""
+class BlankLeaves:
+    """Plans the posteriors of some blank leaves. Raises `Intractable` if they are too much work.
 
-    def __init__(self, case: Case, nodes: np.ndarray, options: Options) -> None:
+    All leaves share one probe if that is cheap. Otherwise each gets a graph of its own.
+    """
+
+    def __init__(self, case: CaseGraph, nodes: np.ndarray, options: Options) -> None:
         self.case, self.nodes, self.links = case, nodes, case.rest.links
         try:
             shared = self._probe(nodes)
         except Intractable:
             shared = None
         # One chain over the causes of all may tie together what no single leaf does.
-        dear = shared is None or shared.cost > _PLANNING + 8 * case.cost
-        self._shared = None if dear else shared
+        costly = shared is None or shared.cost > _PLANNING + 8 * case.cost
+        self._shared = None if costly else shared
         each = 4 * case.cost if self._shared is None else self._shared.cost
         if (work := each * (self.links.sizes[nodes] - 1).sum()) > options.work_limit:
             raise Intractable(
@@ -40,10 +46,11 @@ class Blanks:
                 ["work_limit"],
             )
 
-    def _probe(self, nodes: np.ndarray) -> Case:
-        return Case(self.case.rest, self.case.codes, self.case.soft, (), nodes)
+    def _probe(self, nodes: np.ndarray) -> CaseGraph:
+        return CaseGraph(self.case.rest, self.case.codes, self.case.soft, (), nodes)
 
-    def _batches(self) -> Iterator[tuple[Case, np.ndarray]]:
+    def _batches(self) -> Iterator[tuple[CaseGraph, np.ndarray]]:
+        """The leaves in batches, each with the graph whose probe covers its causes."""
         if self._shared is None:
             return ((self._probe(nodes), nodes) for nodes in self.nodes[:, None])
         lines = sum(self._shared.part.sizes) + 2 * self.links.link_count[self.nodes]
@@ -57,35 +64,44 @@ class Blanks:
         return namespace(*found).concatenate(found)
 
 
-def _posteriors(case: Case, nodes: np.ndarray, row: Rows, options: Options) -> Array:
+def _posteriors(case: CaseGraph, nodes: np.ndarray, row: Rows, options: Options) -> Array:
+    """The distributions of one batch of leaves, end to end."""
     links = case.rest.links
     levels = links.sizes[nodes] - 1
     owners, ranks = np.arange(len(nodes)).repeat(levels), ranges(np.ones_like(levels), levels)
     tables, (last, _) = _tables(case, nodes[owners], ranks), case.probe[-1]
     less, equal = case.solve(row, Task("marginals", (last[-1:],)), options, tables).values[:2]
-    starts = (levels + 1).cumsum() - levels - 1
+    starts = starts_of(levels + 1)
     codes = links.by_rank[links.offsets[nodes[owners]] + np.array([ranks - 1, ranks])]
     weights = namespace(less).concatenate([less * (ranks == 1), equal])
     return sum_by((starts[owners] + codes).ravel(), weights, len(owners) + len(nodes))
 
 
-def _tables(case: Case, nodes: np.ndarray, ranks: np.ndarray) -> Rows:
-    """The probing chain's factors, with a row for each pair of a leaf and a rank."""
+def _tables(case: CaseGraph, nodes: np.ndarray, ranks: np.ndarray) -> Rows:
+    """The probe's factors, with a row for each pair of a leaf in `nodes` and a rank in `ranks`."""
     links, count = case.rest.links, len(nodes)
-    own, row_of = links.of_nodes(nodes), np.arange(count).repeat(links.link_count[nodes])
-    thresholds, heights = links.thresholds(own, ranks[row_of]), links.sizes[links.cause[own]]
+    leaf_links, row_of = links.of_nodes(nodes), np.arange(count).repeat(links.link_count[nodes])
+    thresholds, heights = (
+        links.thresholds(leaf_links, ranks[row_of]),
+        links.sizes[links.cause[leaf_links]],
+    )
     less, equal = thresholds.chances(case.rest.entries)
-    states, link_of = links.state[thresholds.lines], np.arange(len(own)).repeat(heights)
-    xp, lone = namespace(less, case.lone.posterior), case.lone.marks[links.cause[own]]
+    states, link_of = links.state[thresholds.lines], np.arange(len(leaf_links)).repeat(heights)
+    xp, isolated = (
+        namespace(less, case.isolated.posterior),
+        case.isolated.marks[links.cause[leaf_links]],
+    )
 
-    # Lone causes are independent given the case, so together they act as one leak.
-    weights = case.lone.posterior[states]
-    below, at = (sum_by(link_of, weights * x, len(own))[lone] for x in (less, equal))
-    leak = steps(*together(below, at, row_of[lone], count), case.probe_states)[:, 0]
+    # Isolated causes are independent given the case, so together they act as one leak.
+    weights = case.isolated.posterior[states]
+    below, at = (sum_by(link_of, weights * x, len(leaf_links))[isolated] for x in (less, equal))
+    leak = chain_tables(*combined_chances(below, at, row_of[isolated], count), case.probe_states)[
+        :, 0
+    ]
     soft = [RowFactors.of(case.probe[0][0], leak)]
 
     # A cause that is not one of the leaf's leaves it lower, for certain.
-    tables = steps(xp.append(less, 1.0), xp.append(equal, 0.0), case.probe_states)
+    tables = chain_tables(xp.append(less, 1.0), xp.append(equal, 0.0), case.probe_states)
     causes = np.array([cause for _, cause in case.probe[1:]], int)
     for size in np.unique(links.sizes[causes]):
         chosen = np.flatnonzero(links.sizes[causes] == size)

@@ -1,4 +1,4 @@
-"""Taking the noisy leaves out of a network, where one graph with them all would be too dear."""
+"""Taking the noisy leaves out of a network, where one graph with them all would cost too much."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -23,23 +23,30 @@ from jaxshield.tracing import is_traced
 Nodes = tuple[int, ...]
 
 _FEW_LINKS = 32
-"""A network with no more noisy links always stays one graph."""
+"""A network with at most this many noisy links always stays one graph."""
 _WIDE = 22
-"""With more nodes in a clique, a case's own graph beats one that is compiled for all cases."""
+"""The variables in a clique past which a graph for each case beats one compiled for all cases."""
 _PLANNING = 1e5
 """Multiply-adds that take as long as a factor takes to lower and plan."""
-_LINKS_A_CALL, _LINKS_A_ROW = 2000, 200
-"""Links that one graph can expand in no noticeable time, and in the time that a case takes."""
+_LINKS_A_CALL = 2000
+"""Links that are expanded into one graph's factors in no noticeable time."""
+_LINKS_A_ROW = 200
+"""Links that are expanded in the time that one case's own graph takes."""
 _MOST_IDLE_LINKS = 30_000
-"""Links that take a second or two to expand."""
+"""Links that take a second or two to expand, which is too long if the query does not use them."""
 
 
-class Leaves:
+class NoisyLeaves:
     """Some noisy nodes without children, and the network that is left without their tables.
 
     Attributes:
-        rest: the network with a uniform root in the place of each, so that numbers stay the same.
-        entries: their tables, as `links` lays them out.
+        nodes: their numbers.
+        holds: for each node of the network, and last for the leak, whether it is one of them.
+        parents: those of every node, in the original network.
+        rest: the network with a uniform root in the place of each, so that nodes keep their
+            numbers.
+        links: the layout of their tables.
+        entries: their tables as one vector, in that layout.
         fixed: the findings on them, `{node: state}`.
     """
 
@@ -72,6 +79,7 @@ class Leaves:
         return len(self.links.cause) - len(used) > max(len(used), _MOST_IDLE_LINKS)
 
     def _links_used(self, rows: Rows, asked: Sequence[int]) -> np.ndarray:
+        """The links of the leaves that are observed or asked for."""
         return self.links.of_nodes(np.unique(np.array([*rows.columns, *asked, *self.fixed], int)))
 
     def needed(self, rows: Rows, asked: Sequence[int]) -> list[int]:
@@ -80,7 +88,7 @@ class Leaves:
 
 
 def refuse_hopeless(net: Network, rows: Rows, asked: Sequence[int]) -> None:
-    """Refuse one graph with all the leaves if it is hopeless, before their tables are expanded."""
+    """Raise `Intractable` if one graph with all the leaves is hopeless, before it is built."""
     if not (nodes := _candidates(net)[1]):
         return
     used, known = {*rows.columns, *asked}.intersection(nodes), always_seen(rows)
@@ -94,13 +102,17 @@ def refuse_hopeless(net: Network, rows: Rows, asked: Sequence[int]) -> None:
 
 def leaves_for(
     net: Network, rows: Rows, asked: Sequence[int], kept: Collection[int] = ()
-) -> Leaves | None:
-    """The leaves that a query had better lower case by case, if any. Those `kept` are not."""
+) -> NoisyLeaves | None:
+    """The leaves that are faster lowered case by case for this query, or None.
+
+    The nodes `kept`, and those with soft evidence, stay in the graph.
+    """
     noisy, nodes, links = _candidates(net)
     if not nodes:
         return None
     if is_traced(rows.codes):
         return refuse_hopeless(net, rows, asked)
+    # A graph that is quick to build is used, unless this very query makes its plan costly.
     if links <= _LINKS_A_CALL + _LINKS_A_ROW * rows.length:
         needed = reach(
             {*rows.columns, *asked, *kept}.union(*rows.soft_scopes), net.structure.parents
@@ -112,8 +124,10 @@ def leaves_for(
     if staying := set(kept).union(*rows.soft_scopes):
         nodes = tuple([node for node in nodes if node not in staying])
     if net.traced or not nodes:
-        return Leaves(net, nodes) if nodes else None
-    return net.memo.setdefault("leaves", Cache[Leaves](4)).fetch(nodes, Leaves, net, nodes)
+        return NoisyLeaves(net, nodes) if nodes else None
+    return net.memo.setdefault("leaves", Cache[NoisyLeaves](4)).fetch(
+        nodes, NoisyLeaves, net, nodes
+    )
 
 
 def _candidates(net: Network) -> tuple[frozenset[int], Nodes, int]:
@@ -125,8 +139,10 @@ def _candidates(net: Network) -> tuple[frozenset[int], Nodes, int]:
         structure, tables = net.structure, net.packed_tables
         noisy = frozenset([node for node, table in enumerate(tables) if type(table) is NoisyMax])
         links = sum([len(structure.parents[node]) for node in noisy])
-        others = [net.variables.numbers[name] for rule in net.constraints for name in rule.nodes]
-        leaves = frozenset([n for n in noisy.difference(others) if not structure.children[n]])
+        constrained = [
+            net.variables.numbers[name] for rule in net.constraints for name in rule.nodes
+        ]
+        leaves = frozenset([n for n in noisy.difference(constrained) if not structure.children[n]])
         tangled = links > _FEW_LINKS and _tangled(structure, noisy, leaves, frozenset())
         net.memo["noisy leaves"] = noisy, tuple(sorted(leaves)) if tangled else (), links
     return net.memo["noisy leaves"]
@@ -136,7 +152,11 @@ def _candidates(net: Network) -> tuple[frozenset[int], Nodes, int]:
 def _tangled(
     structure: Structure, noisy: frozenset[int], leaves: frozenset[int], known: frozenset[int]
 ) -> bool:
-    """Whether the chains of these leaves make a plan much dearer than it is without them."""
+    """Whether these leaves make a plan much costlier than that of their ancestors alone.
+
+    Each noisy node is priced as the chain over its parents that one graph would have for it. The
+    `known` nodes are observed, and so are left out of all scopes.
+    """
     parents, sizes = structure.parents, list(structure.variables.sizes)
     causes = [set(parents[node]) - known for node in leaves]
     if wider_than(causes, _WIDE):

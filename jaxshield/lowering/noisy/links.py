@@ -1,4 +1,10 @@
-"""The links and leaks of many noisy nodes, as index arrays into one vector of entries."""
+"""The links and leaks of many noisy nodes, as index arrays into one vector of entries.
+
+A noisy-max node's states have *ranks*, from 0 for the lowest. Each cause, and the leak, draws a
+rank from its *link* table, and the node takes the highest. To observe rank r is thus to say that no
+cause passed r and that some cause reached it. Throughout, `less` is a cause's chance of a rank
+below r, and `equal` its chance of r itself.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -9,23 +15,19 @@ import numpy as np
 
 from jaxshield.model.network import Network
 from jaxshield.packing import join, unpack
+from jaxshield.segments import ranges, starts_of
 from jaxshield.tracing import Array, Part, Table, concrete, constant, is_traced, namespace
 
 
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Runs of consecutive numbers, end to end."""
-    return np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
-
-
 def sum_by(places: np.ndarray, values: Array, length: int) -> Array:
-    """For each place, the sum of the values that have it."""
+    """`np.bincount(places, values, length)`, for traced values too."""
     if is_traced(values):
         return jnp.zeros(length, values.dtype).at[places].add(values)
     return np.bincount(places, values, length).astype(float, copy=False)
 
 
 def end_to_end(tables: Sequence[Table]) -> Array:
-    """Tables as one vector. Those that are parts of a packed one take one traced operation."""
+    """Tables flattened into one vector. All parts of a packed vector take one traced operation."""
     parts = [table for table in tables if isinstance(table, Part)]
     if not parts:
         return join([concrete(table) for table in tables])
@@ -46,32 +48,36 @@ class Links:
     """The layout of some noisy nodes' tables: each node's links and then its leak, end to end.
 
     A leak counts as a link from a cause with one state, numbered after the network's nodes. A
-    *line* is one row of a link: what one state of a cause does to the node. The states of all
-    causes are numbered in one run.
+    *line* is one row of a link: what one state of a cause does to the node. The states of all nodes
+    are numbered in one run, from 0 to `states`.
 
     Attributes:
-        sizes, offsets: for each cause, the number of its states, and the number of the first.
-        first_link: for each node of the network, its first link. It has `link_count` of them.
-        cause, node, first_line: for each link.
-        link, state, start: for each line. `start` is its place among the entries.
+        sizes, offsets: for each node and the leak, the number of its states, and the number of the
+            first.
+        owner: for each state, its node.
+        first_link, link_count: for each node, its first link and how many it has; 0 for other
+            nodes.
+        cause, node, first_line: for each link, its two ends and its first line.
+        link, state, start: for each line, its link, the state of its cause, and its place among the
+            entries.
         lowest: for each line, the entry that is its chance of the node's lowest state.
-        by_rank: by the numbers of states, each node's codes from lowest to highest.
-        rank: the inverse.
+        rank: for each state, its rank within its node.
+        by_rank: the inverse. At `offsets[node] + r` it has the code of the node's state of rank r.
     """
 
     def __init__(self, net: Network, nodes: Sequence[int]) -> None:
         parents, leak, variables = net.structure.parents, len(net), net.variables
         self.sizes = sizes = np.array([*variables.sizes, 1])
-        self.offsets = sizes.cumsum() - sizes
+        self.offsets = starts_of(sizes)
         self.states = int(sizes.sum())
         self.owner = np.arange(len(sizes)).repeat(sizes)
         self.link_count = np.zeros(len(sizes), int)
         self.link_count[list(nodes)] = [len(parents[node]) + 1 for node in nodes]
-        self.first_link = self.link_count.cumsum() - self.link_count
+        self.first_link = starts_of(self.link_count)
         self.cause = np.fromiter(chain.from_iterable([(*parents[n], leak) for n in nodes]), int)
         self.node = np.arange(len(sizes)).repeat(self.link_count)
         heights = sizes[self.cause]
-        self.first_line = heights.cumsum() - heights
+        self.first_line = starts_of(heights)
         self.link = np.arange(len(heights)).repeat(heights)
         self.state = ranges(self.offsets[self.cause], heights)
         self.rank = np.arange(self.states) - self.offsets[self.owner]
@@ -80,20 +86,25 @@ class Links:
             self.rank[self.offsets[node] : self.offsets[node + 1]] = ranks
         self.by_rank = np.lexsort((self.rank, self.owner)) - self.offsets[self.owner]
         owners = self.node[self.link]
-        self.start = sizes[owners].cumsum() - sizes[owners]
+        self.start = starts_of(sizes[owners])
         self.lowest = self.start + self.by_rank[self.offsets[owners]]
 
     def of_nodes(self, nodes: np.ndarray) -> np.ndarray:
+        """The links of some nodes, end to end."""
         return ranges(self.first_link[nodes], self.link_count[nodes])
 
     def lines(self, links: np.ndarray) -> np.ndarray:
+        """The lines of some links, end to end."""
         return ranges(self.first_line[links], self.sizes[self.cause[links]])
 
     def states_of(self, causes: np.ndarray) -> np.ndarray:
+        """The numbers of the states of some nodes, end to end."""
         return ranges(self.offsets[causes], self.sizes[causes])
 
     def thresholds(self, links: np.ndarray, ranks: np.ndarray) -> "Thresholds":
-        """The lines of some links, each link set against one rank of its node."""
+        """Where to find `less` and `equal` for the lines of some links, given a rank for each
+        link.
+        """
         lines, heights = self.lines(links), self.sizes[self.cause[links]]
         starts, firsts = self.start[lines], self.offsets[self.node[links]].repeat(heights)
         ranks = ranks.repeat(heights)
@@ -103,7 +114,14 @@ class Links:
 
 
 class Thresholds(NamedTuple):
-    """For some lines, the entries for the states under a given rank, and the entry at that rank."""
+    """Some lines, each with a rank, and the places of their `less` and `equal` among the entries.
+
+    Attributes:
+        lines: their numbers.
+        lower: the entries for all ranks below the line's.
+        lower_line: for each of those, its position in `lines`.
+        at: for each line, the entry for its rank.
+    """
 
     lines: np.ndarray
     lower: np.ndarray
@@ -111,19 +129,25 @@ class Thresholds(NamedTuple):
     at: np.ndarray
 
     def chances(self, entries: Array) -> tuple[Array, Array]:
-        """Each line's chance of causing less than its rank, and of causing just that."""
+        """`less` and `equal` for each line."""
         return sum_by(self.lower_line, entries[self.lower], len(self.lines)), entries[self.at]
 
     def add_gradient(self, gradient: np.ndarray, slopes: np.ndarray) -> None:
-        """Add derivatives by the lines' `steps` to those by the entries."""
+        """Add `slopes`, (lines, 2, 2) derivatives by `chain_tables`, to a gradient by the
+        entries.
+        """
         np.add.at(gradient, self.lower, (slopes[:, 0, 0] + slopes[:, 1, 1])[self.lower_line])
         np.add.at(gradient, self.at, slopes[:, 0, 1] + slopes[:, 1, 1])
 
 
-def steps(less: Array, equal: Array, states: int = 2) -> Array:
-    """Tables (..., before, after) over whether the causes so far are below a rank, or at it.
+def chain_tables(less: Array, equal: Array, states: int = 2) -> Array:
+    """The transition tables (..., before, after) of a chain that takes in one cause after another.
 
-    With three states they may be above it too. With two, that has no chance.
+    The chain's state says whether the highest rank so far is below r (0), at r (1) or above r (2).
+    With two states the last is left out, as evidence of rank r rules it out:
+
+        [[less, equal       ],
+         [0,    less + equal]]
     """
     xp, never = namespace(less, equal), 0 * less
     rows = [[less, equal], [never, less + equal]]
@@ -134,10 +158,16 @@ def steps(less: Array, equal: Array, states: int = 2) -> Array:
     return xp.stack([*chain(*rows)], axis=-1).reshape(*less.shape, states, states)
 
 
-class Products:
-    """The product of the chances in each of `count` groups, as `exp(logs)` times `gate`.
+class GroupProducts:
+    """The product of the chances in each of `count` groups, as `exp(logs) * gate`.
 
-    The gate holds the chances that are 0, and so keeps the derivatives by those.
+    Logarithms keep long products in range, but have no derivative at 0. So chances of 0 stay
+    outside them, in the gate.
+
+    Attributes:
+        logs: for each group, the sum of ln of its chances that are not 0.
+        gate: 1 for a group without a chance of 0, and otherwise 0. With just one such chance, the
+            gate is that chance, and so has the right derivative.
     """
 
     def __init__(self, groups: np.ndarray, chances: Array, count: int) -> None:
@@ -153,15 +183,24 @@ class Products:
         return namespace(self.logs).exp(self.logs) * self.gate
 
     def gradient(self, slopes: np.ndarray) -> np.ndarray:
-        """From derivatives by `gate`, those by the chances."""
+        """Derivatives by the chances, from `slopes` by `gate`."""
         others = self._zeros[self._groups] - self._zero
         return np.where(others == 0, slopes[self._groups], 0) / concrete(self._nonzero)
 
 
-def together(less: Array, equal: Array, groups: np.ndarray, count: int) -> tuple[Array, Array]:
-    """The chances of groups of independent causes, from the `chances` of each."""
+def combined_chances(
+    less: Array, equal: Array, groups: np.ndarray, count: int
+) -> tuple[Array, Array]:
+    """`less` and `equal` for the highest rank in each group of independent causes.
+
+    They are prod(less), and prod(less + equal) - prod(less). The second is computed as prod(less +
+    equal) (1 - exp(-sum of ln(1 + equal / less))), which subtracts nothing.
+    """
     xp = namespace(less, equal)
-    below, at_most = Products(groups, less, count), Products(groups, less + equal, count).values
+    below, at_most = (
+        GroupProducts(groups, less, count),
+        GroupProducts(groups, less + equal, count).values,
+    )
     push = sum_by(groups, xp.log1p(equal / xp.where(less > 0, less, 1)), count)
     # The difference would lose digits, except where it takes away 0.
     at = xp.where(below.gate == 0, at_most - below.values, -xp.expm1(-push) * at_most)
@@ -173,14 +212,19 @@ def push_of(less: Array, equal: Array) -> np.ndarray:
     return np.log1p(np.where(equal > 0, equal / less, 0))
 
 
-class Lowest(Products):
-    """Nodes that are seen in their lowest state, which each cause must have left them in.
+class Lowest(GroupProducts):
+    """The probability of some noisy nodes that are observed in their lowest state.
 
-    Their chance has a term for each cause: at each of its states, the product over its links.
+    Every cause must have drawn rank 0, so this factorises over the causes. The groups are the
+    states of all nodes, and each has the product of the chances of rank 0 over the links from it.
+
+    Attributes:
+        causes: for each node and the leak, whether it has a link to one of those nodes.
+        places: the entries that are multiplied.
     """
 
     def __init__(self, links: Links, nodes: np.ndarray, entries: Array) -> None:
-        lines = links.lines(own := links.of_nodes(nodes))
-        self.causes = np.bincount(links.cause[own], minlength=len(links.sizes)) > 0
+        lines = links.lines(node_links := links.of_nodes(nodes))
+        self.causes = np.bincount(links.cause[node_links], minlength=len(links.sizes)) > 0
         self.places = links.lowest[lines]
         super().__init__(links.state[lines], entries[self.places], links.states)

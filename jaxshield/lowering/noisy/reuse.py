@@ -11,17 +11,20 @@ T = TypeVar("T")
 
 
 class Reused:
-    """Values by key, up to `room` bytes.
+    """A cache of up to `room` bytes, in which the first values to come stay.
 
-    The first to come stay. Rows are met in a cycle, so dropping the oldest would drop each just
-    before its turn.
+    A fit meets its rows in a cycle, so dropping the least recently used would drop each just before
+    its turn.
     """
 
     def __init__(self, room: float) -> None:
         self._room, self._values = room, dict[Hashable, tuple[Any, int]]()
 
     def fetch(self, key: Hashable, make: Callable[[], T], size: Callable[[T], int]) -> T:
-        """The value of `key`, from `make` if there is none. It may have grown since it was kept."""
+        """The value of `key`, from `make` if there is none.
+
+        Its `size` in bytes is taken anew each time, since a solver grows as it gains plans.
+        """
         value, counted = self._values.pop(key, None) or (make(), 0)
         self._room += counted
         if (needed := size(value)) <= self._room:
@@ -30,7 +33,9 @@ class Reused:
         return value
 
     def lend_solver(self, graph: FactorGraph, task: Task, optimize: Any) -> None:
-        """Have the engine run a task on a graph with the solver that is kept for its structure."""
+        """Give a new graph the solver that is kept for its structure, so that it is not planned
+        again.
+        """
         if self._values or self._room:
             solver = self.fetch(
                 (graph.structure, task, optimize),

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from jaxshield.engine.options import Options
 from jaxshield.engine.runtime.chunks import merge_repeats
 from jaxshield.engine.types import Result, Rows, Task
 from jaxshield.errors import Intractable
-from jaxshield.lowering.noisy.blanks import Blanks
-from jaxshield.lowering.noisy.case import Case, Rest
+from jaxshield.lowering.noisy.blanks import BlankLeaves
+from jaxshield.lowering.noisy.case import CaseGraph, Rest
 from jaxshield.lowering.noisy.links import sum_by
 from jaxshield.lowering.parts import solve_by_rows
 from jaxshield.modes import numpy_rules
@@ -18,9 +19,11 @@ from jaxshield.tracing import Array, concrete, is_traced, namespace
 
 
 def solve_cases(rest: Rest, rows: Rows, task: Task, options: Options) -> Result:
-    """As `solve`. Derivatives are by the values of the rest's graph and then the leaves' entries.
+    """As `engine.solve`, with a graph for each distinct row.
 
-    A leaf is not an output of states unless all rows observe it, nor part of a joint table.
+    Derivatives are by the values of the rest's graph and then by the leaves' entries. A task must
+    not ask for a leaf in a joint table, nor for its best or sampled state unless all rows observe
+    it.
     """
     summed, traced = task.kind == "derivatives", rest.graph.traced or is_traced(rest.entries)
     if not rows.length:
@@ -33,12 +36,13 @@ def solve_cases(rest: Rest, rows: Rows, task: Task, options: Options) -> Result:
         try:
             return _solve_case(rest, row, task, replace(options, dtype="float64"))
         except Intractable as error:
+            # If the evidence alone is too much work, asking for fewer nodes cannot help.
             if task.kind != "max" and _least_cost(rest, row) > options.work_limit:
                 error.final, error.futile = True, ("nodes",)
             raise
 
     with numpy_rules() if traced or rows.traced else nullcontext(), np.errstate(all="ignore"):
-        found = solve_by_rows(rows, lambda own: dearest_first(rest, own), run, options, summed)
+        found = solve_by_rows(rows, partial(dearest_first, rest), run, options, summed)
     log_mass, values = found
     if not is_traced(log_mass):
         log_mass = log_mass.astype(options.dtype)
@@ -49,20 +53,23 @@ def solve_cases(rest: Rest, rows: Rows, task: Task, options: Options) -> Result:
 
 
 def dearest_first(rest: Rest, rows: Rows) -> list[np.ndarray]:
-    """The rows one by one, by how many leaves they show on, so that a refusal comes at once."""
+    """The rows' numbers, one to a group, with the costliest first so that a refusal comes at once.
+
+    The cost is judged by the number of leaves that are on.
+    """
     links, columns = rest.links, np.array(rows.columns, int)
     lowest = links.by_rank[links.offsets[columns]]
     on = (rows.codes >= 0) & (rows.codes != lowest) & rest.leaves.holds[columns]
     return list(np.argsort(-concrete(on).sum(axis=1), kind="stable")[:, None])
 
 
-def case_for(rest: Rest, row: Rows, task: Task) -> tuple[Case, Task]:
-    """The graph of one row, and the share of the task that falls to it, in its numbers."""
+def case_for(rest: Rest, row: Rows, task: Task) -> tuple[CaseGraph, Task]:
+    """The graph of one row, and the task's outputs that lie in it, as a task in its numbering."""
     holds, roots = rest.leaves.holds, rest.roots
     asked = [scope for scope in task.outputs if not holds[scope[0]]]
     separate = task.kind == "marginals" and all(len(scope) == 1 for scope in asked)
     needed = [v for scope in asked for v in scope if not (separate and roots[v])]
-    case = Case(rest, rest.codes(row)[0], row.soft, needed)
+    case = CaseGraph(rest, rest.codes(row)[0], row.soft, needed)
     outputs = [case.part.scope(scope) for scope in asked if scope[0] in case.part.place]
     return case, replace(task, outputs=tuple(outputs))
 
@@ -70,19 +77,20 @@ def case_for(rest: Rest, row: Rows, task: Task) -> tuple[Case, Task]:
 def _least_cost(rest: Rest, row: Rows) -> float:
     """About how many multiply-adds a row's evidence takes, with no node asked for."""
     try:
-        return Case(rest, rest.codes(row)[0], row.soft, ()).cost
+        return CaseGraph(rest, rest.codes(row)[0], row.soft, ()).cost
     except Intractable:
         return np.inf
 
 
 def _solve_case(rest: Rest, row: Rows, task: Task, options: Options) -> Result:
-    (case, own), links = case_for(rest, row, task), rest.links
+    """The result of a task for one row, with the outputs outside its graph filled in."""
+    (case, case_task), links = case_for(rest, row, task), rest.links
     nodes = np.array([scope[0] for scope in task.outputs], int)
     leaves, codes = nodes[rest.leaves.holds[nodes]], case.codes
     blank = leaves[(codes[leaves] < 0) & (links.sizes[leaves] > 1)]
-    blanks = Blanks(case, blank, options) if len(blank) and task.kind == "marginals" else None
-    log_mass, values = case.solve(row, own, options)
-    log_mass = log_mass + case.lone.log_mass - (0 if rest.codes(row)[1] else np.inf)
+    blanks = BlankLeaves(case, blank, options) if len(blank) and task.kind == "marginals" else None
+    log_mass, values = case.solve(row, case_task, options)
+    log_mass = log_mass + case.isolated.log_mass - (0 if rest.codes(row)[1] else np.inf)
     if task.kind == "derivatives":
         gradient = case.gradient(concrete(values)) * row.weighting[0]
         return Result(log_mass, gradient if log_mass[0] > -np.inf else np.zeros_like(gradient))
@@ -93,6 +101,7 @@ def _solve_case(rest: Rest, row: Rows, task: Task, options: Options) -> Result:
         return Result(log_mass, states.reshape(-1, 1))
     if any(len(scope) > 1 for scope in task.outputs):
         return Result(log_mass, values)
+    # A marginal comes from the graph, from the row itself, from `blanks` or from `isolated`.
     certain = np.setdiff1d(leaves, blank)
     pieces: list[tuple[np.ndarray, Array]] = [
         (links.states_of(nodes[inside]), values[:, 0]),
@@ -100,5 +109,7 @@ def _solve_case(rest: Rest, row: Rows, task: Task, options: Options) -> Result:
     ]
     if blanks is not None:
         pieces.append((links.states_of(blank), blanks.posteriors(row, options)))
-    found = sum([sum_by(where, what, links.states) for where, what in pieces], case.lone.posterior)
+    found = sum(
+        [sum_by(where, what, links.states) for where, what in pieces], case.isolated.posterior
+    )
     return Result(log_mass, namespace(found).asarray(found)[links.states_of(nodes), None])

@@ -1,9 +1,12 @@
-"""An order in which to sweep the causes of some findings, knowing which are explained so far.
+"""An elimination order for the findings that are on: a *sweep* over their causes.
 
 Each finding is a chain with a link for each cause. All chains take their causes in one order, so
-the sweep's state has one bit for each finding that has been begun and is not yet finished. Causes
-that touch the same few findings form a *block*, whose links are multiplied into one small matrix
-before that meets the state. Large states are then few, and their products are matrix products.
+the sweep's *state*, the tensor that is carried along, has one bit for each finding that has been
+begun and is not yet finished: whether a cause has explained it so far. Causes that touch the same
+few findings form a *block*, whose links are multiplied into one small matrix before that meets the
+state. Operations on the large state are then few, and are matrix products.
+
+A set of chains is held as a *mask*, an integer with a bit for each chain.
 """
 
 import math
@@ -19,71 +22,88 @@ from jaxshield.engine.plan.ordering import MinFill
 from jaxshield.engine.types import Scope
 from jaxshield.lowering.parts import HOPELESS, quick_cost, wider_than
 
-_LOOK_AHEAD = 1000  # Candidates for the next cause.
+_LOOK_AHEAD = 1000
+"""The most candidates that are compared for the next cause."""
 _ROOT = -1
-_NARROW_BLOCK, _WIDEST_BLOCK = 3, 7
-_A_FACTOR = 2e5
-"""Multiply-adds of matrix products that take as long as planning one more way takes, a factor."""
+"""The parent of all trees of the elimination forest."""
+_NARROW_BLOCK = 3
+"""The chains in a block of the first sweep that is tried."""
+_WIDEST_BLOCK = 7
+"""The most chains in a block, which is used where the state is large."""
+_PLANNING_A_FACTOR = 2e5
+"""A sweep's multiply-adds for each factor past which it pays to price a greedy order too."""
 _MATRIX_SPEED = 8
 """How many times as fast a sweep's multiply-adds are as those of an arbitrary order."""
 
 
-class Chain(NamedTuple):
-    """A finding's causes. Its own variables start at `first`, the leak's, and then one a link."""
+class FindingChain(NamedTuple):
+    """The chain of one finding.
+
+    Attributes:
+        causes: the variables of its causes.
+        first: the chain's first variable, which holds the leak's effect. One for each link follows
+            it.
+    """
 
     causes: Scope
     first: int
 
     def scopes(self, places: Sequence[int]) -> list[Scope]:
-        """Those of the links, with the causes taken in this order."""
+        """The scopes (cause, before, after) of the links, with the causes taken in this order."""
         return [(self.causes[place], v, v + 1) for v, place in enumerate(places, self.first)]
 
 
-class Step(NamedTuple):
-    """A variable's turn, with a bit for each chain that takes its link from it now."""
+class Turn(NamedTuple):
+    """One step of a sweep: its block, a variable, and the mask of the chains that link to it
+    now.
+    """
 
     block: int
     variable: int
     chains: int
 
 
-class Order(Elimination):
-    """An elimination order that is equal to its like, so that they share plans."""
+class SweepOrder(Elimination):
+    """An elimination order that compares by value, so that cases with equal orders share plans."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Order) and self.given == other.given
+        return isinstance(other, SweepOrder) and self.given == other.given
 
     def __hash__(self) -> int:
         return hash(self.given)
 
 
-class Layout(NamedTuple):
-    """For each chain the positions of its causes in turn, and how to eliminate the variables.
+class SweepLayout(NamedTuple):
+    """The order of each chain's links, and the elimination order that goes with it.
 
     Attributes:
+        places: for each chain, the positions of its causes, in the order of its links.
         scopes: those of all factors, without the fixed variables.
         order: None where the engine's own search does better.
         cost: about how many multiply-adds the mass takes.
-        state: the bits of the sweep's largest state.
+        state: log2 of the number of entries in the sweep's largest state.
     """
 
     places: list[list[int]]
     scopes: list[Scope]
-    order: Order | None
+    order: SweepOrder | None
     cost: float
     state: float
 
 
 def lay_out(
-    chains: Sequence[Chain], given: Sequence[Scope], sizes: Sequence[int], fixed: Container[int]
-) -> Layout | None:
+    chains: Sequence[FindingChain],
+    given: Sequence[Scope],
+    sizes: Sequence[int],
+    fixed: Container[int],
+) -> SweepLayout | None:
     """The best layout of chains beside the factors with the scopes `given`. None if hopeless."""
     causes = _free([chain.causes for chain in chains], fixed)
     if len(causes) > HOPELESS and wider_than(causes, HOPELESS):
         return None
     masks: dict[int, int] = {}
-    for number, own in enumerate(causes):
-        for variable in own:
+    for number, variables in enumerate(causes):
+        for variable in variables:
             masks[variable] = masks.get(variable, 0) | 1 << number
     sweep = _Sweep(given := _free(given, fixed), sizes, masks)
     found = _follow(sweep.steps(_NARROW_BLOCK), chains, given, sizes, fixed)
@@ -94,7 +114,7 @@ def lay_out(
         if 4 * wider.cost < WORK_LIMIT:
             found = wider
             break
-    if found.cost > _A_FACTOR * len(found.scopes):
+    if found.cost > _PLANNING_A_FACTOR * len(found.scopes):
         searched = quick_cost(found.scopes, sizes)
         if searched * (_MATRIX_SPEED if 3 * found.cost < WORK_LIMIT else 1) < found.cost:
             return found._replace(order=None, cost=searched)
@@ -102,11 +122,12 @@ def lay_out(
 
 
 def _free(scopes: Sequence[Scope], fixed: Container[int]) -> list[Scope]:
+    """The scopes without the fixed variables."""
     return [tuple([variable for variable in scope if variable not in fixed]) for scope in scopes]
 
 
 def _bits(mask: int) -> Iterator[int]:
-    """The positions of the ones."""
+    """The positions of the bits that are set."""
     while mask:
         yield (mask & -mask).bit_length() - 1
         mask &= mask - 1
@@ -119,7 +140,7 @@ class _Sweep:
     subtree at a time, so that few of their variables join the state.
 
     Args:
-        chains: for each cause, the chains that it is in.
+        chains: for each cause, the mask of the chains that it is in.
     """
 
     def __init__(
@@ -127,7 +148,8 @@ class _Sweep:
     ) -> None:
         order = MinFill().order(scopes, dict(enumerate(sizes)))
         rank = {variable: place for place, variable in enumerate(order)}.__getitem__
-        self._own, self._children = chains, dict[int, list[int]]()
+        self._chains, self._children = chains, dict[int, list[int]]()
+        # For each subtree of the elimination tree: the chains of its variables, and their number.
         self._below = {variable: chains.get(variable, 0) for variable in (*order, _ROOT)}
         self._weight = dict.fromkeys(self._below, 1)
         later = {variable: set[int]() for variable in self._below}
@@ -141,12 +163,13 @@ class _Sweep:
             self._below[parent] |= self._below[variable]
             self._weight[parent] += self._weight[variable]
 
-    def steps(self, width: int) -> list[Step]:
+    def steps(self, width: int) -> list[Turn]:
         """The sweep, in blocks of at most `width` chains."""
-        found: list[Step] = []
-        begun = held = block = 0
+        found: list[Turn] = []
+        begun = held = block = 0  # The first two are masks: all chains so far, and the block's.
 
         def novelty(mask: int) -> tuple[int, int, int]:
+            """Ranks a subtree by its chains: first few new ones, then few outside the block."""
             fits = held and (held | mask).bit_count() <= width
             added = (mask & ~held).bit_count() if fits else width
             return (mask & ~begun).bit_count(), added * bool(mask), -mask.bit_count()
@@ -169,22 +192,22 @@ class _Sweep:
                 continue
             if (variable := path.pop()[0]) == _ROOT:
                 return found
-            chains = list(_bits(self._own.get(variable, 0)))
+            chains = list(_bits(self._chains.get(variable, 0)))
             for start in range(0, len(chains) or 1, width):
                 mask = sum([1 << chain for chain in chains[start : start + width]])
                 if (held | mask).bit_count() > width:
                     block, held = block + 1, 0
                 begun, held = begun | mask, held | mask
-                found.append(Step(block, variable, mask))
+                found.append(Turn(block, variable, mask))
 
 
 def _follow(
-    steps: Sequence[Step],
-    chains: Sequence[Chain],
+    steps: Sequence[Turn],
+    chains: Sequence[FindingChain],
     given: Sequence[Scope],
     sizes: Sequence[int],
     fixed: Container[int],
-) -> Layout:
+) -> SweepLayout:
     """The layout in which each factor joins a sweep at the turn of its first variable."""
     turn_of = {step.variable: turn for turn, step in reversed([*enumerate(steps)])}
     taken: list[dict[int, int]] = [{} for _ in chains]
@@ -200,13 +223,21 @@ def _follow(
         turns += [turn for turn, _ in timed]
         scopes += _free(chain.scopes(places[-1]), fixed)
     blocks = [step.block for step in steps] or [0]
-    return Layout(places, scopes, *_eliminate(scopes, turns, blocks, sizes))
+    return SweepLayout(places, scopes, *_eliminate(scopes, turns, blocks, sizes))
 
 
 def _eliminate(
     scopes: Sequence[Scope], turns: Sequence[int], blocks: Sequence[int], sizes: Sequence[int]
-) -> tuple[Order, float, float]:
-    """The order, cost and state of a layout. In each block, the variables inside it go first."""
+) -> tuple[SweepOrder, float, float]:
+    """The `order`, `cost` and `state` of a `SweepLayout`.
+
+    Each variable is eliminated in the last block that holds it. Those that lie wholly inside that
+    block go first, which makes the block's small matrix before it meets the state.
+
+    Args:
+        turns: for each scope, the turn at which it joins the sweep.
+        blocks: for each turn, its block.
+    """
     first: dict[int, int] = {}
     last: dict[int, int] = {}
     for turn, scope in sorted(zip(turns, scopes, strict=True)):
@@ -215,6 +246,7 @@ def _eliminate(
             last[variable] = turn
     ends = {variable: blocks[turn] for variable, turn in last.items()}
     order = sorted(last, key=lambda v: (ends[v], first[v] < ends[v], last[v], v))
+    # In bits, for each block: the change in the state, and what is summed out of the state.
     carried, touched = np.zeros((2, blocks[-1] + 1))
     for variable, end in ends.items():
         if (start := first[variable]) < end:
@@ -224,4 +256,4 @@ def _eliminate(
             touched[end] += size
     state = carried.cumsum()
     cost = np.exp2((state + touched).clip(max=200)).sum()
-    return Order(tuple(order)), float(cost), float(state.max())
+    return SweepOrder(tuple(order)), float(cost), float(state.max())

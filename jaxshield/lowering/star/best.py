@@ -14,38 +14,47 @@ import numpy as np
 
 from jaxshield.engine.runtime.chunks import distinct_rows
 from jaxshield.engine.types import Rows
-from jaxshield.lowering.star.arms import Patterns, Star
+from jaxshield.lowering.star.arms import ArmEvidence, Star
 from jaxshield.shielding.groups.gadget import largest, log_of
 from jaxshield.shielding.groups.problem import all_states
 from jaxshield.shielding.groups.refusal import no_exact_shield
 
-_ROUNDING = 1e-11  # Log masses closer than this are equal.
-_MOST_ENTRIES = 2**20  # Of the partial choices at one arm.
+_ROUNDING = 1e-11
+"""Log masses closer than this count as equal."""
+_MOST_ENTRIES = 2**20
+"""The most masses of partial solutions that the search holds at one arm."""
 _MOST_IN_ALL = 2**28
-_FAILED = 2  # The number of a count that can no longer hold.
+"""The most that it computes over all arms. Past either limit, the query is refused."""
+_FAILED = 2
+"""The running count is 0, 1, or this once it has passed an upper limit of one."""
 
 
-class _Arm(NamedTuple):
+class _ArmChoices(NamedTuple):
+    """The choices of one arm that the evidence leaves possible."""
+
     variables: np.ndarray
+    """Its asked variables."""
     states: np.ndarray
     """(choices, variables)."""
     logs: np.ndarray
-    """(choices, states of the hubs)."""
+    """(choices, states of the hubs): the log masses, with the other variables summed out."""
     after: np.ndarray
     """(2, choices): the count after a choice, if it was 0 or 1 before."""
 
 
 def best_of_star(star: Star, case: Rows, asked: Collection[int], codes: np.ndarray) -> float:
-    """ln of the mass of the best state for one row. Enters that state in `codes`, by variable."""
+    """ln of the mass of the best state of the `asked` variables, for one row.
+
+    That state is written into `codes`, which is indexed by variable.
+    """
     arms, log_scale = _arms(star, case, asked)
     # For each arm and each count before it, the most that it and the later arms can give.
     bounds = np.full((len(arms) + 1, _FAILED + 1, math.prod(star.sizes)), -np.inf)
     bounds[-1, star.low : _FAILED] = 0
     for number in reversed(range(len(arms))):
         arm = arms[number]
-        bounds[number, :_FAILED] = (bounds[number + 1, arm.after] + arm.logs).max(
-            1, initial=-np.inf
-        )
+        by_choice = bounds[number + 1, arm.after] + arm.logs
+        bounds[number, :_FAILED] = by_choice.max(axis=1, initial=-np.inf)
     if (greedy := _search(arms, bounds, -np.inf, greedy=True)) is None:
         best = _search(arms, bounds, -np.inf)  # Zeros can lead the greedy search astray.
     else:
@@ -57,11 +66,11 @@ def best_of_star(star: Star, case: Rows, asked: Collection[int], codes: np.ndarr
     return best[0] + log_scale
 
 
-def _arms(star: Star, case: Rows, asked: Collection[int]) -> tuple[list[_Arm], float]:
+def _arms(star: Star, case: Rows, asked: Collection[int]) -> tuple[list[_ArmChoices], float]:
     """The possible choices of each arm, scaled to at most 1, and ln of the scales."""
-    found, log_scale = list[_Arm](), 0.0
+    found, log_scale = list[_ArmChoices](), 0.0
     for arms in star.arms:
-        _, agrees, patterns = Patterns.of(arms, case)
+        _, agrees, patterns = ArmEvidence.of(arms, case)
         flags = np.isin(arms.variables, list(asked))
         for number, (variables, flag) in enumerate(zip(arms.variables, flags, strict=True)):
             summed = tuple(np.flatnonzero(~flag))
@@ -74,17 +83,20 @@ def _arms(star: Star, case: Rows, asked: Collection[int]) -> tuple[list[_Arm], f
             after = np.minimum(np.add.outer([0, 1], on[possible]), _FAILED if star.high else 1)
             log_scale += (top := float(largest(logs := log_of(masses))))
             states = all_states(np.compress(flag, arms.shape).tolist())[possible]
-            found.append(_Arm(variables[flag], states, logs[possible] - top, after))
+            found.append(_ArmChoices(variables[flag], states, logs[possible] - top, after))
     # Hubs that are asked for go first: until they are chosen, the bound sums over their states.
-    return sorted(
-        found, key=lambda arm: set(star.hubs).isdisjoint(arm.variables.tolist())
-    ), log_scale
+    found.sort(key=lambda arm: set(star.hubs).isdisjoint(arm.variables.tolist()))
+    return found, log_scale
 
 
 def _search(
-    arms: list[_Arm], bounds: np.ndarray, least: float, greedy: bool = False
+    arms: list[_ArmChoices], bounds: np.ndarray, least: float, greedy: bool = False
 ) -> tuple[float, list[int]] | None:
-    """The best log mass above `least`, and its choices. `greedy` follows the best bound alone."""
+    """The best log mass above `least` and its choice for each arm, or None if there is none.
+
+    The search is breadth first, and drops a partial solution whose bound is at most `least`. With
+    `greedy` it keeps only the one with the best bound.
+    """
     logs, counts = np.zeros((1, bounds.shape[2])), np.zeros(1, int)
     trail, scores, work = list[np.ndarray](), np.zeros(1), 0
     for arm, bound in zip(arms, bounds[1:], strict=True):
