@@ -10,7 +10,6 @@ report processor time.
 import multiprocessing
 import sys
 
-import jaxshield as js
 from benchmarks.sweep.coverage import uncovered
 from benchmarks.sweep.entries import ENTRIES
 from benchmarks.sweep.measuring import in_new_process, readings
@@ -40,7 +39,7 @@ def print_entries(numbers: list[int]) -> list[str]:
         start = f"| {label} | {' / '.join(f'{n:,}' for n in entry.sizes)} {entry.unit} |"
         try:
             _, usual, ten = found = in_new_process(readings, number)
-        except js.MissingPackage:
+        except ImportError:
             print(start, "not installed | | | | |")
             continue
         except Exception as error:

@@ -56,6 +56,6 @@ def entry(
     return Entry(name, variant, unit, usual, prepare)
 
 
-def _use_member(name: str, owner: Any, *arguments: Any, **options: Any) -> Any:
+def _use_member(name: str, owner: Any, /, *arguments: Any, **options: Any) -> Any:
     member = getattr(owner, name)
     return member(*arguments, **options) if callable(member) else member

@@ -174,7 +174,7 @@ def sequences(count: int, steps: int, signs: int = 3) -> js.Sequences:
 
 def step_table(count: int, steps: int) -> pd.DataFrame:
     """`sequences` with a row for each step, and the columns "sequence" and "time"."""
-    return sequences(count, steps).to_frame().reset_index()
+    return sequences(count, steps).to_frame()
 
 
 def diagram(count: int = 20) -> js.InfluenceDiagram:
