@@ -1,4 +1,4 @@
-"""What the readers of models and of data share: the encoding of a file, and notices."""
+"""What the readers of models and of data share: the encoding of a file, and notices to the user."""
 
 import codecs
 import logging
@@ -8,10 +8,10 @@ from jaxshield.errors import OptionError
 logger = logging.getLogger("jaxshield")
 
 tell = logger.warning
-"""Tell the user something that no change to their program would avoid."""
+"""Log a notice. It is no Python warning, as it is about the data and not about the program."""
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-"""A few labels are too little to tell more code pages apart."""
+"""The encodings that are detected. A few labels are too little to identify other code pages."""
 
 
 def find_encoding(data: bytes, encoding: str | None = None) -> str | None:
@@ -20,21 +20,29 @@ def find_encoding(data: bytes, encoding: str | None = None) -> str | None:
     Args:
         encoding: the user's choice, which is checked and takes the place of detection.
     """
-    if encoding is None:
-        if data.isascii():  # Spares most files the import.
-            return "utf-8"
-        import chardet
+    if (encoding := _detected(data) if encoding is None else _checked(encoding)) is None:
+        return None
+    name = codecs.lookup(encoding).name
+    return "utf-8-sig" if name == "utf-8" else name
 
-        found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
-        if (encoding := found["encoding"]) is None:
-            return None
-        if codecs.lookup(encoding).name == "cp1252":
-            tell("The file is not UTF-8, and is read as Windows-1252. encoding= names another.")
+
+def _detected(data: bytes) -> str | None:
+    """The encoding that chardet finds, or None for data that is not text."""
+    if data.isascii():  # Most files are, and loading chardet takes longer than reading them.
+        return "utf-8"
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
+    if found and codecs.lookup(found).name == "cp1252":
+        tell("The file is not UTF-8, and is read as Windows-1252. encoding= names another.")
+    return found
+
+
+def _checked(encoding: str) -> str:
     try:
         "".encode(encoding)
     except (LookupError, TypeError, ValueError):
         raise OptionError(
             f'encoding={encoding!r} is not known. Use a name such as "utf-8" or "cp1250".'
         ) from None
-    name = codecs.lookup(encoding).name
-    return "utf-8-sig" if name == "utf-8" else name
+    return encoding

@@ -8,7 +8,7 @@ import numpy as np
 from jaxshield.cli.words import split_names
 from jaxshield.errors import EvidenceError
 from jaxshield.evidence.frames import Column, Table
-from jaxshield.learn.structure.measurements import ID_NAME
+from jaxshield.learn.structure.reading.measurements import ID_NAME
 from jaxshield.model.labels import Label, LabelIndex
 from jaxshield.model.variables import Variables
 

@@ -10,13 +10,14 @@ from jaxshield.errors import EvidenceError, ModelError, listing, way_to_network
 from jaxshield.evidence.blanks import blanks_by_column
 from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.columns import code_type, encode_column, own_weights, row_labels
-from jaxshield.evidence.csv_file import read_csv
+from jaxshield.evidence.files.reader import read_file
 from jaxshield.evidence.frames import Table, read_frame
 from jaxshield.evidence.mappings import from_mapping
 from jaxshield.evidence.observations import Observations, bind_likelihoods, by_name, match_columns
 from jaxshield.evidence.reading import Reading, SequenceReading, check_reading, refuse_options
 from jaxshield.evidence.sequences import Sequences
 from jaxshield.evidence.shared_rows import Extent, SharedRows
+from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.labels import one_or_many
 from jaxshield.model.markov import MarkovNetwork
@@ -29,7 +30,7 @@ from jaxshield.tracing import is_traced, namespace
 def read_table(data: Any, variables: Variables | None = None, **reading: Unpack[Reading]) -> Table:
     """The columns of a data frame, a list of dictionaries or a file."""
     if isinstance(data, str | PathLike):
-        return read_csv(data, variables, **reading)
+        return read_file(data, variables, **reading)
     check_reading(reading, is_file=False)
     table = data if isinstance(data, Table) else read_frame(data)
     named = blanks_by_column(reading.get("blanks"), [name for name, _ in table.columns])
@@ -70,7 +71,11 @@ def observe(
 
 @overload
 def encode(
-    net: Network | MarkovNetwork, data: Any, *, ignore: Any = (), **reading: Unpack[Reading]
+    net: Network | MarkovNetwork | InfluenceDiagram,
+    data: Any,
+    *,
+    ignore: Any = (),
+    **reading: Unpack[Reading],
 ) -> Cases: ...
 @overload
 def encode(
@@ -97,12 +102,22 @@ def encode(
             - `sheet` is the name of a workbook's sheet.
             - `decimal` is "." or ",": the decimal mark of numbers that are written as text.
             - `sequence`, `time` and `every` are for a `DynamicNetwork`, which gives `Sequences`.
+
+    Returns:
+        `Cases` whose `codes` are (rows, columns), with -1 for a blank. One case gives one row.
+
+    Example:
+        >>> heat = js.Node("Heat", js.Bands([0, 20, 40]))
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"]), heat])
+        >>> cases = js.encode(net, [{"Rain": "no", "Heat": 31.5}, {"Rain": "Yes", "Heat": None}])
+        >>> cases.names, cases.codes.tolist()
+        (('Rain', 'Heat'), [[1, 1], [0, -1]])
     """
     if isinstance(net, DynamicNetwork):
         from jaxshield.evidence.sequence_encoding import observe_sequences
 
         return observe_sequences(net.variables, data, ignore, reading).named(net.variables)
-    if not isinstance(net, Network | MarkovNetwork):
+    if not isinstance(net, Network | MarkovNetwork | InfluenceDiagram):
         hint = way_to_network(net)
         raise ModelError(f"encode takes the network first, not {type(net).__name__}.{hint}")
     variables = net.variables
@@ -120,6 +135,7 @@ def encode(
 
 
 def _from_cases(variables: Variables, cases: Cases, ignore: tuple[Any, ...]) -> Observations:
+    """`observe` for `Cases`, which are checked anew: JAX may have put any arrays in them."""
     kept, columns = match_columns(variables, cases.names, ignore)
     if cases.states is not None:
         _check_coding(variables, cases.states, ignore)
@@ -152,10 +168,10 @@ def _from_cases(variables: Variables, cases: Cases, ignore: tuple[Any, ...]) -> 
 def _check_coding(variables: Variables, coded: Variables, ignore: tuple[Any, ...]) -> None:
     """Refuse `Cases` whose positions stand for other states than the network's."""
     for position, number in zip(*match_columns(variables, coded.names, ignore), strict=True):
-        theirs, index = coded[coded.names[position]], variables.state_indexes[number]
-        if theirs is not index.labels and list(map(index.find, theirs)) != [*range(len(theirs))]:
+        states, index = coded[coded.names[position]], variables.state_indexes[number]
+        if states is not index.labels and list(map(index.find, states)) != [*range(len(states))]:
             raise EvidenceError(
-                f"These Cases were coded for the states {listing(theirs)} of "
+                f"These Cases were coded for the states {listing(states)} of "
                 f"{variables.names[number]!r}, but the network has {listing(index.labels)}. "
                 "Pass cases.to_frame() instead, which is matched by label, or encode them anew."
             )

@@ -1,4 +1,7 @@
-"""Any table of labels, read column by column as its distinct values and where they stand."""
+"""`Table`, the one form of all tables of labels, and reading pandas, Polars and Arrow into it.
+
+A column is read as its distinct values and their positions, so each value is matched only once.
+"""
 
 import re
 import sys
@@ -16,11 +19,13 @@ from jaxshield.evidence.sequences import NOT_CASES, Sequences
 from jaxshield.model.labels import as_label, is_missing, plain, value_key
 
 _FEW_ROWS = 32
+"""A pandas frame with at most this many rows, and more columns than this, is read as lists."""
 _PLAIN_TYPES = frozenset(["object", "str", "string", "bool", "int64", "float64"])
+"""The pandas types whose values are unchanged in an array of objects."""
 
 
 class Column(NamedTuple):
-    """Row i holds `values[positions[i]]`, or nothing where the position is -1."""
+    """A column as its distinct values. Row i holds `values[positions[i]]`, or nothing for -1."""
 
     values: list[Any]
     positions: np.ndarray
@@ -30,7 +35,7 @@ class Column(NamedTuple):
         return np.bincount(self.positions.astype(np.intp) + 1, minlength=len(self.values) + 1)[1:]
 
     def first_row(self, marked: np.ndarray) -> int | None:
-        """The first row that holds one of the marked values, if any does."""
+        """The first row whose value is marked, or None. `marked` is a mask over `values`."""
         rows = np.flatnonzero(np.append(marked, False)[self.positions]) if marked.any() else []
         return int(rows[0]) if len(rows) else None
 
@@ -40,8 +45,8 @@ class Column(NamedTuple):
         return Column(texts, self.positions.astype(np.intp) % len(texts))
 
 
-class Cells(NamedTuple):
-    """A column in memory. Calling it finds its distinct values, which measurements can skip."""
+class LazyColumn(NamedTuple):
+    """A column that is read when it is called. Measurements are taken from `source` directly."""
 
     read: Callable[[Any], Column]
     source: Any
@@ -51,11 +56,13 @@ class Cells(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Named columns, each read only if it is called for."""
+    """A table of labels from any source, with what is known about how to read its cells."""
 
     rows: int
     columns: list[tuple[Any, Callable[[], Column]]]
+    """(name, a function that reads the column), so that ignored columns cost nothing."""
     describe_row: Callable[[int], str] = "row {}".format
+    """Names a row in a message, such as "line 12 of cases.csv"."""
     index: Any = None
     """The index of a pandas frame."""
     path: Any = None
@@ -70,12 +77,12 @@ class Table(NamedTuple):
     """Gives `{column: values}` for the columns whose type declares its possible values."""
     decimal: str | None = None
     """The decimal mark of numbers that are written as text, where that is known."""
-    points: bool = False
-    """Whether decimal points are usual in such a file, as they are where commas part the cells."""
+    usual_point: bool = False
+    """Whether a decimal point is to be expected: in a workbook or a comma-separated file."""
 
     def column(self, name: Any) -> Column | None:
         """The column of exactly that name, if there is one."""
-        return next((read() for own, read in self.columns if own == name), None)
+        return next((read() for other, read in self.columns if other == name), None)
 
 
 def read_frame(data: Any) -> Table:
@@ -87,7 +94,7 @@ def read_frame(data: Any) -> Table:
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         cells = {name: [row.get(name) for row in data] for name in names}
-        return Table(len(data), [(name, Cells(_from_cells, cells[name])) for name in names])
+        return Table(len(data), [(name, LazyColumn(_from_cells, cells[name])) for name in names])
 
     import narwhals as nw
 
@@ -106,7 +113,7 @@ def read_frame(data: Any) -> Table:
             "Arrow table, a list of dictionaries, the path of a file, or Cases(names, codes)."
             + hint
         )
-    readers = [(series.name, Cells(_from_narwhals, series)) for series in frame.iter_columns()]
+    readers = [(series.name, LazyColumn(_from_narwhals, series)) for series in frame.iter_columns()]
     # Polars shares the categories of its Categorical among columns, so only an Enum declares any.
     enums = {n: list(k.categories) for n, k in frame.schema.items() if isinstance(k, nw.Enum)}
     return Table(len(frame), readers, categories=enums.copy)
@@ -143,8 +150,8 @@ def read_texts(lines: bytes) -> Column:
 
 
 def typed_numbers(read: Callable[[], Column]) -> np.ndarray | None:
-    """A column as an array with NaN for a blank, if its type is that of integers or floats."""
-    if not isinstance(read, Cells):
+    """(rows,): a column of integers or floats, with NaN for a blank. None for any other type."""
+    if not isinstance(read, LazyColumn):
         return None
     if isinstance(source := read.source, list):
         numeric = {float, int, np.float64, type(None)}.issuperset(map(type, source))
@@ -177,12 +184,15 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _pandas_columns(frame: Any) -> list[tuple[Any, Callable[[], Column]]]:
-    """pandas takes longer to hand over a column than Python takes to read a few cells."""
+    """`Table.columns` of a pandas frame.
+
+    A short, wide frame is converted at once, as pandas is slow to hand over each column.
+    """
     rows, width = frame.shape
     if rows <= _FEW_ROWS < width and _PLAIN_TYPES.issuperset(map(str, set(frame.dtypes))):
         cells = zip(frame.columns, frame.to_numpy(object).T.tolist(), strict=True)
-        return [(name, Cells(_from_cells, column)) for name, column in cells]
-    return [(name, Cells(_from_pandas, series)) for name, series in frame.items()]
+        return [(name, LazyColumn(_from_cells, column)) for name, column in cells]
+    return [(name, LazyColumn(_from_pandas, series)) for name, series in frame.items()]
 
 
 def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
@@ -192,7 +202,7 @@ def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
 
 def _arrow_table(table: Any) -> Table:
     columns = list(zip(table.column_names, table.columns, strict=True))
-    readers = [(name, Cells(_from_arrow, column)) for name, column in columns]
+    readers = [(name, LazyColumn(_from_arrow, column)) for name, column in columns]
     return Table(table.num_rows, readers, categories=partial(_arrow_categories, columns))
 
 
@@ -213,8 +223,8 @@ def _from_arrow(column: Any) -> Column:
         values = [value for chunk in chunks for value in _listed(chunk.dictionary)]
         merged, parts, start = _from_cells(values), [np.empty(0, np.intp)], 0
         for chunk in chunks:
-            own = np.append(merged.positions[start : start + len(chunk.dictionary)], -1)
-            parts.append(own[chunk.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
+            places = np.append(merged.positions[start : start + len(chunk.dictionary)], -1)
+            parts.append(places[chunk.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
             start += len(chunk.dictionary)
         return Column(merged.values, np.concatenate(parts))
     if str(kind) == "string_view":
@@ -226,6 +236,7 @@ def _from_arrow(column: Any) -> Column:
 
 
 def _from_cells(cells: Iterable[Any]) -> Column:
+    """A column from Python values, one at a time."""
     found: dict[Any, tuple[int, Any]] = {}
     try:
         positions = [

@@ -11,7 +11,7 @@ from jaxshield.errors import EvidenceError
 from jaxshield.evidence.blanks import is_blank_word, is_empty
 from jaxshield.evidence.cases import BLANK
 from jaxshield.evidence.columns import encode_column, encode_word
-from jaxshield.evidence.frames import Cells, Table, read_column
+from jaxshield.evidence.frames import LazyColumn, Table, read_column
 from jaxshield.evidence.likelihood import Likelihood, OneOf, check_uncertain
 from jaxshield.evidence.observations import Observations, bind_likelihoods, match_columns
 from jaxshield.evidence.shared_rows import Extent, SharedRows
@@ -45,6 +45,7 @@ def from_mapping(
 def _from_any_values(
     variables: Variables, case: Mapping[Any, Any], ignore: tuple[Any, ...]
 ) -> Observations:
+    """`from_mapping` for all but one case of exactly spelled labels."""
     uncertain = {
         key: check_uncertain(key, value)
         for key, value in case.items()
@@ -72,7 +73,7 @@ def _from_any_values(
             continue
         index, name = variables.state_indexes[number], variables.names[number]
         if number in extents:
-            cells = Cells(read_column, value)
+            cells = LazyColumn(read_column, value)
             column = encode_column(Table(len(value), []), name, cells, index, _REMEDY)
             known[number] = column[rows.order(extents[number])]
         elif is_blank_word(value):
@@ -98,6 +99,7 @@ def _from_any_values(
 
 
 def _has_rows(value: Any) -> bool:
+    """Whether a value is a list, array or Series, and not one label."""
     if hasattr(value, "ndim"):
         return value.ndim > 0
     # The columns of Polars and Arrow have no `ndim`.
@@ -105,7 +107,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def _as_labels(value: Any, variables: Variables, number: int) -> Any:
-    """A label, or a list, array or Series of them."""
+    """The value for one variable as a label, or as a list, 1-D array or Series of labels."""
     name = variables.names[number]
     if isinstance(value, tuple | range | Set | Mapping):
         if variables.state_indexes[number].find(value) is not None:

@@ -3,43 +3,37 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-import jax
 import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.types import Result, Rows
-from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.evidence.row_index import RowIndex
 from jaxshield.inference.advice import OBSERVE, advises, fewer_nodes
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model, own_nodes, refuse_traced, with_column
 from jaxshield.inference.results.beliefs import Selection
+from jaxshield.inference.results.named import Named
 from jaxshield.lowering.graphs import Lowered, Model
 from jaxshield.model.findings import given_findings
+from jaxshield.segments import chunk_slices
 from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _ENTRIES_AT_ONCE = 1 << 22
-_BYTES_AN_ENTRY = 56  # A marginal, and the terms that are made from it.
+"""The most conditional probabilities that are held at a time, over all rows of a chunk."""
+_BYTES_AN_ENTRY = 56
+"""Memory for one of those, and for the terms that are made from it."""
 
 
-@jax.tree_util.register_pytree_node_class
-class ByRow(dict[str, np.ndarray]):
-    """`{name: array}`, with a number for each row of a table."""
+class ByRow(Named):
+    """What `mutual_information` returns for a table: `{name: array}`, each (rows,)."""
 
-    _row_index = NO_INDEX
-    _findings = ""
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "ByRow":
-        made = cls(zip(static[0], leaves, strict=True))
-        made._row_index, made._findings = static[1:]
-        return made
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return tuple(self.values()), (tuple(self), self._row_index, self._findings)
+    _static_attributes = True
+    _row_index: RowIndex
+    _findings: str
 
     def __repr__(self) -> str:
         return "\n".join([super().__repr__(), *given_findings(self._findings)])
@@ -68,16 +62,25 @@ def mutual_information(
 ) -> dict[str, float] | ByRow:
     """The mutual information, in nats, of `node` with each other node, given the evidence.
 
-    It is the entropy of `node` that observing the other is expected to remove, so the largest
-    value marks what is most worth observing next.
+    It is the entropy of `node` that observing the other is expected to remove, so the largest value
+    marks what is most worth observing next.
 
     Args:
         nodes: the candidates. By default all other nodes but the helpers.
+        evidence: as in `marginals`, and so are the other arguments.
 
     Returns:
-        `{name: nats}`, largest first. For a table, an array (rows,) for each name, in the order
-        of the nodes, and `.to_frame()` gives them with the index of a pandas frame.
-        The other arguments are those of `marginals`.
+        `{name: nats}` for one case, largest first. For a table a `ByRow`, with an array (rows,) for
+        each name, in the order of the nodes.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> flu = js.Node("Flu", yn, table=[0.1, 0.9])
+        >>> fever = js.Node("Fever", yn, ["Flu"], [[0.9, 0.1], [0.05, 0.95]])
+        >>> cough = js.Node("Cough", yn, ["Flu"], [[0.8, 0.2], [0.3, 0.7]])
+        >>> net = js.Network([flu, fever, cough])
+        >>> {name: round(nats, 3) for name, nats in js.mutual_information(net, "Flu").items()}
+        {'Fever': 0.185, 'Cough': 0.048}
     """
     model = check_model(net)
     target = model.variables.number(node)
@@ -88,17 +91,17 @@ def mutual_information(
     refuse_traced("mutual_information", model, query.rows)
 
     query.check_room(len(selection.numbers) + 2)
-    log_mass, nats = query.answer(lambda part: _nats(part, target, selection))
+    log_mass, nats = query.answer(lambda part: _information(part, target, selection))
     nats = concrete(nats)
     nats[:, list(query.impossible_rows(log_mass, impossible))] = np.nan
     if not query.single:
-        static = tuple(selection.spans), RowIndex(query.index), selection.findings
-        return ByRow.tree_unflatten(static, nats)
+        by_name = zip(selection.spans, nats, strict=True)
+        return ByRow.of(by_name, _row_index=RowIndex(query.index), _findings=selection.findings)
     pairs = zip(selection.spans, nats[:, 0].tolist(), strict=True)
     return dict(sorted(pairs, key=lambda pair: -pair[1]))
 
 
-def _nats(query: Query, target: int, selection: Selection) -> Result:
+def _information(query: Query, target: int, selection: Selection) -> Result:
     """Each row's log mass, and the information of each candidate, (candidates, rows)."""
     count, sizes, options = query.rows.length, query.model.variables.sizes, query.options
     nats = np.empty((len(selection.numbers), count), float if query.single else options.dtype)
@@ -109,8 +112,7 @@ def _nats(query: Query, target: int, selection: Selection) -> Result:
     if count > 1 and options.memory_limit:
         options = replace(options, memory_limit=room / 2)
     step = int(min(_ENTRIES_AT_ONCE, room / 2 / _BYTES_AN_ENTRY)) // (entries + 1) + 1
-    for start in range(0, count, step):
-        span = slice(start, start + step)
+    for span in chunk_slices(count, step):
         by_state = _given_each_state(
             query.lowered, query.rows.take(span), target, selection, options
         )
@@ -122,7 +124,10 @@ def _nats(query: Query, target: int, selection: Selection) -> Result:
 def _given_each_state(
     lowered: Lowered, rows: Rows, target: int, selection: Selection, options: Options
 ) -> Result:
-    """Log masses (states, rows) and marginals (entries, states, rows), `target` in each state."""
+    """Log masses (states, rows) and marginals (entries, states, rows), with `target` in each state.
+
+    Where a row observes the target, its other states get a log mass of -inf.
+    """
     size = lowered.graph.sizes[target]
     states, origin = np.divmod(np.arange(size * rows.length), rows.length)
     split, seen = rows.take(origin), np.full(len(origin), -1)
@@ -135,8 +140,11 @@ def _given_each_state(
     return Result(log_mass, values.reshape(len(values), size, rows.length))
 
 
-def _divergences(log_masses: np.ndarray, given: np.ndarray) -> tuple[Any, np.ndarray]:
-    """Each row's log mass, and each state's term of the mutual information, (entries, rows)."""
+def _divergences(log_masses: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's log mass, and each candidate state's term of the information, (entries, rows).
+
+    For a state x, that is the sum over the target's states t of P(t) P(x | t) ln(P(x | t) / P(x)).
+    """
     log_mass = np.logaddexp.reduce(log_masses, axis=0, dtype=float)
     with np.errstate(divide="ignore", invalid="ignore"):
         shares = np.exp(log_masses - log_mass)

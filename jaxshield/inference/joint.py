@@ -4,17 +4,17 @@ import math
 from itertools import product
 from typing import TYPE_CHECKING, Any, Unpack
 
-import jax
 import numpy as np
 
 from jaxshield.display import Sheet, clip, first, more, probability_text
 from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.engine.types import Task
 from jaxshield.errors import ModelError, TooLarge, listing
-from jaxshield.evidence.row_index import NO_INDEX, RowIndex
+from jaxshield.evidence.row_index import RowIndex
 from jaxshield.inference.advice import OBSERVE, advises, fewer_nodes
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, check_model
+from jaxshield.inference.results.pytree import result, static
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.findings import given_findings, shown_findings
 from jaxshield.model.labels import check_distinct
@@ -25,38 +25,32 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@jax.tree_util.register_pytree_node_class
+@result
 class Joint:
-    """A table of posterior probabilities. `j[label, label, ...]` is one entry, a label a node.
+    """The posterior of several nodes together.
+
+    `j[label, label, ...]`, with a label or `one_of(labels)` for each node, is the probability of
+    that joint state: a number, or (rows,). `np.asarray(j)` is `j.values`.
 
     Attributes:
-        names: the node of each axis.
-        states: `{name: labels}` along those axes.
-        values: the table, with a leading axis of rows if the evidence was a table.
-        log_evidence: ln P(evidence given the findings).
+        states: `{name: labels}` for the axes of `values`, in order.
+        values: the table, (states of the first node, of the second, ...), after a leading axis of
+            rows if the evidence was a table.
+        log_evidence: ln P(evidence given the findings): a number, or (rows,).
         exact: whether the answer is exact.
     """
 
-    def __init__(
-        self,
-        states: Variables,
-        values: Array,
-        log_evidence: Array,
-        exact: bool,
-        row_index: RowIndex = NO_INDEX,
-        findings: str = "",
-    ) -> None:
-        self.names, self.states, self.values = states.names, states, values
-        self.log_evidence, self.exact, self._row_index = log_evidence, exact, row_index
-        self._findings = findings
+    states: Variables = static()
+    values: Array
+    log_evidence: Array
+    exact: bool = static()
+    _row_index: RowIndex = static()
+    _findings: str = static()
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        static = self.states, self.exact, self._row_index, self._findings
-        return (self.values, self.log_evidence), static
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "Joint":
-        return cls(static[0], leaves[0], leaves[1], *static[1:])
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The node of each axis."""
+        return self.states.names
 
     def __getitem__(self, labels: Any) -> Array:
         labels = labels if isinstance(labels, tuple) else (labels,)
@@ -109,6 +103,20 @@ def joint(
     """The joint posterior of `nodes`, with an axis for each in the order given.
 
     Works under `jax.jit`, `vmap` and `grad`. The other arguments are those of `marginals`.
+
+    Returns:
+        A `Joint`, whose `.values` is (*states) for one case and (rows, *states) for a table.
+
+    Example:
+        >>> yn = ["yes", "no"]
+        >>> wet = js.Node("Wet", yn, ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> net = js.Network([js.Node("Rain", yn, table=[0.2, 0.8]), wet])
+        >>> pair = js.joint(net, ["Rain", "Wet"])
+        >>> pair.values.round(3)
+        array([[0.18, 0.02],
+               [0.08, 0.72]])
+        >>> print(pair["no", "yes"].round(3))
+        0.08
     """
     model = check_model(net)
     numbers = model.variables.select(nodes)
@@ -125,9 +133,9 @@ def joint(
             f"than fit in {limit:.3g} bytes. Ask for fewer nodes, raise memory_limit, or use "
             "sample or most_probable."
         )
-    result = query.run(Task("marginals", (numbers,)))
-    values = query.possible_values(result, impossible).T.reshape(query.rows.length, *states.sizes)
-    log_evidence = query.log_evidence(result.log_mass)
+    solved = query.run(Task("marginals", (numbers,)))
+    values = query.possible_values(solved, impossible).T.reshape(query.rows.length, *states.sizes)
+    log_evidence = query.log_evidence(solved.log_mass)
     return Joint(
         states,
         query.unbatch(values),

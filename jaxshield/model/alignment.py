@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.arrays import as_array
-from jaxshield.model.labels import Label, LabelIndex, as_label, value_key
+from jaxshield.model.labels import Label, LabelIndex, as_label, none_moved, value_key
 from jaxshield.tracing import Array, namespace
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ _UNNAMED = re.compile(r"(row|col|dim)_\d+|state")
 """Names that pandas, xarray and `to_frame` give to an axis that has none of its own."""
 
 _BY_POSITION = "To go by position, pass a list or an array."
+"""The remedy that ends most error messages here."""
 
 
 def is_labelled(values: object) -> bool:
@@ -89,9 +90,9 @@ def tabulate(
     and the labels of each axis, for `axis_orders` to use once the right order is known.
     """
     readers = [_Axis(name, labels, what) for name, labels in axes.items()]
-    blocks = list(_blocks(values, readers, what))
+    blocks = list(_entries(values, readers, what))
     if not blocks:
-        blocks = [_Block([np.zeros(0, np.intp)] * len(readers), np.zeros(0))]
+        blocks = [_Entries([np.zeros(0, np.intp)] * len(readers), np.zeros(0))]
     codes = [
         np.concatenate([np.broadcast_to(b.codes[axis], b.values.shape).ravel() for b in blocks])
         for axis in range(len(readers))
@@ -112,10 +113,10 @@ def tabulate(
 
 
 def last_axis_labels(values: Any, name: str, what: str) -> tuple[Array, Labels | None]:
-    """One row or a table of them as an array, with the labels of its last axis, called `name`.
+    """A labelled vector, or a table of such rows, as an array and the labels of its last axis.
 
     The labels are those of a Series, of a frame's columns, or the keys of a dictionary, whose
-    values may be columns. Rows stay in their order.
+    values may be columns. Rows stay in their order. `name` names the last axis in messages.
     """
     if isinstance(values, list | tuple) and not hasattr(values, "_asdict"):
         array, labels = tabulate(values, {"row": None, name: None}, what)
@@ -126,7 +127,7 @@ def last_axis_labels(values: Any, name: str, what: str) -> tuple[Array, Labels |
         columns = isinstance(values, Mapping) and any(map(np.ndim, values.values()))
         array, labels = tabulate(values, dict.fromkeys([name, "row"][: 1 + columns]), what)
         return array.T, labels[0]
-    array, indexes = _unpack(values, what)
+    array, indexes = _array_and_indexes(values, what)
     names = [index.name for index in indexes if index is not None]
     if len(names) == 2 and names[0] == name:
         raise ModelError(f"{what} has a row for each {name}. Transpose it.")
@@ -134,7 +135,10 @@ def last_axis_labels(values: Any, name: str, what: str) -> tuple[Array, Labels |
 
 
 def label_order(given: Sequence[Any], name: str, wanted: Sequence[Label], what: str) -> list[int]:
-    """Where each label `wanted` for the axis `name` stands in `given`, which must have it once."""
+    """For each label `wanted` on the axis `name`, its position in `given`.
+
+    `given` must hold exactly those labels, each once.
+    """
     axis = _Axis(name, wanted, what)
     codes = axis.codes(given)
     _check_entries([axis], [codes], what)
@@ -147,9 +151,10 @@ def label_order(given: Sequence[Any], name: str, wanted: Sequence[Label], what: 
 def axis_orders(
     given: AxisLabels, axes: Mapping[str, Labels], what: str, *, renaming: bool = False
 ) -> dict[int, list[int]]:
-    """What `permute` needs to bring an array with the labels `given` into the order of `axes`.
+    """The `orders` for `permute` that take an array with the labels `given` to those of `axes`.
 
-    With `renaming`, the labels of `axes` may be new names for the same places.
+    Args:
+        renaming: accept labels in `axes` that are new names for the same positions.
     """
     orders = {}
     for number, (labels, (name, wanted)) in enumerate(zip(given, axes.items(), strict=True)):
@@ -173,7 +178,7 @@ def new_order(old: Sequence[Label], new: Sequence[Label], what: str) -> list[int
     index = LabelIndex(old)
     places = [index.find(label) for label in new]
     found = [place for place in places if place is not None]
-    if all(place in (None, own) for own, place in enumerate(places)):
+    if none_moved(places):
         return None
     if len(set(found)) < len(old):
         raise ModelError(
@@ -197,21 +202,23 @@ def align_rows(values: Any, index: "pd.Index | None", what: str) -> Any:
     """
     if not is_pandas(values):
         return values
-    own = values.index
+    labels = values.index
     if index is None:
-        if own.nlevels == 1 and np.array_equal(own, np.arange(len(own))):
+        if labels.nlevels == 1 and np.array_equal(labels, np.arange(len(labels))):
             return values
         raise ModelError(f"{what} has an index, but the data has none to match. {_BY_POSITION}")
-    if own.nlevels > 1 and own.names != index.names and set(own.names) == set(index.names):
-        own = own.reorder_levels(index.names)
-    if own.equals(index):
+    if labels.nlevels > 1 and labels.names != index.names and set(labels.names) == set(index.names):
+        labels = labels.reorder_levels(index.names)
+    if labels.equals(index):
         return values
-    if not own.is_unique:
+    if not labels.is_unique:
         raise ModelError(
             f"{what} has an index that differs from the data's and repeats labels, so its rows "
             f"cannot be matched. {_BY_POSITION}"
         )
-    places = own.get_indexer(index) if own.nlevels == index.nlevels else np.full(len(index), -1)
+    places = (
+        labels.get_indexer(index) if labels.nlevels == index.nlevels else np.full(len(index), -1)
+    )
     if (places < 0).any():
         raise ModelError(
             f"{what} has nothing for the data's rows {listing(index[places < 0], 5)}. "
@@ -221,23 +228,26 @@ def align_rows(values: Any, index: "pd.Index | None", what: str) -> Any:
 
 
 class _Axis:
-    """One axis of the result, which turns labels into positions along it."""
+    """One axis of the result of `tabulate`, which turns labels into positions along it.
+
+    If its labels are not `known` beforehand, it numbers them in the order in which they are seen.
+    """
 
     def __init__(self, name: str, labels: Sequence[Label] | None, what: str) -> None:
         self.name, self.what = name, what
         self.known = None if labels is None else LabelIndex(labels)
-        self._met: dict[Any, tuple[int, Label]] = {}
+        self._seen: dict[Any, tuple[int, Label]] = {}
         self._length: int | None = None if labels is None else len(labels)
 
     @property
     def size(self) -> int:
-        return len(self._met) if self._length is None else self._length
+        return len(self._seen) if self._length is None else self._length
 
     @property
     def labels(self) -> Labels | None:
         if self.known is not None:
             return tuple(self.known.labels)
-        return tuple(label for _, label in self._met.values()) if self._length is None else None
+        return tuple(label for _, label in self._seen.values()) if self._length is None else None
 
     def codes(self, labels: Sequence[Any]) -> np.ndarray:
         """The position of each label."""
@@ -245,7 +255,7 @@ class _Axis:
 
     def in_order(self, length: int) -> np.ndarray:
         """The positions of a list that has no labels."""
-        if self._met:
+        if self._seen:
             raise self._mixed()
         if self._length not in (None, length):
             raise ModelError(
@@ -259,7 +269,7 @@ class _Axis:
             if self._length is not None:
                 raise self._mixed()
             label = as_label(label)
-            return self._met.setdefault(value_key(label), (len(self._met), label))[0]
+            return self._seen.setdefault(value_key(label), (len(self._seen), label))[0]
         if (code := self.known.find(label)) is None:
             raise ModelError(
                 f"{self.what} has the label {label!r}, which {self.name!r} does not have. "
@@ -274,26 +284,31 @@ class _Axis:
         )
 
 
-class _Block(NamedTuple):
-    """Some entries. `codes` has their positions on each axis, and broadcasts against `values`."""
+class _Entries(NamedTuple):
+    """Some entries of the result.
+
+    `codes` has an array for each axis with their positions on it, which broadcasts against
+    `values`.
+    """
 
     codes: list[np.ndarray]
     values: Array
 
 
-def _blocks(values: Any, axes: list[_Axis], what: str) -> Iterator[_Block]:
+def _entries(values: Any, axes: list[_Axis], what: str) -> Iterator[_Entries]:
+    """All entries of `values`, found by descending through its lists and dictionaries."""
     if not is_labelled(values):
         array = as_array(values, what)
         if array.ndim != len(axes):
             raise _wrong_depth(what, axes, array.ndim)
         spans = [axis.in_order(size) for axis, size in zip(axes, array.shape, strict=True)]
-        yield _Block(list(np.ix_(*spans)), array)
+        yield _Entries(list(np.ix_(*spans)), array)
     elif not axes:
         raise ModelError(f"{what} has more levels of labels than it has axes. Remove one.")
     elif isinstance(values, Mapping | list | tuple):
         for codes, inner in _branches(values, axes, what):
-            for block in _blocks(inner, axes[len(codes) :], what):
-                yield _Block([*codes, *block.codes], block.values)
+            for block in _entries(inner, axes[len(codes) :], what):
+                yield _Entries([*codes, *block.codes], block.values)
     else:
         yield _grid(values, axes, what)
 
@@ -313,9 +328,9 @@ def _branches(values: Any, axes: list[_Axis], what: str) -> Iterator[tuple[list[
         yield [axis.codes([label])[0] for axis, label in zip(axes, labels, strict=False)], inner
 
 
-def _grid(values: Any, axes: list[_Axis], what: str) -> _Block:
+def _grid(values: Any, axes: list[_Axis], what: str) -> _Entries:
     """The entries of a Series, a frame or a DataArray."""
-    array, indexes = _unpack(values, what)
+    array, indexes = _array_and_indexes(values, what)
     depths = [1 if index is None else index.nlevels for index in indexes]
     # A frame with one row or one column stands for a Series.
     for side, length in enumerate(array.shape):
@@ -333,10 +348,10 @@ def _grid(values: Any, axes: list[_Axis], what: str) -> _Block:
             positions, labels = index.get_level_values(level).factorize(use_na_sentinel=False)
             codes = axes[number].codes(list(labels))[positions]
         found[number] = codes.reshape([-1 if n == side else 1 for n in range(array.ndim)])
-    return _Block([found[number] for number in range(len(axes))], array)
+    return _Entries([found[number] for number in range(len(axes))], array)
 
 
-def _unpack(values: Any, what: str) -> tuple[Array, list[Any]]:
+def _array_and_indexes(values: Any, what: str) -> tuple[Array, list[Any]]:
     """The numbers, and for each of their dimensions a pandas index or None."""
     import narwhals as nw
     import pandas as pd
@@ -386,6 +401,7 @@ def _check_entries(axes: list[_Axis], codes: list[np.ndarray], what: str) -> Non
 
 
 def _describe(axes: list[_Axis], codes: Sequence[Any]) -> str:
+    """One entry for a message, such as "Rain='yes', Grass='wet'"."""
     return ", ".join(
         f"{axis.name}={(axis.labels or range(axis.size))[code]!r}"
         for axis, code in zip(axes, codes, strict=True)

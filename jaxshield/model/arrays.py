@@ -1,4 +1,7 @@
-"""Checking the arrays that a model is made of."""
+"""Checking, normalising and rearranging the arrays that a model is made of.
+
+An argument `what` is the subject of an error message, such as "The table of 'Rain'".
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,23 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.errors import ModelError
-from jaxshield.model.sharing import Derived, is_sealed, seal
+from jaxshield.model.sharing import ArrayCache, is_sealed, seal
+from jaxshield.segments import split
 from jaxshield.tracing import Array, is_traced
+
+MOST_ENTRIES = 2**27
+"""The most entries in a table that the library writes out itself: 1 GiB of float64."""
 
 ROUNDING = 0.01
 """The furthest from 1 that the sum of a row may be, however few digits it has."""
 
-_ARITHMETIC = 1e-5
-"""What computing in float32 can leave of a gap between a row's sum and 1."""
+_FLOAT32_GAP = 1e-5
+"""The gap between a row's sum and 1 that arithmetic in float32 can leave. Always accepted."""
 
 _MOST_DIGITS = 9
+"""The most significant digits that `beyond_rounding` looks for in an entry."""
 
-# A row this close to 1 keeps its bits, so that checking a checked table changes nothing.
 _NORMALISED = 1e-14
+"""A row whose sum is this close to 1 is not divided, so a second check changes no bit."""
 
-_FEW_ENTRIES = 64  # Python checks so many faster than NumPy starts to.
+_FEW_ENTRIES = 64
+"""Up to this many entries, a loop in Python checks a table faster than NumPy does."""
 
-_CHECKED, _PERMUTED = Derived(), Derived()
+_CHECKED, _PERMUTED = ArrayCache(), ArrayCache()
 
 
 def as_array(values: Any, what: str) -> Array:
@@ -39,7 +48,7 @@ def as_array(values: Any, what: str) -> Array:
         return np.array(values, dtype=np.float64, order="C")
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(values)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ModelError(
             f"{what} is not a rectangular array of real numbers ({error}). "
             "Give nested lists of equal length, or an array."
@@ -47,7 +56,7 @@ def as_array(values: Any, what: str) -> Array:
 
 
 def check_weights(values: Any, what: str) -> Array:
-    """Finite, non-negative numbers, as a read-only array."""
+    """`values` as a read-only array of finite numbers of at least 0. A tracer is not checked."""
     array = as_array(values, what)
     if is_traced(array):
         return array
@@ -64,9 +73,10 @@ def check_weights(values: Any, what: str) -> Array:
 
 
 def check_rows(values: Any, what: str) -> Array:
-    """Distributions along the last axis. Rows that are off by rounding alone are normalised.
+    """`values` as a sealed array of distributions along the last axis. A tracer is not checked.
 
-    The same NumPy array, while it is unchanged, gives the same result. So does that result.
+    Rows that miss 1 by rounding alone are normalised. Passing the same unchanged NumPy array again,
+    or passing the result, gives the same object, so nodes can share one table.
     """
     if type(values) is np.ndarray:
         return _CHECKED.fetch(values, lambda: np.asarray(_check_rows(values, what)))
@@ -86,7 +96,7 @@ def _check_rows(values: Any, what: str) -> Array:
 
 
 def _plainly_normalised(array: np.ndarray) -> bool:
-    """A quick test for small tables, strict enough that the order of summing does not matter."""
+    """Whether a small table needs no work. So strict that the order of summing is immaterial."""
     if array.size > _FEW_ENTRIES:
         return False
     for row in array.reshape(-1, array.shape[-1]).tolist():
@@ -96,12 +106,13 @@ def _plainly_normalised(array: np.ndarray) -> bool:
 
 
 def _normalised(array: np.ndarray, precision: float, what: str) -> np.ndarray:
+    """The rows divided by their sums, or an error for a bad entry or a sum too far from 1."""
     sums = np.einsum("...k->...", array)
     gaps = abs(sums - 1)
     worst = gaps.max()
-    if not (worst <= _ARITHMETIC and array.min() >= 0):
+    if not (worst <= _FLOAT32_GAP and array.min() >= 0):
         check_weights(array.view(), what)
-    if worst > _ARITHMETIC and (wrong := beyond_rounding(array, precision)).any():
+    if worst > _FLOAT32_GAP and (wrong := beyond_rounding(array, precision)).any():
         where = np.argwhere(wrong)[0].tolist()
         row = f"row {where}" if where else "its row"
         raise ModelError(
@@ -126,7 +137,7 @@ def beyond_rounding(table: np.ndarray, precision: float = 0.0) -> np.ndarray:
     """
     gaps = abs(table.sum(axis=-1) - 1)
     wrong = np.array(gaps > ROUNDING + 1e-12)
-    doubtful = (gaps > _ARITHMETIC + precision) & ~wrong
+    doubtful = (gaps > _FLOAT32_GAP + precision) & ~wrong
     rows = table[doubtful]
     present = rows > 1e-30
     # Each entry is `mantissa * 10 ** exponent`, with a mantissa from 0.1 to 1.
@@ -138,22 +149,44 @@ def beyond_rounding(table: np.ndarray, precision: float = 0.0) -> np.ndarray:
     decimals = (digits - exponents).max(axis=-1, keepdims=True)
     significant = np.maximum(digits.max(axis=-1, keepdims=True), 2)
     units = np.maximum(10**-decimals, present * 10 ** (exponents - significant))
-    wrong[doubtful] = gaps[doubtful] > units.sum(axis=-1) / 2 + _ARITHMETIC
+    wrong[doubtful] = gaps[doubtful] > units.sum(axis=-1) / 2 + _FLOAT32_GAP
     return wrong
 
 
 def _precision(values: Any) -> float:
+    """The machine epsilon of 16-bit floats, or 0 for any wider type."""
     dtype = getattr(values, "dtype", None)
     narrow = isinstance(dtype, np.dtype) and dtype.name in ("float16", "bfloat16")
     return float(jnp.finfo(dtype).eps) if narrow else 0.0
 
 
+def table_size(table: Any) -> int:
+    """The number of entries in all arrays of a table of any kind."""
+    return sum(leaf.size for leaf in jax.tree.leaves(table))
+
+
+def table_to_vector(table: Any) -> np.ndarray:
+    """The concrete arrays of a table end to end: for a noisy one its links, then its leak."""
+    return np.concatenate(jax.tree.leaves(table), axis=None)
+
+
+def vector_to_table(vector: np.ndarray, like: Any) -> Any:
+    """The inverse of `table_to_vector`: a table of the kind and shapes of `like`."""
+    leaves, treedef = jax.tree.flatten(like)
+    pairs = zip(split(vector, [leaf.size for leaf in leaves]), leaves, strict=True)
+    return treedef.unflatten([part.reshape(leaf.shape) for part, leaf in pairs])
+
+
 def permute(
     array: Array, orders: Mapping[int, Sequence[int] | None], axes: Sequence[int] | None = None
 ) -> Array:
-    """`array` with the positions along some axes in a new order, given as `{axis: positions}`.
+    """`array` with its entries reordered along some axes, and then the axes themselves.
 
-    Then the axes themselves are put in the order `axes`, if that is given.
+    Nodes that share an array and permute it alike share the result too.
+
+    Args:
+        orders: `{axis: the old position of each new entry}`. None leaves an axis as it is.
+        axes: as for `np.transpose`.
     """
     # An axis of the wrong length is left for the check of shapes, which can say more.
     moves = tuple(
@@ -174,5 +207,5 @@ def permute(
 
     if is_traced(array):
         return moved()
-    how = moves, tuple(axes or ())
-    return _PERMUTED.fetch(np.asarray(array), lambda: seal(np.array(moved(), order="C")), how)
+    variant = moves, tuple(axes or ())
+    return _PERMUTED.fetch(np.asarray(array), lambda: seal(np.array(moved(), order="C")), variant)

@@ -1,4 +1,9 @@
-"""Tying a shield's record to the nodes that it covers, and refusing it once they have changed."""
+"""Recording the tables that a shield was made for, and refusing it once they have changed.
+
+`bind` makes the record, whose parts are described in `records`, and `check_shield` compares a
+network with it. Renaming or reordering nodes and states does not make a shield stale, nor does
+rounding by another tool.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
@@ -11,14 +16,16 @@ from jaxshield.model.checksums import checksums, length, unchanged
 from jaxshield.model.expansion import expand_noisy, has_compact
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import Label
+from jaxshield.model.nan_derivative import with_nan_derivative
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.model.poison import with_nan_derivative
 from jaxshield.model.records import Binding, Mask, Obstacle, Seal
+from jaxshield.model.structure import tied
 from jaxshield.model.support import Allowed, allowed_above, satisfiable
 from jaxshield.tracing import Array, concrete, is_traced, namespace
 
 _NEAREST = 32
+"""How many of the nearest tables are tried first, to show that an obstacle cannot occur."""
 
 
 class Cover(NamedTuple):
@@ -32,7 +39,7 @@ class Cover(NamedTuple):
 
 
 def bind(net: Network, cover: Cover) -> Binding:
-    """The binding to a network's present tables."""
+    """Record the present parents, states and tables of the nodes that a shield covers."""
     parents, groups, helpers = net.structure.parents, dict(cover.groups), set(cover.helpers)
     # A file may hold a noisy table as a chain of helpers, which then stand for that table.
     pending = list(groups)
@@ -54,7 +61,7 @@ def bind(net: Network, cover: Cover) -> Binding:
             finding = _finding(net, node) if helper else None
             seal = seal._replace(group=groups[node], parents=above, helper=helper, finding=finding)
         seals.append(seal)
-    if found := _Match(net, seals).tables():
+    if found := _SealedNodes(net, seals).tables():
         for number, sums in zip(found, checksums([*map(concrete, found.values())]), strict=True):
             seals[number] = seals[number]._replace(checksums=sums)
     obstacles = [
@@ -70,27 +77,27 @@ def bind(net: Network, cover: Cover) -> Binding:
 def cover_of(net: Network) -> Cover:
     """What the shield of a network covers, if it has one. Its tables are not checked."""
     binding = net.structure.binding
-    return _Match(net, binding.seals).cover(binding.obstacles)
+    return _SealedNodes(net, binding.seals).cover(binding.obstacles)
 
 
 def check_shield(net: Network) -> tuple[Array, ...]:
     """Raise `ShieldError` if a network's shield is stale. Its tables must have been validated.
 
-    Returns the tables. Where traced values show the shield to be stale, those it covers are NaN.
-    So are the derivatives by those, which would take the shield to stay as it is.
+    Returns the tables. Traced values cannot raise, so the covered tables become NaN if those show
+    the shield to be stale. Derivatives by covered tables are always NaN, as they would ignore that
+    the shield must change with them.
     """
     binding = net.structure.binding
     if binding.fault:
         _refuse(binding.fault)
-    match = _Match(net, binding.seals)
+    match = _SealedNodes(net, binding.seals)
     cover = match.cover(binding.obstacles)
     if not cover.groups:
         return net.tables
     match.check_structure()
     _check_paths(net, cover)
     tables, fresh = list(net.tables), match.check_tables()
-    for group, factors in cover.obstacles:
-        ruled_out = _ruled_out(net, cover, group, factors)
+    for group, ruled_out in _obstacles_ruled_out(net, cover):
         if not is_traced(ruled_out) and not ruled_out:
             _refuse(
                 f"the parents of {_effects(net, cover, group)} can now take a state in which "
@@ -99,15 +106,17 @@ def check_shield(net: Network) -> tuple[Array, ...]:
         fresh = fresh & ruled_out
     if not is_traced(fresh):
         return net.tables
-    spoil = namespace(fresh).where(fresh, 1.0, np.nan)
+    one_or_nan = namespace(fresh).where(fresh, 1.0, np.nan)
     # Concrete tables stay so if they can, as they may hold numbers below the range of the trace.
     traced = [node for node in cover.groups if any(map(is_traced, jax.tree.leaves(tables[node])))]
     for node in traced or [node for node in cover.groups if node not in cover.helpers]:
-        tables[node] = jax.tree.map(lambda array: _held(array) * spoil, tables[node])
+        tables[node] = jax.tree.map(
+            lambda array: _without_derivative(array) * one_or_nan, tables[node]
+        )
     return tuple(tables)
 
 
-def _held(array: Array) -> Array:
+def _without_derivative(array: Array) -> Array:
     return with_nan_derivative(array) if is_traced(array) else array
 
 
@@ -120,8 +129,10 @@ def _refuse(cause: str) -> NoReturn:
     )
 
 
-class _Match:
-    """The nodes of a network that some seals stand for, through changes of names and of order.
+class _SealedNodes:
+    """The nodes of a network that some seals stand for, although names or orders may have changed.
+
+    A node is found by its name, or failing that by its position.
 
     Attributes:
         nodes: for each seal, the number of its node.
@@ -159,6 +170,7 @@ class _Match:
         )
 
     def check_structure(self) -> None:
+        """Refuse a covered node with other parents, or a helper with another role or finding."""
         net, covered = self.net, {n for n, s in self._sealed() if s.group is not None}
         for node, seal in self._sealed():
             if seal.group is None:
@@ -178,7 +190,7 @@ class _Match:
                 _refuse(f"the finding on the helper {net.names[node]!r} has changed")
 
     def check_tables(self) -> Array | np.bool:
-        """True, or a traced boolean in place of an error."""
+        """Refuse tables whose checksums have changed. Under tracing, return whether none has."""
         found = self.tables()
         recorded = [self.seals[number].checksums for number in found]
         same = np.equal(list(map(length, found.values())), list(map(len, recorded)))
@@ -194,23 +206,27 @@ class _Match:
         return {n: self._table(n) for n, seal in enumerate(self.seals) if seal.group is not None}
 
     def _table(self, number: int) -> Array:
+        """One of `tables`. Of an observed helper, only the column of its finding counts."""
         net, seal, node = self.net, self.seals[number], self.nodes[number]
-        table, own = net.tables[node], self.orders[number]
+        table, states = net.tables[node], self.orders[number]
         axes = [net.structure.parents[node].index(self.nodes[p]) for p in seal.parents]
         orders = [self.orders[parent] for parent in seal.parents]
         if isinstance(table, NoisyMax):
-            links = [_take(table.links[a], [o, own]) for a, o in zip(axes, orders, strict=True)]
-            ranks = np.exp(-np.take(table.ranks(net.variables[net.names[node]]), own) / len(own))
-            rows = [*links, _take(table.leak, [own])[None], ranks[None]]
+            links = [_take(table.links[a], [o, states]) for a, o in zip(axes, orders, strict=True)]
+            # The order of the states is checksummed too, as numbers that look like probabilities.
+            ranks = np.exp(
+                -np.take(table.ranks(net.variables[net.names[node]]), states) / len(states)
+            )
+            rows = [*links, _take(table.leak, [states])[None], ranks[None]]
             return namespace(*rows).concatenate(rows)
         if isinstance(table, KOfN):
             masks = table.masks([net.variables[name] for name in net.nodes[node].parents])
             counted = [masks[axis][order] for axis, order in zip(axes, orders, strict=True)]
-            chances = table.chances(np.arange(len(axes) + 1))[:, own]
+            chances = table.chances(np.arange(len(axes) + 1))[:, states]
             return np.concatenate([*counted, chances], axis=None)
         if axes != sorted(axes):
             table = table.transpose(*axes, len(axes))
-        table = _take(table, [*orders, own])
+        table = _take(table, [*orders, states])
         return table if seal.finding is None else table[..., seal.finding]
 
     def _factor(self, scope: Sequence[int], mask: Mask) -> Allowed:
@@ -231,6 +247,7 @@ def _positions(old: Sequence[Label], new: Sequence[Label]) -> list[int]:
 
 
 def _take(table: Array, orders: Iterable[list[int]]) -> Array:
+    """`table` with the positions along its first axes in these orders."""
     for axis, order in enumerate(orders):
         if order != sorted(order):
             table = table.take(np.array(order), axis=axis)
@@ -238,30 +255,31 @@ def _take(table: Array, orders: Iterable[list[int]]) -> Array:
 
 
 def _finding(net: Network, node: int) -> int | None:
+    """The position of a node's finding among its states, or None if it has none."""
     name = net.names[node]
     return net.variables.code(node, net.findings[name]) if name in net.findings else None
 
 
 def _effects(net: Network, cover: Cover, group: int) -> str:
-    nodes = [n for n, own in cover.groups.items() if own == group and n not in cover.helpers]
+    """The names of a group's effect nodes, for a message."""
+    nodes = [n for n, other in cover.groups.items() if other == group and n not in cover.helpers]
     return listing([net.names[node] for node in nodes], 6)
 
 
-def _tied(net: Network, cover: Cover, neighbours: Sequence[Sequence[int]]) -> list[list[int]]:
-    """`neighbours` with a hub for each group and constraint, which joins all its nodes."""
-    hubs: dict[int, list[int]] = {}
+def _tied(net: Network, cover: Cover, neighbours: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+    """`neighbours` in which the nodes of each group, and of each constraint, reach one another."""
+    members: dict[int, list[int]] = {}
     for node, group in cover.groups.items():
-        hubs.setdefault(group, []).append(node)
-    joined = list(map(list, neighbours))
-    for nodes in [*hubs.values(), *[net.variables.select(r.nodes) for r in net.constraints]]:
-        for node in nodes:
-            joined[node].append(len(joined))
-        joined.append(list(nodes))
-    return joined
+        members.setdefault(group, []).append(node)
+    constrained = [net.variables.select(rule.nodes) for rule in net.constraints]
+    return tied(neighbours, [*members.values(), *constrained])
 
 
 def _check_paths(net: Network, cover: Cover) -> None:
-    """A new constraint on a group, or a new path that leaves it and returns, would enlarge it."""
+    """Refuse a new constraint on a group, or a new directed path that leaves it and returns.
+
+    Either would make the group larger than the one that was shielded.
+    """
     children, groups = _tied(net, cover, net.structure.children), cover.groups
     constrained = {n for rule in net.constraints for n in net.variables.select(rule.nodes)}
     exits: dict[int, list[int]] = {}
@@ -276,26 +294,37 @@ def _check_paths(net: Network, cover: Cover) -> None:
             _refuse(f"a new path leads from {_effects(net, cover, group)} back to their parents")
 
 
-def _ruled_out(net: Network, cover: Cover, group: int, obstacle: Sequence[Allowed]) -> Array | bool:
-    """Whether zeros, earlier groups and findings that are not below a group rule out an obstacle.
+def _obstacles_ruled_out(net: Network, cover: Cover) -> Iterator[tuple[int, Array | bool]]:
+    """For each obstacle, its group and whether it still has probability 0.
 
-    The nearest tables mostly settle it, so they are tried first.
+    That can follow from zeros in the tables above the group, those of earlier groups included, and
+    from the findings that are not below it. `shielding.groups.occurrence` asks the engine the same
+    of a network with constraints. A model cannot call the engine, so this works on booleans.
     """
-    own = [node for node, other in cover.groups.items() if other == group]
-    below = reach(own, _tied(net, cover, net.structure.children))
-    found = [node for node in net.variables.select(net.findings) if node not in below]
-    shield = [node for scope, _ in obstacle for node in scope if node >= 0]
-    starts = shield + [node for node in found if node not in cover.helpers]
-    above = reach(starts, _tied(net, cover, net.structure.parents))
-    found = [node for node in found if node in above]
-    factors = list(obstacle)
-    factors += [((n,), np.arange(net.variables.sizes[n]) == _finding(net, n)) for n in found]
+    if not cover.obstacles:
+        return
+    children = _tied(net, cover, net.structure.children)
+    parents = _tied(net, cover, net.structure.parents)
     plain = expand_noisy(net) if has_compact(net) else net
-    tables = allowed_above(plain, shield + found)
-    ruled_out, count = False, _NEAREST
+    for group, obstacle in cover.obstacles:
+        below = reach([node for node, other in cover.groups.items() if other == group], children)
+        found = [node for node in net.variables.select(net.findings) if node not in below]
+        shield = [node for scope, _ in obstacle for node in scope if node >= 0]
+        above = reach(shield + [node for node in found if node not in cover.helpers], parents)
+        found = [node for node in found if node in above]
+        findings = [((n,), np.arange(net.variables.sizes[n]) == _finding(net, n)) for n in found]
+        yield group, _contradicted([*obstacle, *findings], allowed_above(plain, shield + found))
+
+
+def _contradicted(factors: list[Allowed], tables: list[Allowed]) -> Array | bool:
+    """Whether no state satisfies both lists. False also if that is too costly to settle.
+
+    The first few `tables`, which are the nearest, mostly settle it. More are added as needed.
+    """
+    contradicted, count = False, _NEAREST
     while (possible := satisfiable(factors + tables[:count])) is not None:
-        ruled_out = ~possible
-        if count >= len(tables) or (not is_traced(ruled_out) and ruled_out):
+        contradicted = ~possible
+        if count >= len(tables) or (not is_traced(contradicted) and contradicted):
             break
         count *= 4
-    return ruled_out
+    return contradicted

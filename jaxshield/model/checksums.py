@@ -1,8 +1,8 @@
-"""Checksums of tables that tell an edit from the rounding of another tool.
+"""Checksums of tables, which detect an edit but tolerate the rounding of another tool.
 
-Each run of 64 entries has one complex checksum: the sum of their logarithms, each turned by the
-golden angle from the last. Logarithms make the test relative, as a shield's error is, and the
-turns keep equal changes, or two entries that swap places, from cancelling.
+Each run of 64 entries p[k] has the complex checksum sum(ln p[k] * exp(i k g)), where g is the
+golden angle. Logarithms make the test relative, as a shield's error is. The differing phases keep
+opposite changes, or two entries that swap places, from cancelling.
 """
 
 import math
@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshield.segments import starts_of
 from jaxshield.tracing import Array, namespace
 
 _RUN = 64
+"""The entries that share one checksum."""
 _ANGLES = np.arange(_RUN) * np.pi * (3 - math.sqrt(5))
 _TURNS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
+"""(_RUN, 2): the real and the imaginary part of exp(i k g)."""
 
 _ROUNDING = 1e-5
 """The relative change of an entry that is put down to rounding. Some tools keep six digits."""
@@ -37,7 +40,7 @@ def unchanged(tables: Sequence[Array], recorded: Sequence[tuple[float, ...]]) ->
     """For each table, whether it has its recorded checksums, which must be of its `length`."""
     sums, slack = _sums(tables)
     wrong = ~(abs(sums - np.concatenate(recorded).reshape(-1, 2)).max(axis=1) <= slack)
-    return _add_runs(1 * wrong, np.array([len(own) // 2 for own in recorded])) == 0
+    return _add_runs(1 * wrong, np.array([len(reals) // 2 for reals in recorded])) == 0
 
 
 def _sums(tables: Sequence[Array]) -> tuple[Array, Array]:
@@ -52,13 +55,14 @@ def _sums(tables: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def _logs(table: Array) -> Array:
-    """ln of the entries. That of 0 is taken as 1, which no probability's is."""
+    """ln of the entries as a vector. That of 0 is taken as 1, which no probability's is."""
     xp = namespace(table)
     return xp.log(xp.where(table == 0, np.e, table)).ravel()
 
 
 def _add_runs(values: Array, runs: np.ndarray) -> Array:
+    """The sums of consecutive segments of `values`, whose lengths are `runs`."""
     if namespace(values) is np:
-        return np.add.reduceat(values, runs.cumsum() - runs)
+        return np.add.reduceat(values, starts_of(runs))
     owners = jnp.repeat(jnp.arange(len(runs)), runs, total_repeat_length=len(values))
     return jax.ops.segment_sum(values, owners, len(runs), indices_are_sorted=True)

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import AxisLabels, axis_orders, is_labelled, new_order, tabulate
-from jaxshield.model.arrays import check_rows, permute
-from jaxshield.model.bands import Bands, bands_of, carried, numeric_states, values_of
+from jaxshield.model.arrays import check_rows, permute, table_size, table_to_vector, vector_to_table
+from jaxshield.model.bands import Bands, bands_of, inherit_numbers, numeric_states, values_of
 from jaxshield.model.details import Details
 from jaxshield.model.experience import Experience, by_link, check_experience
 from jaxshield.model.formulas import Formula
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.gates import KOfN
-from jaxshield.model.labels import Label, check_names
+from jaxshield.model.labels import Label, as_tuple, check_names
 from jaxshield.model.noisy import NoisyMax, NoisyOr
 from jaxshield.model.records import Mask
 
@@ -27,19 +26,36 @@ class Node(Frozen):
         name: text, unique in its network.
         states: its labels in order: text, integers or booleans. Or `Bands`, for a measurement.
         parents: the names of its parents.
-        table: P(node | parents), with an axis for each parent in order and then one for the node;
-            or what `noisy_or`, `noisy_max`, `k_of_n` or `formula` returns. A node without one can
-            only be fitted. A Series, a frame or a dictionary is read by its labels, and a state
-            of the node that it leaves out has probability 0. Nodes that are given the same NumPy
-            array, or one another's table, share one read-only copy.
+        table: P(node | parents), (*parents' states, states): an axis for each parent in order, and
+            then one for the node. Or what `noisy_or`, `noisy_max`, `k_of_n` or `formula` returns. A
+            node without a table can only be fitted. A Series, a frame or a dictionary is read by
+            its labels, and a state of the node that it leaves out has probability 0. Nodes that are
+            given the same NumPy array, or one another's table, share one read-only copy.
         title: a longer name to show, kept by the file formats that have one.
         position: (x, y) in a drawing, likewise.
-        values: a number for each state, for means and deviations. By default the middles of
-            finite bands, or labels that are numbers.
+        values: (states,): a number for each state, for means and deviations. By default the middles
+            of finite bands, or labels that are numbers.
         experience: the number of cases that each row of the table counts as in `update`: one
-            number, or an array with an axis for each parent. A `NoisyMax` may have one for each row
-            of each link in turn, and then the leak.
-        details: what a model file says of the node beside all this, kept for saving it again.
+            number, or an array (*parents' states). A noisy table may instead have a vector with a
+            number for each row of each link in turn, and then one for the leak.
+        details: what else a model file says of the node, kept for saving it again.
+
+    Attributes:
+        name, title, position, details: as in the arguments.
+        states, parents: tuples of labels and of names.
+        table: a read-only float64 array (*parents' states, states), a noisy table, a gate or None.
+            A formula becomes an array when the node joins a network.
+        bands: the `Bands` that the states stand for, or None.
+        values: a tuple with a number for each state, or None.
+        experience: an array as in the argument, or None.
+
+    Example:
+        >>> table = {"yes": {"wet": 0.9, "dry": 0.1}, "no": {"dry": 1}}
+        >>> grass = js.Node("Grass", ["wet", "dry"], ["Rain"], table)
+        >>> grass.table.tolist()
+        [[0.9, 0.1], [0.0, 1.0]]
+        >>> grass.replace(states=["dry", "wet"]).table.tolist()
+        [[0.1, 0.9], [1.0, 0.0]]
     """
 
     name: str
@@ -54,11 +70,14 @@ class Node(Frozen):
     _parent_states: AxisLabels | None = None
     """The order in which `table` has each parent's states, where that is known."""
     _labelled: bool = False
-    """Whether those labels came with the table, and not from a network that the node was in."""
+    """Whether the user gave `_parent_states` with the table, so that they must match a network's.
+
+    Otherwise they come from a network that the node was in, and may since have been renamed.
+    """
     _fitted_zeros: Mask | None = None
-    """The entries that a fit left at 0, with the table's arrays laid end to end."""
+    """The entries of `table_to_vector(table)` that a fit left at 0."""
     _former_states: tuple[Label, ...] | None = None
-    """The states in the order that they had before `replace` moved them, if it did."""
+    """The states in their original order, if `replace` has reordered them."""
 
     def __init__(
         self,
@@ -92,13 +111,15 @@ class Node(Frozen):
                     f"{what} has shape {table.shape}. It needs an axis for each of "
                     f"its {len(parents)} parents, and then one for its {len(states)} states."
                 )
+        if position is not None:
+            position = as_tuple(position, f"The position of {name!r}")
         self.__dict__.update(
             name=name,
             states=states,
             parents=parents,
             table=table,
             title=title,
-            position=None if position is None else tuple(position),
+            position=position,
             _checked=True,
             _parent_states=parent_states,
             _labelled=parent_states is not None,
@@ -133,13 +154,14 @@ class Node(Frozen):
         """
         if "states" in changes or "values" in changes:
             states = numeric_states(changes.get("states", self.states), self.name)
-            states = carried(self.states, states)
+            states = inherit_numbers(self.states, states)
             if "values" in changes:
                 states = bands_of(states) or tuple(states)
             changes["states"] = states
         node, former = self._replaced(changes), self._former_states or self.states
         if self._experience is not None and "experience" not in changes:
             node.__dict__.update(_experience=self._experience_for(node, "table" in changes))
+        # Remember the first order of the states, in their present labels, if it differs.
         if set(node.states) != set(self.states):
             if len(node.states) != len(self.states):
                 return node
@@ -150,11 +172,11 @@ class Node(Frozen):
         return node
 
     def _experience_for(self, node: "Node", new_table: bool) -> Experience | None:
-        """This node's experience for a changed copy, or None if that has other rows."""
+        """This node's experience for its changed copy `node`, or None if that has other rows."""
         if (known := self._experience) is None or len(node.parents) != len(self.parents):
             return None
         if set(node.parents) == set(self.parents):
-            known = known.following(self.parents, node.parents, self.table)
+            known = known.reordered(self.parents, node.parents, self.table)
         elif new_table:
             return None
         if hasattr(node.table, "shape") and known.counts.ndim:
@@ -163,6 +185,7 @@ class Node(Frozen):
         return known if stays else None
 
     def _replaced(self, changes: dict[str, Any]) -> "Node":
+        """The copy for `replace`. Without a new table, the old one follows parents and states."""
         fields = ("name", "states", "parents", "table", "title", "position", "details")
         arguments = {name: getattr(self, name) for name in fields} | changes
         if "table" in changes or self.table is None:
@@ -196,11 +219,11 @@ class Node(Frozen):
         return node
 
     def checked(self) -> "Node":
-        """This node with its table validated, as one taken from a mapped network is not."""
+        """This node with its table validated, which it is not in the result of `jax.tree.map`."""
         return self if self._checked else self.replace()
 
     def bound_table(self, states: Mapping[str, tuple[Label, ...]]) -> Any:
-        """The table, checked against and ordered by the `states` of the network that it joins."""
+        """For internal use: the table, checked and ordered by a network's `{name: states}`."""
         if (table := self.table) is None:
             return None
         if type(table) is KOfN:
@@ -220,7 +243,7 @@ class Node(Frozen):
         return permute(table, orders) if orders else table
 
     def bound_experience(self, states: Mapping[str, tuple[Label, ...]]) -> np.ndarray | None:
-        """The experience, checked and ordered as `bound_table` is."""
+        """For internal use: the experience, checked and ordered as `bound_table` is."""
         if self._experience is None:
             return None
         parents = {parent: states[parent] for parent in self.parents}
@@ -232,7 +255,7 @@ class Node(Frozen):
         return None  # It came from a network whose rows were others than those of the new table.
 
     def bound_zeros(self, states: Mapping[str, tuple[Label, ...]]) -> Mask | None:
-        """The entries of `bound_table` that a fit left at 0."""
+        """For internal use: the entries of `bound_table` that a fit left at 0."""
         if self._fitted_zeros is None or not (orders := self._row_orders(states)):
             return self._fitted_zeros
         move = NoisyMax.with_rows if isinstance(self.table, NoisyMax) else permute
@@ -247,16 +270,11 @@ class Node(Frozen):
         return axis_orders(self._parent_states, axes, what, renaming=not self._labelled)
 
     def _moved_zeros(self, move: Callable[[Any], Any]) -> Mask | None:
-        """The fitted zeros of `move(self.table)`, for a function that only rearranges entries."""
-        if self._fitted_zeros is None:
+        """The fitted zeros of `move(self.table)`, found by applying `move` to their mask."""
+        zeros = self._fitted_zeros
+        if zeros is None or zeros.shape != (table_size(self.table),):
             return None
-        leaves, treedef = jax.tree.flatten(self.table)
-        stops = np.cumsum([leaf.size for leaf in leaves])
-        if self._fitted_zeros.shape != (stops[-1],):
-            return None
-        parts = zip(np.split(self._fitted_zeros.array(), stops[:-1]), leaves, strict=True)
-        marks = jax.tree.unflatten(treedef, [part.reshape(leaf.shape) for part, leaf in parts])
-        return Mask.of(np.concatenate(jax.tree.leaves(move(marks)), axis=None) > 0)
+        return Mask.of(table_to_vector(move(vector_to_table(zeros.array(), self.table))) > 0)
 
     def __repr__(self) -> str:
         parents = f", parents={list(self.parents)}" if self.parents else ""

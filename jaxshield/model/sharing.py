@@ -1,4 +1,8 @@
-"""One read-only array for all who are given the same array, so that its storage is shared."""
+"""Sharing the storage of tables: nodes that are given one array get one read-only copy of it.
+
+An array is *sealed* if the library has made it and nobody holds a writable view of it. It can then
+be kept without a copy.
+"""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -6,11 +10,13 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 _SMALL = 1024
+"""Up to this many entries, arrays are compared as bytes, which is faster than NumPy."""
 _SEALED = weakref.WeakValueDictionary[int, np.ndarray]()
+"""The arrays that own the memory of sealed arrays, by their `id`."""
 
 
 def seal(array: np.ndarray) -> np.ndarray:
-    """Make a new array, which nobody else holds, read-only. It and its views need no copy."""
+    """Make read-only a new array that nobody else holds, and register it as sealed."""
     owner = _owner(array)
     array.flags.writeable = owner.flags.writeable = False
     _SEALED[id(owner)] = owner
@@ -26,14 +32,17 @@ def _owner(array: np.ndarray) -> np.ndarray:
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
-class _Link(weakref.ref[np.ndarray]):
-    """A weak reference that knows its entry. A network may have millions, so they are light."""
+class _Entry(weakref.ref[np.ndarray]):
+    """A weak reference to a source array, with what `ArrayCache` keeps for it.
+
+    A network may need millions, so one object with slots serves as both reference and entry.
+    """
 
     __slots__ = "contents", "key", "result"
     key: Hashable
-    result: "_Link"
+    result: "_Entry"
     contents: np.ndarray | None
-    """What the source held, unless the result shows that or the source is sealed."""
+    """A copy of the source, to detect changes. None if it is sealed, or equal to the result."""
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
@@ -42,32 +51,38 @@ def _equal(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(first, second)
 
 
-class Derived:
-    """Sealed arrays by the array object that each was made from, for as long as both live.
+class ArrayCache:
+    """A cache from a source array, by identity, to a sealed array that was made from it.
+
+    An entry keeps neither array alive, and goes when either does.
 
     Args:
-        copies: each is known to be an exact copy of its source.
+        copies: whether each result is an exact copy of its source, which saves comparing them.
     """
 
     def __init__(self, *, copies: bool = False) -> None:
         self._copies = copies
-        entries = self._entries = dict[Hashable, _Link]()
-        self._forget = lambda link: entries.pop(link.key, None)
+        entries = self._entries = dict[Hashable, _Entry]()
+        self._forget = lambda reference: entries.pop(reference.key, None)
 
     def fetch(
-        self, source: np.ndarray, make: Callable[[], np.ndarray], how: Hashable = None
+        self, source: np.ndarray, make: Callable[[], np.ndarray], variant: Hashable = None
     ) -> np.ndarray:
-        """What `make` gave for this `source` and `how`, or gives now if the source has changed."""
-        key, fixed = id(source) if how is None else (id(source), how), is_sealed(source)
+        """The cached result for `source`, or `make()` if there is none or the source has changed.
+
+        Args:
+            variant: distinguishes several results that are made from one source.
+        """
+        key, sealed = id(source) if variant is None else (id(source), variant), is_sealed(source)
         if (entry := self._entries.get(key)) and (result := entry.result()) is not None:
             before = result if entry.contents is None else entry.contents
             intact = entry() is source and is_sealed(result)
-            if intact and (fixed or _equal(source, before)):
+            if intact and (sealed or _equal(source, before)):
                 return result
         result = make()
-        entry, link = _Link(source, self._forget), _Link(result, self._forget)
-        entry.key = link.key = key
-        shown = fixed or self._copies or _equal(source, result)
-        entry.result, entry.contents = link, None if shown else source.copy()
+        entry, reference = _Entry(source, self._forget), _Entry(result, self._forget)
+        entry.key = reference.key = key
+        comparable = sealed or self._copies or _equal(source, result)
+        entry.result, entry.contents = reference, None if comparable else source.copy()
         self._entries[key] = entry
         return result

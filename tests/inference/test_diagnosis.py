@@ -15,7 +15,7 @@ from jaxshield.inference.diagnosis import best, covering
 from jaxshield.lowering.noisy import blanks, leaves, sweep
 from jaxshield.lowering.noisy.reuse import Reused
 from tests import oracle
-from tests.inference.test_explanation import check_best
+from tests.inference.models import check_best, check_best_of_rows
 
 KINDS = ["roots", "zeros", "parents", "constraint", "findings"]
 DISEASES = [f"D{i}" for i in range(5)]
@@ -111,14 +111,7 @@ def test_the_best_state_agrees_with_enumeration(kind, seed, way, by_case, monkey
         monkeypatch.setattr(best, "_MOST_ENTRIES", 0)
     choices = [["D3", "D0"]] if way == "chains" else [None, DISEASES, ["F2", "D1", "F4"]]
     for nodes in choices:
-        rows = rows_for(net, seed, 3)
-        found = js.most_probable(net, rows, nodes=nodes, impossible="nan")
-        for number, row in enumerate(rows):
-            states = {name: labels[number] for name, labels in found.states.items()}
-            if oracle.posterior(net, row)[1] == -np.inf:
-                assert set(states.values()) == {None}
-            else:
-                check_best(net, row, found.names, states, found.log_probability[number])
+        check_best_of_rows(net, rows_for(net, seed, 3), nodes)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -266,7 +259,7 @@ def test_the_integer_program_tells_near_ties_apart(seed, gap):
     factors = [((v,), np.array([0, -2 + gap * rng.random()])) for v in range(10)]
     causes = [rng.permutation(10)[:5].tolist() for _ in range(8)]
     on = [
-        covering.Explained(0.01, {v: np.array([0, 0.5 + gap * rng.random()]) for v in own})
+        covering.LeafOn(0.01, {v: np.array([0, 0.5 + gap * rng.random()]) for v in own})
         for own in causes
     ]
 
@@ -282,7 +275,7 @@ def test_the_integer_program_tells_near_ties_apart(seed, gap):
 
 def test_the_engine_takes_over_from_a_program_that_runs_out_of_time(by_case, monkeypatch):
     monkeypatch.setattr(best, "_QUICK", -1)
-    monkeypatch.setattr(covering, "_A_SECOND", np.inf)
+    monkeypatch.setattr(covering, "_WORK_A_SECOND", np.inf)
     net = network(6, 6, (3, 5))
     seen = random_case(net, 6, 0)
     found = js.most_probable(net, seen)

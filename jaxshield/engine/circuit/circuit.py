@@ -1,7 +1,8 @@
 """An arithmetic circuit: a list of multiply-adds on numbered slots, with zeros left out.
 
-A circuit is data. One small compiled loop runs any circuit, so compiling takes the same short time
-for every network, and the rows of a table fill the lanes of the processor's vectors.
+A *slot* holds one number for each row of evidence, and a *term* is `slot += slot * slot`. A circuit
+is data. One small compiled loop runs any circuit, so compiling takes the same short time for every
+network, and the rows of a table fill the lanes of the processor's vectors.
 """
 
 from enum import IntEnum
@@ -18,6 +19,9 @@ VALUES, CODES, SOFT, KNOWN_VALUES, KNOWN_SOFT = range(5)
 """A kernel's first operands. A circuit reads the first three; a traced call brings the concrete
 part of the values and of the soft entries in the other two. Cotangents or seeds follow them."""
 
+OPERANDS_BY_ROW = False, True, True, False, True
+"""Which of those operands have an axis of rows."""
+
 
 class Stage(IntEnum):
     """When a multiply-add runs."""
@@ -31,8 +35,11 @@ class Stage(IntEnum):
     """After the core has run, and the inverses of the masses are in place."""
 
 
-class Batch(NamedTuple):
-    """Multiply-adds that read only lower slots than any they write, sorted by the slot written."""
+class TermGroup(NamedTuple):
+    """Terms that do not depend on each other, sorted by the slot that they write.
+
+    They read only lower slots than any that they write.
+    """
 
     stage: Stage
     terms: np.ndarray
@@ -62,10 +69,11 @@ class Input(NamedTuple):
     """Where the operand holds the value's logarithm."""
 
     def only(self, chosen: np.ndarray) -> "Input":
+        """This input with only the `chosen` slots."""
         return Input(self.kind, self.operand, *(array[chosen] for array in self[2:]))
 
 
-class Output(NamedTuple):
+class ResultEntries(NamedTuple):
     """Entries of a result, each made of two slots.
 
     - "ratio", "row": the next entries of the row's own result: a quotient, or a product.
@@ -84,7 +92,7 @@ class Readout(NamedTuple):
 
     length: int
     by_row: bool
-    outputs: list[Output]
+    outputs: list[ResultEntries]
 
 
 class Circuit(NamedTuple):
@@ -103,7 +111,7 @@ class Circuit(NamedTuple):
     by_row: tuple[bool, ...]
     inputs: list[Input]
     strides: np.ndarray
-    batches: list[Batch]
+    batches: list[TermGroup]
     roots: np.ndarray
     results: list[Readout]
     boundary: np.ndarray
@@ -126,7 +134,7 @@ class Circuit(NamedTuple):
                 )
                 for x in self.inputs
             ],
-            batches=[Batch(stage, new[terms]) for stage, terms in self.batches],
+            batches=[TermGroup(stage, new[terms]) for stage, terms in self.batches],
             roots=new[self.roots],
             results=[
                 result._replace(outputs=[x._replace(slots=new[x.slots]) for x in result.outputs])
@@ -136,7 +144,7 @@ class Circuit(NamedTuple):
         )
 
     def accumulators(self) -> np.ndarray:
-        """The slots that go on adding from one block of rows to the next, as a mask."""
+        """A mask of the slots that sum over all rows, and so last from block to block."""
         mask = np.zeros(self.slots, bool)
         for output in (output for result in self.results for output in result.outputs):
             mask[output.slots[0]] |= output.kind == "shared"

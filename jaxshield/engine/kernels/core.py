@@ -18,15 +18,16 @@ from jaxshield.engine.kernels.arithmetic import (
     broadcastable,
     pick,
 )
-from jaxshield.engine.kernels.loops import filled, held, loop, sum_of_products
+from jaxshield.engine.kernels.loops import as_stored, filled, loop, sum_of_products
 from jaxshield.engine.plan.core import Core
 from jaxshield.engine.plan.tree import NOTHING
+from jaxshield.reductions import inverse_cdf
 from jaxshield.tracing import Array
 
 _FEW_STATES = 3  # Up to here a fused multiply and sum beats a product of matrices on a GPU.
 
 
-class Found(NamedTuple):
+class CoreResult(NamedTuple):
     """What a core gives for a block of rows.
 
     Attributes:
@@ -40,8 +41,14 @@ class Found(NamedTuple):
     states: Array | None = None
 
 
-class Block(NamedTuple):
-    """What a core takes beside its boundary: which rows count, and for sampling a key for each."""
+class CoreContext(NamedTuple):
+    """What a core takes beside its boundary.
+
+    Attributes:
+        gradient: whether the gradient of the mass is wanted.
+        live: which lanes hold a row that counts, (lanes,).
+        keys: for sampling, a random key for each lane.
+    """
 
     arithmetic: Plain | Wide
     gradient: bool
@@ -50,7 +57,7 @@ class Block(NamedTuple):
 
 
 def uniforms(keys: Array, stream: Any, count: int) -> Array:
-    """(count, lanes) from each row's key. Those of different streams are independent."""
+    """Uniform random numbers, (count, lanes), from each lane's key. Streams are independent."""
 
     def draw(key: Array) -> Array:
         return jax.random.uniform(jax.random.fold_in(key, stream), (count,), float)
@@ -59,14 +66,14 @@ def uniforms(keys: Array, stream: Any, count: int) -> Array:
 
 
 class DenseCore:
-    """Each step is an operation of the XLA program, so compiling grows with their number."""
+    """A core with each step as an operation of the XLA program. More steps compile more slowly."""
 
     code: Any = ()
 
     def __init__(self, core: Core) -> None:
         self.core = core
 
-    def __call__(self, code: Any, block: Block, boundary: Any) -> Found:
+    def __call__(self, code: Any, block: CoreContext, boundary: Any) -> CoreResult:
         core, arithmetic, lanes = self.core, block.arithmetic, len(block.live)
         values: list[Tensor] = []
         for start, stop, scope in zip(core.starts, core.starts[1:], core.scopes, strict=False):
@@ -86,13 +93,14 @@ class DenseCore:
                 for own, other in [(left, right), (right, left)][: 1 + (right != NOTHING)]:
                     adjoints[own] = contract(adjoints[result], values[other], own, False)
             parts = [self._flat(adjoints[t], t, lanes) for t in range(len(core.boundary))]
-            gradient = held(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
+            gradient = as_stored(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
         states = self._states(block, values) if core.traced_back else None
-        return Found(held(values[-2][0]), gradient, states)
+        return CoreResult(as_stored(values[-2][0]), gradient, states)
 
     def _contract(
         self, arithmetic: Plain | Wide, x: Tensor, y: Tensor, result: int, maximise: bool
     ) -> Tensor:
+        """The contraction of `x` and `y` down to the scope of the core's tensor `result`."""
         both, keep = {*x[1], *y[1]}, frozenset(self.core.scopes[result])
         scope = tuple([v for v in self.core.variables if v in both])
         few = max(self.core.shape(scope), default=0) <= _FEW_STATES
@@ -104,7 +112,7 @@ class DenseCore:
         return product.sum(axis=summed), tuple([v for v in scope if v == ROW or v in keep])
 
     def _flat(self, tensor: Tensor, number: int, lanes: int) -> Any:
-        """(entries, lanes), in the order of the core's tensor with that number."""
+        """A tensor as (entries, lanes), in the axis order of the core's tensor `number`."""
         scope = self.core.scopes[number]
 
         def flatten(array: Array) -> Array:
@@ -113,8 +121,11 @@ class DenseCore:
 
         return jax.tree.map(flatten, tensor[0])
 
-    def _states(self, block: Block, values: list[Tensor]) -> Array:
-        """Each step, last first, settles the variables that it dropped, given the others."""
+    def _states(self, block: CoreContext, values: list[Tensor]) -> Array:
+        """The traceback: each step, last first, picks states for the variables that it dropped.
+
+        It weighs them by their terms, given the states picked so far. Returns (variables, lanes).
+        """
         core, arithmetic, lanes = self.core, block.arithmetic, len(block.live)
         settled: dict[int, Any] = dict.fromkeys(core.variables, jnp.zeros(lanes, np.int32))
         drawn = None if block.keys is None else uniforms(block.keys, 1, len(core.steps))
@@ -132,27 +143,28 @@ class DenseCore:
                 if drawn is None:
                     choice = shares.argmax(axis=0)
                 else:
-                    levels = shares.cumsum(axis=0)
-                    choice = (levels[:-1] < levels[-1] * (1 - drawn[number])).sum(axis=0)
-                own = jnp.asarray(grid[..., 0], np.int32)[:, choice]
-                settled.update(zip(dropped, own, strict=True))
+                    choice = inverse_cdf(shares, drawn[number])
+                picked = jnp.asarray(grid[..., 0], np.int32)[:, choice]
+                settled.update(zip(dropped, picked, strict=True))
         return jnp.stack([*settled.values()])
 
 
-def in_slices(core: Core, run: Callable[[Block, Any], Found], block: Block, whole: Any) -> Found:
+def in_slices(
+    core: Core, run: Callable[[CoreContext, Any], CoreResult], block: CoreContext, whole: Any
+) -> CoreResult:
     """The result of a core on its whole boundary, from `run` on each joint state of its cut."""
     if not core.cut:
         return run(block, whole)
-    bases, steps, start = [], [], 0
-    for tensor, scope in zip(core.boundary, core.scopes, strict=False):
+    # A slice's entry lies in the whole boundary at its base, plus `steps` times the cut's states.
+    bases, steps = [], []
+    for tensor, scope, start in zip(core.boundary, core.scopes, core.whole_starts, strict=False):
         grid = np.indices(core.shape(scope)).reshape(len(scope), math.prod(core.shape(scope)))
         bases.append(start + np.array(core.strides(core.axes(tensor), scope), int) @ grid)
         steps.append(core.strides(core.axes(tensor), core.cut))
-        start += core.plan.tree.volumes[tensor]
     arithmetic, lanes = block.arithmetic, len(block.live)
     tensors = np.arange(len(bases)).repeat([*map(len, bases)])
 
-    def add_slice(number: Array, total: Found) -> Found:
+    def add_slice(number: Array, total: CoreResult) -> CoreResult:
         states = jnp.stack(jnp.unravel_index(number.astype(np.int32), core.shape(core.cut)))
         places = np.concatenate(bases) + pick(np.array(steps) @ states, tensors)
         part = run(block, pick(whole, places))
@@ -162,18 +174,18 @@ def in_slices(core: Core, run: Callable[[Block, Any], Found], block: Block, whol
             sums = sum_of_products([[pick(gradient, places)], [part.gradient]])
             gradient = jax.tree.map(lambda x, y: x.at[places].set(y, **UNCHECKED), gradient, sums)
         if part.states is None or total.states is None:
-            return Found(mass, gradient)
-        # A slice takes a row over if it is the best so far, or by chance with its share so far.
+            return CoreResult(mass, gradient)
+        # A slice's states replace a row's if it is the best slice so far or, when sampling, with
+        # its share of the mass so far as the probability.
         if block.keys is None:
             taken = arithmetic.ratio(total.mass, mass) < 1
         else:
             taken = uniforms(block.keys, 2 + number, 1)[0] < arithmetic.ratio(part.mass, mass)
         cut = np.array([core.variables[variable] for variable in core.cut])
-        own = jnp.asarray(part.states).at[cut].set(states[:, None])
-        return Found(mass, gradient, jnp.where(taken, own, total.states))
+        with_cut = jnp.asarray(part.states).at[cut].set(states[:, None])
+        return CoreResult(mass, gradient, jnp.where(taken, with_cut, total.states))
 
     states = jnp.zeros((len(core.variables), lanes), np.int32) if core.traced_back else None
-    nothing = Found(
-        filled(arithmetic, [lanes]), filled(arithmetic, [start * block.gradient, lanes]), states
-    )
+    gradient = filled(arithmetic, [core.whole_starts[-1] * block.gradient, lanes])
+    nothing = CoreResult(filled(arithmetic, [lanes]), gradient, states)
     return loop(0, core.slices, add_slice, nothing)

@@ -7,13 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshield.engine.circuit.choices import Choices
+from jaxshield.engine.circuit.choices import TracebackTables
 from jaxshield.engine.kernels.arithmetic import Plain, Wide, pick
 from jaxshield.tracing import Array
 
 
-def first_entries(choices: Choices, lanes: int, settled: Array | None) -> tuple[Array, Array]:
-    """Where a walk starts, given any states that a core has `settled`, and those as the graph's."""
+def first_entries(
+    choices: TracebackTables, lanes: int, settled: Array | None
+) -> tuple[Array, Array]:
+    """The entry of each tensor at which a walk starts, and the states that a core has `settled`.
+
+    Those states are returned in the graph's numbering, which includes the pruned ones.
+    """
     chosen = jnp.broadcast_to(choices.firsts[:, None], (len(choices.firsts), lanes))
     if settled is None or choices.handover is None:
         return chosen, np.zeros((0, lanes), np.int32)
@@ -23,7 +28,11 @@ def first_entries(choices: Choices, lanes: int, settled: Array | None) -> tuple[
 
 
 def walk(
-    arithmetic: Plain | Wide, choices: Choices, slots: Any, chosen: Array, uniforms: Array | None
+    arithmetic: Plain | Wide,
+    choices: TracebackTables,
+    slots: Any,
+    chosen: Array,
+    uniforms: Array | None,
 ) -> Array:
     """The entry of each tensor that each row passes through, (tensors, lanes).
 
@@ -46,7 +55,7 @@ def walk(
 
         def consider(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             best, level = state
-            a, b = (pick(slots, (own, lanes)) for own in at(choices.terms[2:], first + k))
+            a, b = (pick(slots, (factor, lanes)) for factor in at(choices.terms[2:], first + k))
             share = jnp.where(k < count, arithmetic.ratio(arithmetic.multiply(a, b), total), 0)
             if uniforms is None:
                 return jnp.where(share > level, k, best), jnp.maximum(share, level)
@@ -61,7 +70,7 @@ def walk(
     return lax.fori_loop(0, len(choices.steps), step, chosen) if len(choices.steps) else chosen
 
 
-def states_of(choices: Choices, chosen: Array, codes: Array) -> Array:
+def states_of(choices: TracebackTables, chosen: Array, codes: Array) -> Array:
     """The states of a task's outputs, (outputs, lanes), from the entries that `walk` chose."""
     tensors, shifts, columns = choices.outputs
     states = jnp.take(choices.states, pick(chosen, tensors) + shifts[:, None], mode="clip")

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Container, Iterator, Sequence, Set
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from opt_einsum.paths import BranchBound, get_path_fn
 
 from jaxshield.engine.plan.elimination import Elimination, Path
 from jaxshield.engine.plan.ordering import MinFill
+from jaxshield.engine.types import Scope
+from jaxshield.errors import TooLarge
 
 NOTHING = -1
 """The second operand of a step that has only one."""
@@ -28,10 +30,18 @@ class Contraction(NamedTuple):
     maximise: bool
 
 
-class Tree:
-    """Tensors are numbered: first the leaves, then the result of each step.
+class Work(NamedTuple):
+    """What one case takes: so many calls of a contraction, with `cost` multiply-adds in all."""
 
-    Every connected part ends in a scalar of its own, a root. Their product is the total mass.
+    contractions: int
+    cost: int
+
+
+class Tree:
+    """An order of pairwise contractions. Each drops the variables that no other tensor still has.
+
+    Tensors are numbered: first the leaves, then the result of each step. Every connected part ends
+    in a scalar of its own, a *root*. The product of the roots is the total mass.
 
     Args:
         path: as opt_einsum's optimisers give it.
@@ -82,6 +92,7 @@ class Tree:
         self.roots += [contract(contract(tensor, NOTHING), NOTHING) for tensor in unused.values()]
 
     def volume(self, scope: Collection[int]) -> int:
+        """The number of joint states of some variables."""
         return math.prod(map(self.sizes.__getitem__, scope))
 
     @cached_property
@@ -92,6 +103,7 @@ class Tree:
 
     @cached_property
     def step_costs(self) -> list[int]:
+        """The multiply-adds of each step."""
         volumes, size_of = self.volumes, self.sizes.__getitem__
         return [volumes[s.result] * math.prod(map(size_of, s.dropped)) for s in self.steps]
 
@@ -105,6 +117,17 @@ class Tree:
         """The variables, as they are eliminated."""
         return [variable for step in self.steps for variable in step.dropped]
 
+    def smallest_holders(self, excluded: Container[int] = ()) -> dict[int, int]:
+        """For each variable, the smallest tensor that has it, leaving out the `excluded` tensors.
+
+        Among equals the later tensor wins: it is nearer the root, so its adjoint comes sooner.
+        """
+        scopes = self.scopes
+        largest_first = sorted(range(len(scopes)), key=self.volumes.__getitem__, reverse=True)
+        return {
+            v: tensor for tensor in largest_first if tensor not in excluded for v in scopes[tensor]
+        }
+
     def above(self, tensors: Collection[int]) -> set[int]:
         """The given tensors and all that are made from them."""
         found = set(tensors)
@@ -115,6 +138,7 @@ class Tree:
 
 
 def _numbered(path: Path, leaves: int) -> Iterator[list[int]]:
+    """A path in opt_einsum's positions, as one in lasting numbers."""
     left = list(range(leaves))
     for result, places in enumerate(path, leaves):
         yield [left[place] for place in places]
@@ -139,3 +163,16 @@ def find_tree(
     if isinstance(search, Elimination):
         return Tree(inputs, sizes, search.steps(inputs, size_of), maximised, numbered=True)
     return Tree(inputs, sizes, search(inputs, frozenset(), size_of, None), maximised)
+
+
+def plan_cost(shapes: tuple[tuple[int, ...], tuple[Scope, ...]]) -> float:
+    """The multiply-adds to sum out all variables by a quick plan, or inf if that is hopeless.
+
+    Args:
+        shapes: the variables' sizes and the factors' scopes, as one key that callers can cache by.
+    """
+    sizes, scopes = shapes
+    try:
+        return find_tree(scopes, sizes).cost
+    except TooLarge:
+        return math.inf

@@ -13,10 +13,11 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
+from jaxshield.engine.circuit.adjoint import Derivative
 from jaxshield.engine.circuit.circuit import CODES, KNOWN_SOFT, KNOWN_VALUES, SOFT, VALUES
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.kernels.arithmetic import LEAST_LOG, Precision, pick
-from jaxshield.engine.kernels.blocks import RowBlocks
+from jaxshield.engine.kernels.blocks import CircuitKernel, DenseKernel, RowBlocks
 from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.runtime.route import Call
 from jaxshield.engine.types import RowFactors, Rows, Task
@@ -25,11 +26,14 @@ from jaxshield.modes import numpy_rules
 from jaxshield.tracing import Array, is_subnormal
 
 if TYPE_CHECKING:
-    from jaxshield.engine.runtime.traced import Function
+    from jaxshield.engine.runtime.traced import TracedKernel
 
 
-def embed(context: Any, *arguments: Any, function: "Function") -> Any:
-    """The primitive's rule for lowering. Only now are the derivative and the platform known."""
+def embed(context: Any, *arguments: Any, function: "TracedKernel") -> Any:
+    """The primitive's lowering rule: choose a route, and emit its code into the caller's program.
+
+    The choice waits until now, because only now are the platform and the derivatives known.
+    """
     solver, (platform, *others) = function.solver, context.module_context.platforms
     count, planner = context.avals_in[CODES].shape[0], solver.planner
     if others or not isinstance(count, int):
@@ -48,7 +52,7 @@ def embed(context: Any, *arguments: Any, function: "Function") -> Any:
         kernel = solver.kernel(setup, function.derivatives)
         run = partial(_run, kernel, lanes, function)
     for derivative in function.derivatives if setup.kernel == "dense" else ():
-        run = partial(_by_autodiff, run, *derivative)
+        run = partial(_by_autodiff, run, derivative)
     # The kernel knows nothing of the caller's mesh, so its types have none.
     ins = [ShapedArray(x.shape, x.dtype) for x in context.avals_in]
     outs = [ShapedArray(x.shape, x.dtype) for x in context.avals_out]
@@ -58,7 +62,7 @@ def embed(context: Any, *arguments: Any, function: "Function") -> Any:
 
 
 def _joined(traced: jax.Array, bits: jax.Array) -> jax.Array:
-    """Traced entries and then concrete ones, in float64."""
+    """Traced entries and then concrete ones, which come from `as_bits`, as one float64 array."""
     wide = traced.astype(np.float64)
     if traced.dtype == np.float32:  # The cast takes subnormal numbers for 0.
         exact = lax.bitcast_convert_type(traced, np.int32).astype(np.float64) * 2.0**-149
@@ -66,36 +70,40 @@ def _joined(traced: jax.Array, bits: jax.Array) -> jax.Array:
     return jnp.concatenate([wide, lax.bitcast_convert_type(bits, np.float64)], axis=-1)
 
 
-def _run(kernel: Any, lanes: int, function: "Function", *arguments: jax.Array) -> list[Array]:
+def _run(
+    kernel: CircuitKernel | DenseKernel, lanes: int, function: "TracedKernel", *arguments: jax.Array
+) -> list[Array]:
+    """Call a kernel on the primitive's arguments, which have their rows first."""
     operands, real, total = list(arguments), arguments[VALUES].dtype, len(arguments[CODES])
     operands[VALUES] = operands[KNOWN_VALUES] = _joined(operands[VALUES], operands[KNOWN_VALUES])
     order = np.array([function.columns.index(variable) for variable in kernel.plan.columns], int)
 
     def take(start: Any) -> list[Any]:
         cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=lanes)
-        own = [cut(x) if x.ndim > 1 else x for x in operands]
-        own[SOFT] = _joined(own[SOFT], own[KNOWN_SOFT])
-        own[CODES] = pick(own[CODES].T, order).T.astype(np.int32)
-        return [x.T for x in own]
+        block = [cut(x) if x.ndim > 1 else x for x in operands]
+        block[SOFT] = _joined(block[SOFT], block[KNOWN_SOFT])
+        block[CODES] = pick(block[CODES].T, order).T.astype(np.int32)
+        return [x.T for x in block]
 
     return kernel(kernel.code, operands, RowBlocks(total, total, lanes, take, 0, real))
 
 
-def _by_autodiff(run: Callable[..., Any], wanted: Any, seeded: Any, *arguments: Any) -> list[Array]:
-    """The derivative of a kernel that is not a circuit."""
+def _by_autodiff(run: Callable[..., Any], derivative: Derivative, *arguments: Any) -> list[Array]:
+    """A derivative of a kernel that is not a circuit, by JAX's own `vjp`."""
+    wanted, seeded = derivative.operands, derivative.seeded
     given, seeds = arguments[: -len(seeded)], arguments[-len(seeded) :]
 
     def seeded_results(*varied: Array) -> tuple[Any, Array]:
-        chosen = dict(zip(dict(wanted), varied, strict=True))
+        chosen = dict(zip(wanted, varied, strict=True))
         results = run(*map(chosen.get, range(len(given)), given))
         return tuple([results[number] for number in seeded]), results[0]
 
-    _, pull, log_mass = jax.vjp(seeded_results, *[given[i] for i, _ in wanted], has_aux=True)
+    _, pull, log_mass = jax.vjp(seeded_results, *[given[i] for i in wanted], has_aux=True)
     return [log_mass, *pull(seeds)]
 
 
 def _through_host(
-    function: "Function", shape: tuple[int, ...], *arguments: jax.Array
+    function: "TracedKernel", shape: tuple[int, ...], *arguments: jax.Array
 ) -> list[Array]:
     """A plain call on NumPy, made while the caller's program runs.
 
@@ -105,7 +113,7 @@ def _through_host(
     floats = [_joined(values, known), _joined(soft, known_soft)]
     floats += [weights.astype(np.float64) for weights in last if function.derivatives]
     bits = [lax.bitcast_convert_type(array, np.uint32) for array in floats]
-    shapes = [jax.ShapeDtypeStruct((*own, 2), np.uint32) for own in ((len(codes), 1), shape)]
+    shapes = [jax.ShapeDtypeStruct((*axes, 2), np.uint32) for axes in ((len(codes), 1), shape)]
     seeds = last[0] if last and not function.derivatives else None
     host = partial(_on_host, function)
     found = jax.pure_callback(host, shapes, codes.astype(np.int32), seeds, *bits)
@@ -117,16 +125,17 @@ def _through_host(
 
 
 def _on_host(
-    function: "Function", codes: Array, seeds: Array | None, *bits: Array
+    function: "TracedKernel", codes: Array, seeds: Array | None, *bits: Array
 ) -> list[np.ndarray]:
+    """The callback of `_through_host`: make a graph and rows of the arguments, and solve them."""
     given, soft, *weights = (np.array(array).view(np.float64)[..., 0] for array in bits)
     structure, task = function.solver.planner.structure, function.solver.planner.task
     logs, traced, blocks = structure.logs, structure.traced, []
     values = np.nan_to_num(np.concatenate([np.exp(given[:logs]), given[logs:]]))
     for scope, log in zip(function.pattern.soft, function.pattern.logs, strict=True):
         shape = [structure.sizes[variable] for variable in scope]
-        own, soft = np.hsplit(soft, [math.prod(shape)])
-        blocks.append(RowFactors.of(scope, own.reshape(-1, *shape), log))
+        table, soft = np.hsplit(soft, [math.prod(shape)])
+        blocks.append(RowFactors.of(scope, table.reshape(-1, *shape), log))
     sizes = np.array([structure.sizes[variable] for variable in function.columns], np.int32)
     rows = Rows(function.columns, np.clip(np.asarray(codes), -1, sizes - 1), tuple(blocks))
     if weights:
@@ -138,7 +147,8 @@ def _on_host(
     log_mass, found = function.solve(FactorGraph.of_values(structure, values), rows, task, options)
     if weights:
         found = np.concatenate([(found * values)[:logs], found[logs:traced]])
-    # An entry below the range of floats was taken as 0, which only a tiny mass would feel.
+    # An entry whose logarithm is below the range of floats has become 0. That can only matter to a
+    # tiny mass, so such rows get NaN.
     if ((given[:logs] > LEAST_LOG) & (values[:logs] < np.finfo(float).tiny)).any():
         unsure = log_mass < Precision("float64").floor(structure.headroom)
         log_mass = np.where(unsure, np.nan, log_mass)
