@@ -19,7 +19,7 @@ CONSTANT_WORK |= {"previous"}
 INTERNAL_METHODS = {
     *["as_node", "bind", "bound_experience", "bound_table", "bound_zeros", "by_name", "checked"],
     *["facts", "finding", "joint", "later", "of", "of_parts", "packed", "rows", "sheet", "sheets"],
-    *["tree_flatten", "tree_unflatten", "with_seen", "with_template", "with_timeline"],
+    *["tree_flatten", "tree_unflatten", "with_observed", "with_template", "with_timeline"],
     "with_values",
 }
 """Methods that the library and JAX call. They are timed within the calls that use them."""

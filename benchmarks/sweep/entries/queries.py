@@ -165,7 +165,7 @@ TRACED = [
     entry("most_probable jit", 10_000, "rows", many_cases, jitted(js.most_probable)),
     entry(
         "log_evidence grad",
-        30,
+        15,
         "nodes",
         lambda n: (band(n), table(8, 0.5, n)),
         gradient(js.log_evidence),

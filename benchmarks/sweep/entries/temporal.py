@@ -54,6 +54,13 @@ ENTRIES = [
     entry(
         "DynamicNetwork.table", 10**5, "transitions", lambda n: (large_transition(n)[0], "Hidden")
     ),
+    entry(
+        "DynamicNetwork.children of every node",
+        500,
+        "nodes",
+        lambda n: [dynamic(n)],
+        lambda net: [net.children(name) for name in net.names],
+    ),
     entry("DynamicNetwork.unroll", 1000, "steps", lambda n: (dynamic(), n)),
     entry("Sequences", 10_000, "sequences", lambda n: (names(3), np.zeros((n, 50, 3), np.int8))),
     entry("Sequences.to_frame", 2000, "sequences", lambda n: [sequences(n, 50)]),
