@@ -11,12 +11,14 @@ three shapes of question:
 import math
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import accumulate, combinations_with_replacement, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxshield.engine.runtime.blas import one_blas_thread
 from jaxshield.engine.runtime.machine import default_limit
 from jaxshield.segments import starts_of
 
@@ -26,6 +28,8 @@ BYTES_A_PAIR = 64
 _CHUNK = 2**16  # Rows that `table` tallies at once, so that their cell numbers stay in cache.
 _GATHERED = 2**17  # Packed rows that are sorted and added at once.
 _ENTRIES_AT_ONCE = 2**22  # Counts in one block that `against` yields, roughly.
+_MANY_PRODUCTS, _FEW_INDICATORS = 16, 256
+"""So many matrix products of at most so many indicators run on one thread of BLAS."""
 _BLOCK_STATES = 4096  # States on each side of one block that `pairs` yields, at most.
 # Entries of one matrix of indicators. It also keeps a chunk's counts exact in float32.
 _INDICATORS_AT_ONCE = 2**24
@@ -339,8 +343,12 @@ class _Indicators:
         most = math.ceil(min(_INDICATORS_AT_ONCE, default_limit() / 64) / max(counts.shape))
         # With few states, short runs of rows keep the matrices in cache.
         step = min(most, max(1024, 16 * max(counts.shape)))
-        for start in range(0, self.codes.shape[1], step):
-            matrix = self.matrix(rows := slice(start, start + step))
-            second = matrix if other is self else other.matrix(rows)
-            counts += (matrix if self.weights is None else matrix * self.weights[rows]) @ second.T
+        starts = range(0, self.codes.shape[1], step)
+        many_and_small = len(starts) >= _MANY_PRODUCTS and max(counts.shape) <= _FEW_INDICATORS
+        with one_blas_thread(scipy=False) if many_and_small else nullcontext():
+            for start in starts:
+                matrix = self.matrix(rows := slice(start, start + step))
+                second = matrix if other is self else other.matrix(rows)
+                weighted = matrix if self.weights is None else matrix * self.weights[rows]
+                counts += weighted @ second.T
         return other.complete(self.complete(counts).T).T
