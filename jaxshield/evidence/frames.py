@@ -238,10 +238,16 @@ def _from_arrow(column: Any) -> Column:
 def _from_cells(cells: Iterable[Any]) -> Column:
     """A column from Python values, one at a time."""
     found: dict[Any, tuple[int, Any]] = {}
+
+    def position(cell: Any) -> int:
+        cell = plain(cell)
+        return -1 if is_missing(cell) else found.setdefault(value_key(cell), (len(found), cell))[0]
+
     try:
+        # Most cells repeat a text or an integer, which is its own key and is never missing.
         positions = [
-            -1 if is_missing(cell) else found.setdefault(value_key(cell), (len(found), cell))[0]
-            for cell in map(plain, cells)
+            found[cell][0] if type(cell) in (str, int) and cell in found else position(cell)
+            for cell in cells
         ]
     except TypeError as error:
         raise EvidenceError(f"A cell must hold one label or be blank ({error}).") from None
