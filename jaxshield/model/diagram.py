@@ -20,7 +20,7 @@ from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import Label, LabelIndex, check_distinct, check_names
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
-from jaxshield.model.node_collection import NodeCollection
+from jaxshield.model.node_collection import NodeCollection, children_by_name
 from jaxshield.model.structure import Structure, Structured
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array, is_traced
@@ -363,8 +363,11 @@ class InfluenceDiagram(NodeCollection, Structured):
 
     def children(self, name: str) -> tuple[str, ...]:
         """The names of the nodes that have this one as a parent."""
-        name = self[name].name
-        return tuple([node.name for node in self.nodes if name in node.parents])
+        return tuple(self._children.get(self[name].name, ()))
+
+    @cached_property
+    def _children(self) -> dict[str, list[str]]:
+        return children_by_name(self.nodes)
 
     def table(self, name: str) -> "pd.DataFrame | pd.Series":
         """A chance node's table as a pandas frame, or a utility's as a Series."""

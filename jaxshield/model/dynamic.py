@@ -17,7 +17,7 @@ from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import check_distinct
 from jaxshield.model.network import Network, Structure, trusted_copy
 from jaxshield.model.node import Node
-from jaxshield.model.node_collection import NodeCollection
+from jaxshield.model.node_collection import NodeCollection, children_by_name
 from jaxshield.model.variables import Variables
 
 if TYPE_CHECKING:
@@ -245,7 +245,11 @@ class DynamicNetwork(NodeCollection, Frozen):
         """
         node = earlier(name) if isinstance(name, str) else None
         parent = self[name].name if node is None else previous(self[node].name)
-        return tuple([child.name for child in self.nodes if parent in child.parents])
+        return tuple(self._children.get(parent, ()))
+
+    @cached_property
+    def _children(self) -> dict[str, list[str]]:
+        return children_by_name(self.nodes)
 
     def table(self, name: str) -> "pd.DataFrame":
         """A node's table as in `Network.table`. That of a stand-in is under `"name[0]"`."""

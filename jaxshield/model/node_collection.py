@@ -1,9 +1,19 @@
 """What all models with named nodes do alike: iterating over the names, and printing."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from jaxshield.display import Sheet
+
+
+def children_by_name(nodes: Iterable[Any]) -> dict[str, list[str]]:
+    """For each name that some of the nodes list as a parent, the names of those nodes."""
+    children: dict[str, list[str]] = {}
+    for node in nodes:
+        for parent in node.parents:
+            children.setdefault(parent, []).append(node.name)
+    return children
 
 
 class NodeCollection:
