@@ -126,7 +126,9 @@ class Subgraph:
         used = sorted(set[int]().union(*[factor.scope for factor in factors]))
         self.place = {variable: place for place, variable in enumerate(used)}
         self.sizes = [whole.sizes[variable] for variable in used]
-        self.factors = [Factor(self.scope(scope), *fields) for scope, *fields in factors]
+        self.factors = [
+            Factor(self.scope(scope), table, conditional) for scope, table, conditional in factors
+        ]
         self.fixed = {self.place[v]: state for v, state in whole.fixed.items() if v in self.place}
 
     def scope(self, variables: Iterable[int]) -> Scope:
