@@ -49,7 +49,7 @@ ENTRIES = [
     entry("decide", 10**5, "policy rows", lambda n: [large_policy(n)]),
     entry("decide limited memory", 5, "decisions", lambda n: [pigs(n)], memory="limited"),
     entry("decide budget", 10, "decisions", lambda n: [budget(n)]),
-    entry("decide grad", 4, "nodes", lambda n: [diagram(n)], gradient(expected_utility)),
+    entry("decide grad", 5, "nodes", lambda n: [diagram(n)], gradient(expected_utility)),
     entry("value_of_information", 100, "nodes", lambda n: (diagram(n), "X2", "Act")),
     entry("value_of_information", 2000, "rows", lambda n: (diagram(), "X2", "Act", table(n))),
     entry("side_effects diagram", 5, "decisions", lambda n: [budget(n)]),
