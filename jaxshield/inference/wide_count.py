@@ -19,9 +19,9 @@ from jaxshield.lowering.parts import Subgraph
 from jaxshield.lowering.star.best import best_of_star
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
+from jaxshield.reductions import log_of
 from jaxshield.segments import split
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.shielding.groups.rules import Tally
 from jaxshield.tracing import concrete
 

@@ -10,7 +10,8 @@ from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.types import Factor, Result, Rows, Task
 from jaxshield.lowering.parts import solve_by_nodes
-from jaxshield.shielding.groups.gadget import LOG_RANGE, log_of
+from jaxshield.reductions import log_of
+from jaxshield.shielding.groups.gadget import LOG_RANGE
 from jaxshield.tracing import concrete
 
 _MANY_CELLS = 2**16

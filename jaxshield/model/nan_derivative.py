@@ -1,9 +1,10 @@
 """An identity function whose derivative is NaN, for derivatives that would be silently wrong."""
 
+from collections.abc import Callable
+from functools import cache
+
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from jaxshield.tracing import Array
 
@@ -18,12 +19,23 @@ def _nan_unless_zero(tangent: jax.Array) -> jax.Array:
     return jnp.where(tangent == 0, tangent, jnp.nan)
 
 
-# A product with NaN would also turn a tangent of 0 into NaN, and so spoil the derivatives by other
-# arrays. `where` avoids that, but JAX cannot transpose it, so it is declared as a linear primitive.
-_NAN_TANGENT = Primitive("jaxshield_nan_tangent")
-_NAN_TANGENT.def_impl(_nan_unless_zero)
-_NAN_TANGENT.def_abstract_eval(lambda tangent: tangent)
-ad.deflinear(_NAN_TANGENT, lambda cotangent: [cotangent * jnp.nan])
-batching.defvectorized(_NAN_TANGENT)
-mlir.register_lowering(_NAN_TANGENT, mlir.lower_fun(_nan_unless_zero, multiple_results=False))
-with_nan_derivative.defjvp(lambda x, dx: (with_nan_derivative(*x), _NAN_TANGENT.bind(*dx)))
+@cache
+def _nan_tangent() -> Callable[[jax.Array], jax.Array]:
+    """`_nan_unless_zero` as a linear primitive of JAX.
+
+    A product with NaN would also turn a tangent of 0 into NaN, and so spoil the derivatives by
+    other arrays. `where` avoids that, but JAX cannot transpose it unless it is declared linear.
+    """
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
+
+    primitive = Primitive("jaxshield_nan_tangent")
+    primitive.def_impl(_nan_unless_zero)
+    primitive.def_abstract_eval(lambda tangent: tangent)
+    ad.deflinear(primitive, lambda cotangent: [cotangent * jnp.nan])
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, mlir.lower_fun(_nan_unless_zero, multiple_results=False))
+    return primitive.bind
+
+
+with_nan_derivative.defjvp(lambda x, dx: (with_nan_derivative(*x), _nan_tangent()(*dx)))

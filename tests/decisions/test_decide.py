@@ -10,8 +10,8 @@ import pytest
 
 import jaxshield as js
 from benchmarks.decisions import budget, many_utilities, pigs, process
+from tests.compiling import jit
 from tests.decisions.models import YN, Enumeration, launch, wildcatter
-from tests.sequences.models import jit
 
 
 def test_a_plain_constraint_node_picks_the_wrong_action():

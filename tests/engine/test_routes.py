@@ -23,7 +23,7 @@ from jaxshield.engine.types import RowFactors, Rows, Task
 from jaxshield.lowering.graphs import lower
 from jaxshield.modes import default_platform
 from tests import oracle
-from tests.engine.conftest import QUICK
+from tests.compiling import QUICK
 
 PLAIN, WIDE = Precision("float64"), Precision("float64", wide=True)
 

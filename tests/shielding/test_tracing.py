@@ -7,12 +7,12 @@ import pytest
 
 import jaxshield as js
 from tests import oracle
+from tests.compiling import jit
 from tests.shielding.models import (
     YES_NO,
     between,
     effects,
     instructors,
-    jit,
     random_constrained,
     rare,
     star,

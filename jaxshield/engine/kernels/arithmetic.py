@@ -300,7 +300,7 @@ def alignment(a: Scope, b: Scope, keep: Set[int]) -> tuple[Scope, tuple[int, ...
     """How to contract two tensors by broadcasting them against each other.
 
     Returns the scope of the result, the leading axes of the product to reduce, and a function
-    `align(array, scope)` that gives an operand the product's axes.
+    `align(array, own)` that gives an operand the product's axes.
     """
     both = dict.fromkeys(a + b)
     dropped = [v for v in both if v not in keep and v != ROW]
@@ -310,7 +310,10 @@ def alignment(a: Scope, b: Scope, keep: Set[int]) -> tuple[Scope, tuple[int, ...
 
 
 def broadcastable(array: Array, own: Scope, scope: Scope) -> Array:
-    """An array over `own`, with its axes in the order of `scope` and of length 1 for the rest."""
+    """An array whose `own` axes are some of `scope`, with an axis for each of `scope` in turn.
+
+    Those that it lacks get length 1.
+    """
     if own == scope:
         return array
     moved = array.transpose([own.index(v) for v in scope if v in own])

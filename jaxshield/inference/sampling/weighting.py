@@ -20,8 +20,8 @@ from jaxshield.inference.sampling.estimate import Estimate, estimate
 from jaxshield.lowering.graphs import Model, lower_apart, solve_model
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
+from jaxshield.reductions import log_of
 from jaxshield.shielding.groups.base import Base
-from jaxshield.shielding.groups.gadget import log_of
 from jaxshield.shielding.groups.room import room
 from jaxshield.text import tell
 from jaxshield.tracing import Array, concrete, is_traced

@@ -15,7 +15,8 @@ import numpy as np
 from jaxshield.engine.runtime.chunks import distinct_rows
 from jaxshield.engine.types import Rows
 from jaxshield.lowering.star.arms import ArmEvidence, Star
-from jaxshield.shielding.groups.gadget import largest, log_of
+from jaxshield.reductions import log_of
+from jaxshield.shielding.groups.gadget import largest
 from jaxshield.shielding.groups.problem import all_states
 from jaxshield.shielding.groups.refusal import no_exact_shield
 

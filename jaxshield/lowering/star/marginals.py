@@ -30,7 +30,7 @@ from jaxshield.engine.types import Result, Rows, Task
 from jaxshield.lowering.parts import Subgraph, solve_by_nodes
 from jaxshield.lowering.star.arms import ArmEvidence, Star, Stars
 from jaxshield.progress import progress_bar
-from jaxshield.segments import starts_of
+from jaxshield.segments import chunk_slices, starts_of
 from jaxshield.shielding.exact.shields import WideCount
 from jaxshield.tracing import concrete
 
@@ -91,7 +91,7 @@ def solve_stars(
     step, quiet = max(step, 1), replace(options, progress=False)
     seconds = _SECONDS_A_CELL * rows.length * len(graph.sizes)
     with progress_bar(rows.length, options.progress, seconds) as advance:
-        for span in [slice(start, start + step) for start in range(0, rows.length, step)]:
+        for span in chunk_slices(rows.length, step):
             chunk, filled = rows.take(span), values[:, span]
             log_mass[span] = sum(_in_star(star, chunk, starts, filled, room) for star in stars.each)
             advance(chunk.length)
@@ -147,7 +147,7 @@ def _arm_masses(
     arms, agrees, found = patterns
     hubs, (kinds, states) = math.prod(star.sizes), agrees.shape
     step = int(room // (kinds * entries * max(found.shape[1], 4 * hubs) + 4 * states * hubs)) + 1
-    for part in [slice(start, start + step) for start in range(0, len(found), step)]:
+    for part in chunk_slices(len(found), step):
         joint, count = arms.joint(star.sizes, part), arms.on[part, :, None]
         off, on = joint * (count == 0), joint * (count == 1 if star.high else count > 0)
         a, b = agrees @ off, agrees @ on

@@ -7,6 +7,7 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import explain, solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor, Rows
+from jaxshield.reductions import relative_weights
 from jaxshield.shielding.groups.gadget import Gadget, ShieldForm
 from jaxshield.shielding.groups.problem import QUIET, UNCOMPILED, Problem, log_table
 from jaxshield.tracing import concrete
@@ -25,7 +26,7 @@ def log_masses(graph: FactorGraph, states: np.ndarray) -> np.ndarray:
 def work_of(graph: FactorGraph, inputs: int) -> float:
     """The multiply-adds of a graph's mass for one state of its first variables."""
     one = Rows(tuple(range(inputs)), np.zeros((1, inputs), np.int8))
-    return max(explain(graph, one, MASS, UNCOMPILED)[0].work[1], 1)
+    return max(explain(graph, one, MASS, UNCOMPILED)[0].work.cost, 1)
 
 
 def graph_of(problem: Problem, gadget: Gadget) -> FactorGraph:
@@ -79,5 +80,5 @@ def error_of(logs: np.ndarray) -> float:
 
 def _variation(log_weights: np.ndarray) -> float:
     """The total variation between a distribution and the same reweighted, from its samples."""
-    weights = np.exp(log_weights - log_weights.max())
+    weights, _ = relative_weights(log_weights)
     return float(np.abs(weights / weights.mean() - 1).mean() / 2)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxshield.engine.types import Factor
+from jaxshield.reductions import log_of
 from jaxshield.shielding.fitted.features import ParentSets
 from jaxshield.shielding.fitted.sums import farthest_points
-from jaxshield.shielding.groups.gadget import Gadget, log_of
+from jaxshield.shielding.groups.gadget import Gadget
 from jaxshield.shielding.groups.hypergraph import Hypergraph
 from jaxshield.shielding.groups.rules import enforce
 from jaxshield.tracing import concrete

@@ -13,11 +13,12 @@ import numpy as np
 
 from jaxshield.engine.runtime.blas import one_blas_thread
 from jaxshield.errors import TooLarge
+from jaxshield.reductions import log_of
 from jaxshield.shielding.exact.anti_factor import log_inverse
 from jaxshield.shielding.fitted.assessment import assessed, error_of, on_all_states
 from jaxshield.shielding.fitted.count_samples import CountSampler, CountSamples
 from jaxshield.shielding.fitted.descent import Limits, Targets, fit_one
-from jaxshield.shielding.groups.gadget import Gadget, ShieldForm, largest, log_of
+from jaxshield.shielding.groups.gadget import Gadget, ShieldForm, largest
 from jaxshield.shielding.groups.problem import Problem, all_states
 from jaxshield.shielding.groups.rules import Tally
 from jaxshield.tracing import Array

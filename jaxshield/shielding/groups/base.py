@@ -11,8 +11,9 @@ from jaxshield.model.entries import with_parts
 from jaxshield.model.expansion import combining_entries, expand_noisy, has_compact
 from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.structure import tied
 from jaxshield.shielding.groups.gadget import Gadget
-from jaxshield.shielding.groups.membership import Group, groups_of, tied
+from jaxshield.shielding.groups.membership import Group, groups_of
 from jaxshield.shielding.groups.narrowing import narrowed
 from jaxshield.shielding.groups.problem import Problem
 from jaxshield.shielding.groups.room import reserve
