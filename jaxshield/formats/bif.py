@@ -12,16 +12,20 @@ from itertools import product
 import numpy as np
 
 from jaxshield.errors import listing
-from jaxshield.formats.drafts import Draft, Drafts, numbers, position_property, tell_observed
-from jaxshield.formats.export import Export, Rules, Written
-from jaxshield.formats.masking import C_COMMENT, excerpt, unmask, verbatim
-from jaxshield.formats.problems import Problem, refuse_kind
-from jaxshield.formats.remarks import Remarks
+from jaxshield.formats.bif_properties import kept_properties, position_property, warn_of_observed
+from jaxshield.formats.common.limits import ParseError, refuse_kind
+from jaxshield.formats.reading.drafts import Drafts
+from jaxshield.formats.reading.node_draft import Draft
+from jaxshield.formats.syntax.comments import Comments
+from jaxshield.formats.syntax.strings import C_COMMENT, excerpt, unmask, verbatim
+from jaxshield.formats.syntax.words import numbers
+from jaxshield.formats.writing.exported import ExportedModel
+from jaxshield.formats.writing.rules import FormatRules
 from jaxshield.model.details import REMARK, TABLE_REMARK, Part
 from jaxshield.model.network import Network
 
 _WORD = r"(?!(network|variable|probability|property|type|discrete|default|table)$)\w+"
-RULES = Rules(
+RULES = FormatRules(
     is_name=re.compile(rf"(?!\d){_WORD}", re.ASCII).fullmatch,
     # Other readers take 01 and 1e5 for numbers, and spell them otherwise.
     is_state=re.compile(rf"(?!0\d+$|\d{{10,}}$|\d+[eE]){_WORD}", re.ASCII).fullmatch,
@@ -40,8 +44,8 @@ _NAME = "unknown"
 def read(text: str) -> Network:
     """The network in the text of a BIF file."""
     drafts, families = Drafts(RULES.format), []
-    remarks = Remarks(text, _STRING_OR_COMMENT)
-    text = remarks.masked
+    comments = Comments(text, _STRING_OR_COMMENT)
+    text = comments.masked
     last_property = text.rfind("property")  # Large files have none.
     known_states: dict[str, tuple[str, ...]] = {}
     for (keyword, name, family), body, at in _blocks(text):
@@ -50,19 +54,19 @@ def read(text: str) -> Network:
             if (states := known_states.get(body)) is None:
                 states = known_states[body] = _states(name, body, at)
             draft = drafts.declare(name, states, at)
-            remarks.block(at + len(body) + 1, draft)
+            comments.block(at + len(body) + 1, draft)
             for statement in _properties(body) if at <= last_property else ():
                 if position := position_property(unmask(statement)):
                     draft.position = position
                 else:
-                    tell_observed(name, unmask(statement))
+                    warn_of_observed(name, unmask(statement))
                     draft.keep([Part("property", verbatim(statement))])
         elif keyword is None:
             families.append((family, body, at))
         elif _TYPE.search(body):
-            raise Problem("Close the network block with '}' before the first variable.", at)
+            raise ParseError("Close the network block with '}' before the first variable.", at)
         else:
-            remarks.block(at + len(body) + 1)
+            comments.block(at + len(body) + 1)
             drafts.name = "" if name.strip() == _NAME else unmask(name.strip())
             for statement in _properties(body):
                 key, _, value = statement.partition("=")
@@ -73,7 +77,7 @@ def read(text: str) -> Network:
     for family, body, at in families:
         name, *parents = _family(family, drafts)
         draft = drafts.link(name, parents, at)
-        remarks.block(at + len(body) + 1, draft, TABLE_REMARK)
+        comments.block(at + len(body) + 1, draft, TABLE_REMARK)
         above = [drafts.nodes[parent].states for parent in parents]
         if (table := known_tables.get(key := (body, draft.shape, *above))) is None:
             draft.fill(_table(draft, above, body))
@@ -82,7 +86,7 @@ def read(text: str) -> Network:
             draft.table = table
         if at <= last_property and (statements := _properties(body)):
             draft.keep([Part("probability", verbatim(statement)) for statement in statements])
-    remarks.keep(drafts)
+    comments.keep(drafts)
     return drafts.network()
 
 
@@ -102,11 +106,11 @@ def _blocks(text: str) -> Iterator[tuple[tuple, str, int]]:
             if (inner := text.find("{", inner + 1, close)) < 0:
                 break
         else:
-            raise Problem("This block is never closed with '}'. Is the file complete?", opening)
+            raise ParseError("This block is never closed with '}'. Is the file complete?", opening)
         yield head.groups(), text[opening + 1 : close], opening + 1
         start = close + 1 + text.startswith(";", close + 1)
     if rest := text[start:].lstrip():
-        raise Problem(
+        raise ParseError(
             f"Expected a network, variable or probability block, not {excerpt(rest)}.",
             len(text) - len(rest),
         )
@@ -124,10 +128,10 @@ def _states(name: str, body: str, at: int) -> tuple[str, ...]:
     if not (match := _TYPE.search(body)):
         if re.search(r"type\s+continuous", body):
             refuse_kind(name, "continuous", at)
-        raise Problem(f"{name!r} needs a line such as 'type discrete [2] {{yes, no}};'.", at)
+        raise ParseError(f"{name!r} needs a line such as 'type discrete [2] {{yes, no}};'.", at)
     states = _words(match[2], count := int(match[1]))
     if len(states) != count or not match[2].strip():
-        raise Problem(f"{name!r} declares {count} states but lists {listing(states)}.", at)
+        raise ParseError(f"{name!r} declares {count} states but lists {listing(states)}.", at)
     return states
 
 
@@ -181,15 +185,15 @@ def _any_table(draft: Draft, above: list[tuple], body: str) -> np.ndarray:
         else:
             keyword, *words = statement.replace(",", " ").split() or [","]
             if keyword not in ("table", "default"):
-                raise Problem(f"Expected table, default or a row, not {excerpt(keyword)}.", at)
+                raise ParseError(f"Expected table, default or a row, not {excerpt(keyword)}.", at)
         values = numbers(words, at)
         if keyword == "table" and whole is None:
             draft.fill(values)
             whole = values.reshape(width, -1).T.ravel() if above else values
         elif keyword == "table" or row in rows or (row is None and default is not None):
-            raise Problem(f"{draft.name!r} is given this {keyword} twice. Keep one.", at)
+            raise ParseError(f"{draft.name!r} is given this {keyword} twice. Keep one.", at)
         elif len(values) != width:
-            raise Problem(f"A row of {draft.name!r} has {len(values)} numbers, not {width}.", at)
+            raise ParseError(f"A row of {draft.name!r} has {len(values)} numbers, not {width}.", at)
         elif row is None:
             default = values
         else:
@@ -198,7 +202,7 @@ def _any_table(draft: Draft, above: list[tuple], body: str) -> np.ndarray:
     if whole is None:
         if default is None and len(rows) < count:
             missing = next(labels for row, labels in enumerate(product(*above)) if row not in rows)
-            raise Problem(f"{draft.name!r} has no row ({listing(missing)}). Add it.", draft.at)
+            raise ParseError(f"{draft.name!r} has no row ({listing(missing)}). Add it.", draft.at)
         whole = np.empty(count * width) if default is None else np.tile(default, count)
     if rows:
         whole.reshape(count, width)[list(rows)] = list(rows.values())
@@ -208,15 +212,17 @@ def _any_table(draft: Draft, above: list[tuple], body: str) -> np.ndarray:
 def _row_number(draft: Draft, codes: list[dict[str, int]], text: str, at: int) -> int:
     labels, row = _words(text, len(codes)), 0
     if len(labels) != len(codes):
-        raise Problem(f"A row of {draft.name!r} needs a state for each of its parents.", at)
+        raise ParseError(f"A row of {draft.name!r} needs a state for each of its parents.", at)
     for parent, known, label in zip(draft.parents, codes, labels, strict=True):
         if label not in known:
-            raise Problem(f"{excerpt(label)} is not a state of {parent!r}: {listing(known)}.", at)
+            raise ParseError(
+                f"{excerpt(label)} is not a state of {parent!r}: {listing(known)}.", at
+            )
         row = row * len(known) + known[label]
     return row
 
 
-def write(export: Export) -> Iterator[str]:
+def write(export: ExportedModel) -> Iterator[str]:
     """The lines of a BIF file."""
     name = export.details.name or _NAME
     yield from (part.text or "" for part in export.parts if part.key == REMARK)
@@ -225,7 +231,7 @@ def write(export: Export) -> Iterator[str]:
     yield from (f'  property {key} = "{value}";' for key, value in export.note.items())
     yield "}"
     for node in export.nodes.values():
-        yield from (part.text or "" for part in node.kept.remarks())
+        yield from (part.text or "" for part in node.extras.comments())
         yield f"variable {node.name} {{"
         yield f"  type discrete [ {len(node.states)} ] {{ {', '.join(node.states)} }};"
         if node.position:
@@ -233,7 +239,7 @@ def write(export: Export) -> Iterator[str]:
         yield from (f"  property {text};" for text in kept_properties(node, "property", export))
         yield "}"
     for node in export.nodes.values():
-        yield from (part.text or "" for part in node.kept.remarks(TABLE_REMARK))
+        yield from (part.text or "" for part in node.extras.comments(TABLE_REMARK))
         if node.parents:
             yield f"probability ( {node.name} | {', '.join(node.parents)} ) {{"
             given = product(*[export.nodes[parent].states for parent in node.parents])
@@ -244,13 +250,3 @@ def write(export: Export) -> Iterator[str]:
             yield f"  table {next(node.rows(', '))};"
         yield from (f"  property {text};" for text in kept_properties(node, "probability", export))
         yield "}"
-
-
-def kept_properties(node: Written, key: str, export: Export) -> Iterator[str]:
-    """The properties of a variable, or of its table. JavaBayes's `observed` must name a state."""
-    for text in [part.text or "" for part in node.kept.parts if part.key == key]:
-        match text.strip('"').split():
-            case ["observed", state] if state not in node.states:
-                export.losses.stale("properties", node.source.name)
-            case _:
-                yield text

@@ -13,11 +13,11 @@ import jax
 
 from jaxshield.collector import collector_paused
 from jaxshield.errors import FormatError, ModelError, ShieldError, check_choice, listing
-from jaxshield.formats import uai
 from jaxshield.formats.atomic import replacing
-from jaxshield.formats.export import obstacle, prepare
-from jaxshield.formats.losses import tell_readings
-from jaxshield.formats.problems import MAX_BYTES, MAX_ENTRIES, Problem, check_limit
+from jaxshield.formats.common.limits import MAX_BYTES, MAX_ENTRIES, ParseError, check_limit
+from jaxshield.formats.writing.omissions import warn_of_missing_memory_arcs
+from jaxshield.formats.writing.preparation import prepare
+from jaxshield.formats.writing.refusals import refusal
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.findings import left_entered
@@ -38,7 +38,7 @@ FORMATS = {
     ".dne": "netica",
     ".dnet": "netica",
     ".uai": "uai",
-    ".json": "json_file",
+    ".json": "native",
 }
 """The module for each suffix."""
 
@@ -47,7 +47,8 @@ CLOSED_FORMATS = {
     ".hkb": "Hugin also opens and saves .net.",
 }
 
-_SHOWN = 12
+_XML = ("xmlbif", "xdsl")
+_FINDINGS_SHOWN = 12
 
 
 def load(
@@ -79,8 +80,8 @@ def load(
     if findings is not None:
         check_choice("findings", findings, ("keep", "drop"))
     check_choice("shield", shield, ("keep", "drop"))
-    module = format_of(path)
-    model = _read(path, module.read, encoding, xml=hasattr(module, "IS_XML"))
+    format = format_of(path)
+    model = _read(path, _module(format).read, encoding, xml=format in _XML)
     if not isinstance(model, Network | InfluenceDiagram):
         return model
     if shield == "drop" and isinstance(model, Network):
@@ -99,7 +100,7 @@ def load(
 
 def load_evidence(path: FilePath) -> dict[str, int]:
     """Read a UAI evidence file (`.evid`) as `{name: label}`."""
-    return _read(path, uai.read_evidence)
+    return _read(path, _module("uai").read_evidence)
 
 
 @collector_paused()
@@ -122,7 +123,7 @@ def save(
         allow_underflow: write a shielded network even though its findings are so improbable that
             other tools would round their probability to zero.
     """
-    module = format_of(path)
+    module = _module(format := format_of(path))
     if not isinstance(model, Network | MarkovNetwork | DynamicNetwork | InfluenceDiagram):
         raise ModelError(
             f"save takes a network and then a path, not a {type(model).__name__}. "
@@ -131,34 +132,34 @@ def save(
     if model.traced:
         raise ModelError("A traced network has no values to save. Save it outside jit or grad.")
     model = model.checked()
-    if not module.__name__.endswith("json_file"):
-        _check_exportable(model, path, module, allow_underflow)
-    if not hasattr(module, "RULES"):
+    if format != "native":
+        _check_exportable(model, path, format, allow_underflow)
+    if format in ("native", "uai"):  # Neither respells anything: one holds all, the other no names.
         return _write(path, module.write(model))
     assert isinstance(model, Network | InfluenceDiagram)
     export = prepare(model, module.RULES)
     _write(path, module.write(export))
-    export.losses.tell(path)
+    export.omissions.warn(path)
     if isinstance(model, InfluenceDiagram):
-        tell_readings(model, path)
+        warn_of_missing_memory_arcs(model, path)
     if export.renamed:
         tell("%s spells some names and labels otherwise: %s.", path, listing(export.renamed))
     findings = {n.name: n.finding for n in export.nodes.values() if n.finding is not None}
-    if findings and not module.RULES.findings:
+    if findings and not module.RULES.holds_findings:
         tell("After opening %s in another tool, enter the findings %s.", path, _listed(findings))
 
 
 def _listed(findings: dict[str, str]) -> str:
     """A wide shield has hundreds of findings."""
-    shown = ", ".join(f"{name} = {state}" for name, state in islice(findings.items(), _SHOWN))
-    rest = len(findings) - _SHOWN
+    shown = ", ".join(
+        f"{name} = {state}" for name, state in islice(findings.items(), _FINDINGS_SHOWN)
+    )
+    rest = len(findings) - _FINDINGS_SHOWN
     return f"{shown} and {rest:,} more, which `jaxshield info` lists" if rest > 0 else shown
 
 
-def _check_exportable(
-    model: Any, path: FilePath, module: ModuleType, allow_underflow: bool
-) -> None:
-    if isinstance(model, InfluenceDiagram) and (module is uai or not module.RULES.decisions):
+def _check_exportable(model: Any, path: FilePath, format: str, allow_underflow: bool) -> None:
+    if isinstance(model, InfluenceDiagram) and format in ("bif", "uai"):
         names = [node.name for node in (*model.decisions, *model.utilities)]
         raise FormatError(
             f"{path} cannot hold decisions and utilities ({listing(names)}). Save the diagram as "
@@ -173,12 +174,12 @@ def _check_exportable(
     if sum(table.size for table in jax.tree.leaves(model)) > MAX_ENTRIES:
         raise FormatError(f"{path} would be past the {MAX_ENTRIES:,} numbers that load accepts.")
     if isinstance(model, MarkovNetwork):
-        if module is not uai:
+        if format != "uai":
             raise FormatError(f"{path} cannot hold a Markov network. Save it as .uai or .json.")
         return
     if not len(model):
         raise FormatError(f"{path} cannot hold a network without nodes. Save it as .json.")
-    if reason := obstacle(model, path, allow_underflow):
+    if reason := refusal(model, path, allow_underflow):
         raise FormatError(f"{reason} A .json file holds the model as it is.")
 
 
@@ -186,7 +187,7 @@ def _compressed(path: FilePath) -> bool:
     return os.fspath(path).lower().endswith(".gz")
 
 
-def format_of(path: FilePath) -> ModuleType:
+def format_of(path: FilePath) -> str:
     """The module that reads and writes files with this suffix."""
     if not isinstance(path, str | os.PathLike):
         raise FormatError(f"Expected the path of a file, not a {type(path).__name__}.")
@@ -200,7 +201,12 @@ def format_of(path: FilePath) -> ModuleType:
         )
     if suffix not in FORMATS:
         raise FormatError(f"The suffix of {path} names no format. Use {listing(FORMATS)}.")
-    return import_module(f"jaxshield.formats.{FORMATS[suffix]}")
+    return FORMATS[suffix]
+
+
+def _module(format: str) -> ModuleType:
+    """A format's module, imported on first use. It has `read` and `write`, and most have `RULES`."""
+    return import_module(f"jaxshield.formats.{format}")
 
 
 @collector_paused()
@@ -212,9 +218,9 @@ def _read(
         if xml and encoding is None:
             return parse(_bytes(path))
         return parse(text := _text(_bytes(path), encoding, path))
-    except Problem as problem:
-        line = max(problem.at, 1) if xml else text.count("\n", 0, problem.at) + 1
-        raise FormatError(f"{path}, line {line}: {problem}") from None
+    except ParseError as error:
+        line = max(error.at, 1) if xml else text.count("\n", 0, error.at) + 1
+        raise FormatError(f"{path}, line {line}: {error}") from None
 
 
 def _bytes(path: FilePath) -> bytes:
@@ -225,13 +231,13 @@ def _bytes(path: FilePath) -> bytes:
                 chunks.append(chunk)
                 check_limit(size := size + len(chunk), MAX_BYTES, "bytes", 0)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise Problem(f"This is not a complete gzip file ({error}).") from None
+        raise ParseError(f"This is not a complete gzip file ({error}).") from None
     return b"".join(chunks)
 
 
 def _text(data: bytes, encoding: str | None, path: FilePath) -> str:
     if (codec := find_encoding(data, encoding)) is None:
-        raise Problem("This is not a text file. Save the model in a text format, as UTF-8.")
+        raise ParseError("This is not a text file. Save the model in a text format, as UTF-8.")
     try:
         text = data.decode(codec)
     except UnicodeDecodeError as error:

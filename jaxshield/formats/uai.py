@@ -8,13 +8,15 @@ from itertools import islice
 import numpy as np
 
 from jaxshield.errors import ModelError
-from jaxshield.formats.drafts import Drafts, numbers, split_list, tell_pyagrum_order, whole_number
-from jaxshield.formats.export import without_noisy
-from jaxshield.formats.losses import Losses
-from jaxshield.formats.masking import excerpt, mask
-from jaxshield.formats.notes import KEY, write_note
-from jaxshield.formats.problems import Problem
-from jaxshield.formats.records import mask_fields, record_fields
+from jaxshield.formats.common.agrum import warn_of_axis_order
+from jaxshield.formats.common.json_fields import fitted_zero_fields, shield_fields
+from jaxshield.formats.common.limits import ParseError
+from jaxshield.formats.common.note import NOTE_KEY, write_note
+from jaxshield.formats.reading.drafts import Drafts
+from jaxshield.formats.syntax.strings import excerpt, mask
+from jaxshield.formats.syntax.words import numbers, split_list, whole_number
+from jaxshield.formats.writing.omissions import Omissions
+from jaxshield.formats.writing.plain_tables import with_plain_tables
 from jaxshield.model.arrays import check_weights
 from jaxshield.model.bands import given_values
 from jaxshield.model.details import details_of
@@ -25,7 +27,7 @@ from jaxshield.text import tell
 # Solvers take a comment from "#", or from the word "c" as in DIMACS files, to the end of its line.
 _COMMENT = re.compile(r"#[^\n]*+|c(?<!\Sc)(?!\S)[^\n]*+")
 _KIND = re.compile(rf"(?:\s++|{_COMMENT.pattern})*+(?ai:MARKOV|BAYES)[\s#]")
-_PROPERTY = re.compile(rf"# ({KEY}\w*+) = ([^\n]*)")
+_PROPERTY = re.compile(rf"# ({NOTE_KEY}\w*+) = ([^\n]*)")
 
 # pyAgrum lets the first parent vary fastest. In a Markov network, a comment on each table lists its
 # variables from fastest to slowest. Its files are known by their comments and spacing.
@@ -45,7 +47,7 @@ class _Words:
     def take(self, count: int) -> list[str]:
         self.next += count
         if self.next > len(self.words):
-            raise Problem("The file ends before all that it declares.", len(self.words) - 1)
+            raise ParseError("The file ends before all that it declares.", len(self.words) - 1)
         return self.words[self.next - count : self.next]
 
     def counts(self, count: int) -> list[int]:
@@ -55,23 +57,23 @@ class _Words:
     def count(self) -> int:
         return whole_number(self.take(1)[0], self.next - 1)
 
-    def located(self, problem: Problem) -> Problem:
+    def located(self, error: ParseError) -> ParseError:
         """The problem at the offset of its word."""
-        word = next(islice(re.finditer(r"\S+", self.text), max(problem.at, 0), None), None)
-        return Problem(str(problem), word.start() if word else 0)
+        word = next(islice(re.finditer(r"\S+", self.text), max(error.at, 0), None), None)
+        return ParseError(str(error), word.start() if word else 0)
 
 
 def read(text: str) -> Network | MarkovNetwork:
     """The model in the text of a UAI file."""
     if not _KIND.match(text):
-        raise Problem(f"Expected MARKOV or BAYES, not {excerpt(text[:100])}.")
+        raise ParseError(f"Expected MARKOV or BAYES, not {excerpt(text[:100])}.")
     words, drafts = _Words(text), Drafts()
     for key, value in _PROPERTY.findall(text):
         drafts.add_property(key, value, len(words.words) - 1)
     try:
         return _model(words, drafts, text)
-    except Problem as problem:
-        raise words.located(problem) from None
+    except ParseError as error:
+        raise words.located(error) from None
 
 
 def _model(words: _Words, drafts: Drafts, text: str) -> Network | MarkovNetwork:
@@ -84,25 +86,27 @@ def _model(words: _Words, drafts: Drafts, text: str) -> Network | MarkovNetwork:
     for _ in range(words.count()):
         scopes.append(scope := words.counts(words.count()))
         if len(set(scope)) < len(scope) or max(scope, default=-1) >= len(sizes):
-            raise Problem(f"A scope needs distinct variables below {len(sizes)}.", words.next - 1)
+            raise ParseError(
+                f"A scope needs distinct variables below {len(sizes)}.", words.next - 1
+            )
     factors = []
     for scope in _table_axes(scopes, text, words.next):
         at, names, shape = words.next, list(map(str, scope)), [sizes[v] for v in scope]
         if kind == "MARKOV":
             drafts.count_entries(shape, at)
         elif not scope:
-            raise Problem("A table of a BAYES file needs at least one variable.", at)
+            raise ParseError("A table of a BAYES file needs at least one variable.", at)
         else:
             drafts.link(names[-1], names[:-1], at)
         if (size := words.count()) != math.prod(shape):
-            raise Problem(f"This table declares {size} numbers, not {math.prod(shape)}.", at)
+            raise ParseError(f"This table declares {size} numbers, not {math.prod(shape)}.", at)
         values = numbers(words.take(size), at)
         if kind == "MARKOV":
             factors.append((names, values.reshape(shape), at))
         else:
             drafts.nodes[names[-1]].fill(values)
     if words.next < len(words.words):
-        raise Problem("The file goes on after its last table. Is a count wrong?", words.next)
+        raise ParseError("The file goes on after its last table. Is a count wrong?", words.next)
     return drafts.network() if kind == "BAYES" else _markov(drafts, factors)
 
 
@@ -114,7 +118,7 @@ def _table_axes(scopes: list[list[int]], text: str, at: int) -> list[list[int]]:
         listed = [split_list(comment)[::-1] for comment in _PYAGRUM_AXES.findall(text)]
         axes = [[whole_number(word, at) for word in words] for words in listed]
         if list(map(sorted, axes)) != list(map(sorted, scopes)):
-            raise Problem(
+            raise ParseError(
                 "pyAgrum wrote this file, but the comments that give the order of each table's "
                 "axes do not fit its scopes. Convert the model with from_pyagrum.",
                 at,
@@ -122,7 +126,7 @@ def _table_axes(scopes: list[list[int]], text: str, at: int) -> list[list[int]]:
     else:
         return scopes
     if axes != scopes:
-        tell_pyagrum_order()
+        warn_of_axis_order()
     return axes
 
 
@@ -135,7 +139,7 @@ def _markov(drafts: Drafts, factors: list[tuple[list[str], np.ndarray, int]]) ->
             try:
                 check_weights(table, "This table")
             except ModelError as error:
-                raise Problem(str(error), at) from None
+                raise ParseError(str(error), at) from None
         raise
 
 
@@ -148,23 +152,23 @@ def read_evidence(text: str) -> dict[str, int]:
         if len(found) % 2 == 0 and found[:1] == [1]:
             del found[0]
         if found and len(found) != 1 + 2 * found[0]:
-            raise Problem(
+            raise ParseError(
                 "Expected one case: a count, and then that many pairs of variable and state. "
                 "Put each case in a file of its own."
             )
         case: dict[str, int] = {}
         for number, (variable, state) in enumerate(zip(found[1::2], found[2::2], strict=True)):
             if case.setdefault(str(variable), state) != state:
-                raise Problem(f"Variable {variable} is given two states.", 2 * number + 2)
-    except Problem as problem:
-        raise words.located(problem) from None
+                raise ParseError(f"Variable {variable} is given two states.", 2 * number + 2)
+    except ParseError as error:
+        raise words.located(error) from None
     return case
 
 
 def write(model: Network | MarkovNetwork) -> Iterator[str]:
     """The lines of a UAI file."""
     if isinstance(model, Network):
-        model = without_noisy(model)
+        model = with_plain_tables(model)
         factors = tuple(((*node.parents, node.name), node.table) for node in model.nodes)
     else:
         factors = model.factors
@@ -175,7 +179,7 @@ def write(model: Network | MarkovNetwork) -> Iterator[str]:
     ):
         tell("UAI has no names: variables and states are numbered from 0 in their declared order.")
     if isinstance(model, Network):
-        _losses(model).tell("UAI")
+        _omissions(model).warn("UAI")
     yield "BAYES" if isinstance(model, Network) else "MARKOV"
     yield str(len(variables))
     yield " ".join(map(str, variables.sizes))
@@ -190,12 +194,12 @@ def write(model: Network | MarkovNetwork) -> Iterator[str]:
         yield from (f"# {key} = {value}" for key, value in _note(model).items())
 
 
-def _losses(net: Network) -> Losses:
-    losses, details = Losses(), details_of(net)
-    losses.foreign(net, "uai")
+def _omissions(net: Network) -> Omissions:
+    omissions, details = Omissions(), details_of(net)
+    omissions.add_extras(net, "uai")
     for key in "title", "comment":
         if getattr(details, key):
-            losses.lost(f"the network's {key}")
+            omissions.unsupported(f"the network's {key}")
     for node in net.nodes:
         details = details_of(node)
         present = {
@@ -208,8 +212,8 @@ def _losses(net: Network) -> Losses:
             "state comments": any(dict(details.state_comments).values()),
         }
         for kind in filter(present.get, present):
-            losses.lost(kind, node.name)
-    return losses
+            omissions.unsupported(kind, node.name)
+    return omissions
 
 
 def _note(net: Network) -> dict[str, str]:
@@ -221,5 +225,5 @@ def _note(net: Network) -> dict[str, str]:
     helpers = [str(number[name]) for name in net.names if name in net.helpers]
     entered = [str(number[name]) for name in net.names if name in net.unconfirmed]
     note = {"findings": findings, "unconfirmed": entered, "helpers": helpers}
-    zeros = {str(node): mask_fields(mask) for node, mask in net.structure.fitted_zeros}
-    return write_note(note | {"shielded": record_fields(net), "fitted_zeros": zeros})
+    zeros = fitted_zero_fields(net, list(map(str, range(len(net)))))
+    return write_note(note | {"shielded": shield_fields(net), "fitted_zeros": zeros})

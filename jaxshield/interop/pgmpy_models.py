@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from jaxshield.errors import ModelError
-from jaxshield.formats.export import Export, Rules
-from jaxshield.interop.handover import hand_over, handed_factors, take_back, take_back_markov
+from jaxshield.formats.writing.exported import ExportedModel
+from jaxshield.formats.writing.rules import FormatRules
+from jaxshield.interop.conversion import export_for, merged_factors, restore, restore_markov
 from jaxshield.model.labels import Label, plain
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.optional import need
 
-_RULES = Rules(bool, lambda state: True, is_title=lambda title: False)
+_RULES = FormatRules(bool, lambda state: True, is_title=lambda title: False)
 
 
 def from_pgmpy(model: Any) -> Network | Any:
@@ -43,7 +44,7 @@ def from_pgmpy(model: Any) -> Network | Any:
         position = model.nodes[name].get("position")
         states, parents = _labels(cpd.state_names[name]), list(map(str, cpd.variables[1:]))
         nodes.append(Node(str(name), states, parents, table, position=position))
-    return take_back(Network(nodes), model.graph)
+    return restore(Network(nodes), model.graph)
 
 
 def _check(model: Any) -> None:
@@ -72,7 +73,7 @@ def _from_markov(model: Any) -> MarkovNetwork:
     if len(variables) < len(model.nodes) or not all(variables.values()):
         raise ModelError("Give each variable a factor, and a name that is distinct as text.")
     factors = [(tuple(map(str, f.variables)), np.asarray(f.values)) for f in model.factors]
-    return take_back_markov(variables, factors, model.graph)
+    return restore_markov(variables, factors, model.graph)
 
 
 def to_pgmpy(net: Network | MarkovNetwork, *, allow_underflow: bool = False) -> Any:
@@ -86,19 +87,19 @@ def to_pgmpy(net: Network | MarkovNetwork, *, allow_underflow: bool = False) -> 
     models = need("pgmpy.models", "to_pgmpy", "pgmpy")
     from pgmpy.factors.discrete import DiscreteFactor, TabularCPD
 
-    export = hand_over(net, "pgmpy", _RULES, allow_underflow)
+    export = export_for(net, "pgmpy", _RULES, allow_underflow)
     markov = isinstance(net, MarkovNetwork)
     model = models.DiscreteMarkovNetwork() if markov else models.DiscreteBayesianNetwork()
     model.add_nodes_from(export.nodes)
     model.graph.update(export.note)
     if isinstance(net, MarkovNetwork):
-        for names, table in handed_factors(net, export):
+        for names, table in merged_factors(net, export):
             model.add_edges_from(list(combinations(names, 2)))
             states = _state_names(export, names)
             model.add_factors(DiscreteFactor(list(names), table.shape, table.copy(), states))
         return model
     for name, written in export.nodes.items():
-        node = written.source
+        node = written.original
         model.add_edges_from([(parent, name) for parent in node.parents])
         if node.position:
             model.nodes[name]["position"] = node.position
@@ -108,8 +109,8 @@ def to_pgmpy(net: Network | MarkovNetwork, *, allow_underflow: bool = False) -> 
     return model
 
 
-def _state_names(export: Export, names: Iterable[str]) -> dict[str, list[Label]]:
-    states = {name: list(export.nodes[name].source.states) for name in names}
+def _state_names(export: ExportedModel, names: Iterable[str]) -> dict[str, list[Label]]:
+    states = {name: list(export.nodes[name].original.states) for name in names}
     for name, labels in states.items():
         if len(set(labels)) < len(labels):
             raise ModelError(

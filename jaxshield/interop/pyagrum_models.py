@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxshield.errors import ModelError, TooLarge, listing
-from jaxshield.formats import agrum
-from jaxshield.formats.export import Rules
-from jaxshield.formats.levels import Numbers, rising, with_numbers
-from jaxshield.formats.problems import MAX_ENTRIES
-from jaxshield.formats.stand_ins import CHANCE, DECISION, UTILITY, UTILITY_STATES
-from jaxshield.interop.handover import hand_over, handed_factors, take_back, take_back_markov
+from jaxshield.formats.common import agrum
+from jaxshield.formats.common.diagrams import CHANCE, DECISION, UTILITY, UTILITY_STATES
+from jaxshield.formats.common.levels import Levels, rising, with_numbers
+from jaxshield.formats.common.limits import MAX_ENTRIES
+from jaxshield.formats.writing.rules import FormatRules
+from jaxshield.interop.conversion import export_for, merged_factors, restore, restore_markov
 from jaxshield.model.bands import bands_of, given_values
 from jaxshield.model.details import Details
 from jaxshield.model.diagram import InfluenceDiagram
@@ -50,7 +50,7 @@ def from_pyagrum(model: Any) -> Network | Any:
     if kind == "MarkovRandomField":
         tensors = [model.factor(scope) for scope in sorted(model.factors(), key=sorted)]
         factors = [(tensor.names[::-1], tensor.toarray()) for tensor in tensors]
-        return take_back_markov({v.name(): _states(gum, v) for v in variables}, factors, properties)
+        return restore_markov({v.name(): _states(gum, v) for v in variables}, factors, properties)
     nodes, roles, diagram = [], {}, kind == "InfluenceDiagram"
     for variable in variables:
         name, title = variable.name(), variable.description()
@@ -78,7 +78,7 @@ def from_pyagrum(model: Any) -> Network | Any:
         nodes.append(Node(name, states, tensor.names[:0:-1], table, title=title))
     name = properties.get("name")
     details = Details(name=name) if name and name not in _NO_NAME else None
-    return take_back(Network(nodes, details=details), properties, roles)
+    return restore(Network(nodes, details=details), properties, roles)
 
 
 def _class(gum: Any, name: str) -> Any:
@@ -112,22 +112,22 @@ def _numeric(gum: Any, states: Sequence[Label]) -> Any:
     )
 
 
-def _rules(gum: Any) -> Rules:
-    def numbers(node: Node) -> Numbers:
+def _rules(gum: Any) -> FormatRules:
+    def numbers(node: Node) -> Levels:
         variable = _numeric(gum, node.states)
         states = () if variable is None else _states(gum, variable)
         return bands.edges if (bands := bands_of(states)) else None, given_values(states)
 
-    def own_labels(node: Node) -> Sequence[str] | None:
+    def implied_labels(node: Node) -> Sequence[str] | None:
         return None if (variable := _numeric(gum, node.states)) is None else variable.labels()
 
-    return Rules(
+    return FormatRules(
         str.isprintable,
         str.isprintable,
-        decisions=True,
+        holds_decisions=True,
         fields={"name"},
         numbers=numbers,
-        own_labels=own_labels,
+        implied_labels=implied_labels,
     )
 
 
@@ -144,7 +144,7 @@ def to_pyagrum(
         allow_underflow: as in `save`.
     """
     gum = need("pyagrum", "to_pyagrum", "pyagrum")
-    export = hand_over(net, "pyAgrum", _rules(gum), allow_underflow)
+    export = export_for(net, "pyAgrum", _rules(gum), allow_underflow)
     if export.renamed:
         tell("The pyAgrum model spells some names otherwise: %s.", listing(export.renamed))
     if isinstance(net, InfluenceDiagram):
@@ -163,14 +163,14 @@ def to_pyagrum(
         elif node.named:
             variable = gum.LabelizedVariable(name, "", list(node.states))
         else:
-            variable = _numeric(gum, node.source.states)
+            variable = _numeric(gum, node.original.states)
             variable.setName(name)
         variable.setDescription(node.title or name)
         add[node.kind](variable)
     if export.details.name:
         model.setProperty("name", export.details.name)
     if isinstance(net, MarkovNetwork):
-        for names, table in handed_factors(net, export):
+        for names, table in merged_factors(net, export):
             model.addFactor(list(names[::-1])).fillWith(table.ravel().tolist())
     else:
         for name, node in export.nodes.items():

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshield.formats.stand_ins import CHANCE, UTILITY, as_network, kind_of
+from jaxshield.formats.common.diagrams import CHANCE, UTILITY, as_network, kind_of
 from jaxshield.inference.decisions.queries import decide
 from jaxshield.inference.joint import joint
 from jaxshield.inference.query import refuse_traced

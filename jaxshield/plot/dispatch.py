@@ -79,10 +79,9 @@ def plot(
         A Matplotlib figure, which shows itself in a notebook. Pyplot does not hold on to it.
     """
     need("matplotlib", "plot", _EXTRA)
-    from jaxshield.plot import canvas, charts, judging, over_time, strengths
+    from jaxshield.plot import canvas, charts, diagnostics, over_time
 
-    check_whole("depth", depth, 0)
-    check_whole("top", top, 1)
+    depth, top = check_whole("depth", depth, 0), check_whole("top", top, 1)
     if path is not None:
         canvas.check_format(path)
     if isinstance(evidence, str | PathLike) and canvas.is_picture(evidence):
@@ -124,19 +123,19 @@ def plot(
     elif isinstance(subject, SideEffects):
         figure = charts.shifts(subject, nodes, top)
     elif isinstance(subject, Sensitivity):
-        figure = judging.swings(subject, nodes, top, change)
+        figure = diagnostics.swings(subject, nodes, top, change)
     elif isinstance(subject, Impact):
-        figure = judging.impacts(subject, nodes, top)
+        figure = diagnostics.impacts(subject, nodes, top)
     elif isinstance(subject, Uncertainty):
-        figure = judging.intervals(subject, nodes, top, level)
+        figure = diagnostics.intervals(subject, nodes, top, level)
     elif isinstance(subject, Evaluation):
-        figure = judging.calibration(subject)
+        figure = diagnostics.calibration(subject)
     elif isinstance(subject, Update):
-        figure = judging.changes(subject, nodes, top)
+        figure = diagnostics.changes(subject, nodes, top)
     elif isinstance(subject, Fit | Calibration):
         figure = charts.history(subject)
     elif isinstance(subject, ArcStrength):
-        figure = strengths.strengths(subject, nodes, top)
+        figure = charts.strengths(subject, nodes, top)
     elif isinstance(subject, Dependence):
         figure = charts.matrix(subject, nodes)
     elif isinstance(subject, Mapping) and not isinstance(subject, Marginals):

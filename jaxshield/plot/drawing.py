@@ -21,11 +21,11 @@ from jaxshield.plot.canvas import (
     new_picture,
     text_width,
 )
-from jaxshield.plot.layout import Route, arrange
+from jaxshield.plot.layout import Curve, arrange
 from jaxshield.plot.scene import Card, Scene
 
 
-class Style(NamedTuple):
+class BoxStyle(NamedTuple):
     """The box of one kind of card."""
 
     facecolor: str
@@ -34,47 +34,47 @@ class Style(NamedTuple):
 
 
 STYLES = {
-    "node": Style("white", "#8b95a1"),
-    "evidence": Style("#fff3c9", "#b58a00"),
-    "finding": Style("#dcf1df", "#3c8a4b"),
-    "helper": Style("#f3f4f6", "#8b95a1", (0, (3, 2))),
-    "constraint": Style("#fbe3e6", "#b83a4b"),
-    "factor": Style(GREY, GREY),
-    "decision": Style("#f5f9ff", BLUE),
-    "utility": Style("#efe8fa", "#5b4b9a"),
+    "node": BoxStyle("white", "#8b95a1"),
+    "evidence": BoxStyle("#fff3c9", "#b58a00"),
+    "finding": BoxStyle("#dcf1df", "#3c8a4b"),
+    "helper": BoxStyle("#f3f4f6", "#8b95a1", (0, (3, 2))),
+    "constraint": BoxStyle("#fbe3e6", "#b83a4b"),
+    "factor": BoxStyle(GREY, GREY),
+    "decision": BoxStyle("#f5f9ff", BLUE),
+    "utility": BoxStyle("#efe8fa", "#5b4b9a"),
 }
 
 _SHADES = (BLUE, "#a9c8e8", "#5b4b9a", "#7cc4b8", "#27496d", "#d6c9ee", "#3c8a8a", "#c9d1da")
 _TITLE, _SMALL = 9, 7.5
 _PAD, _HEAD, _LINE, _BAR, _NUMBER, _STRIP = 6, 19, 11.5, 46, 27, 7
-_MARGIN, _KEY = 12, 22
+_MARGIN, _LEGEND = 12, 22
 
 
 def draw(scene: Scene, stored: bool) -> Picture:
     """The picture of a scene, at its stored positions if `stored` and it has them."""
     sizes = np.array([_size(card, scene.overview) for card in scene.cards])
-    centres, routes = arrange(scene, sizes, stored)
-    points = np.vstack([centres - sizes / 2, centres + sizes / 2, *(r.points for r in routes)])
+    centres, curves = arrange(scene, sizes, stored)
+    points = np.vstack([centres - sizes / 2, centres + sizes / 2, *(r.points for r in curves)])
     low, high = points.min(axis=0) - _MARGIN, points.max(axis=0) + _MARGIN
-    keys = _keys(scene)
+    keys = _legend(scene)
     widths = [text_width(text, _SMALL) + (28 if style else 14) for text, style in keys]
     spare = max(sum(widths) + _MARGIN - (high - low)[0], 0) / 2
-    low, high = low - (spare, _KEY * bool(keys)), high + np.array([spare, 0])
+    low, high = low - (spare, _LEGEND * bool(keys)), high + np.array([spare, 0])
 
     figure = new_picture(*(high - low) / 72)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     axes.set_axis_off()
-    pen = _Pen(axes)
-    pen.links(routes, [scene.cards[head] for _, head in scene.links])
+    painter = _Painter(axes)
+    painter.links(curves, [scene.cards[head] for _, head in scene.links])
     for card, centre, size in zip(scene.cards, centres, sizes, strict=True):
-        pen.card(card, centre - size / 2, size, scene.overview)
+        painter.card(card, centre - size / 2, size, scene.overview)
     x, y = low + _MARGIN
     for (text, style), width in zip(keys, widths, strict=True):
         if style:
             axes.add_artist(Rectangle((x, y - 4), 10, 8, linewidth=0.8, **style._asdict()))
-        pen.text(x + 14 * bool(style), y, text, color=GREY)
+        painter.text(x + 14 * bool(style), y, text, color=GREY)
         x += width
-    pen.finish()
+    painter.finish()
     return figure
 
 
@@ -110,21 +110,21 @@ def _column(card: Card) -> float:
     return _NUMBER if len(longest) <= 5 else text_width(longest, _SMALL) + 6
 
 
-def _keys(scene: Scene) -> list[tuple[str, Style | None]]:
+def _legend(scene: Scene) -> list[tuple[str, BoxStyle | None]]:
     """The legend: what the picture holds besides plain nodes."""
     kinds = {card.kind for card in scene.cards} - {"node"}
-    keys: list[tuple[str, Style | None]] = []
+    keys: list[tuple[str, BoxStyle | None]] = []
     first = next((card for card in scene.cards if card.rows), scene.cards[0])
     if scene.overview and first.rows:
-        keys += [("shares of the states, in their order", Style(BLUE, BLUE))]
+        keys += [("shares of the states, in their order", BoxStyle(BLUE, BLUE))]
     elif first.rows and len(first.rows[0].values) > 1:
-        keys += [("shielded", Style(BLUE, BLUE)), ("conditioned", Style(ORANGE, ORANGE))]
+        keys += [("shielded", BoxStyle(BLUE, BLUE)), ("conditioned", BoxStyle(ORANGE, ORANGE))]
     keys += [(kind, style) for kind, style in STYLES.items() if kind in kinds]
     keys += [("+n: neighbours not shown", None)] * any(card.hidden for card in scene.cards)
     return keys + [(scene.caption, None)] * bool(scene.caption)
 
 
-class _Pen:
+class _Painter:
     """Draws on the axes, and gathers the many small bars into one collection."""
 
     def __init__(self, axes: Axes) -> None:
@@ -144,13 +144,13 @@ class _Pen:
         bars = PolyCollection(self.corners, facecolors=self.colours, linewidths=0, zorder=3)
         self.axes.add_collection(bars, autolim=False)
 
-    def links(self, routes: list[Route], heads: list[Card]) -> None:
-        paths = [Path(p, [Path.MOVETO] + [Path.CURVE4] * (len(p) - 1)) for p, _ in routes]
+    def links(self, curves: list[Curve], heads: list[Card]) -> None:
+        paths = [Path(p, [Path.MOVETO] + [Path.CURVE4] * (len(p) - 1)) for p, _ in curves]
         colours = [STYLES[c.kind].edgecolor if c.kind == "constraint" else GREY for c in heads]
-        curves = PathCollection(paths, facecolors="none", edgecolors=colours, linewidths=0.8)
-        curves.set_linestyle(["--" if card.shape == "rectangle" else "-" for card in heads] or "-")
-        self.axes.add_collection(curves, autolim=False)
-        for points, tip in routes:
+        lines = PathCollection(paths, facecolors="none", edgecolors=colours, linewidths=0.8)
+        lines.set_linestyle(["--" if card.shape == "rectangle" else "-" for card in heads] or "-")
+        self.axes.add_collection(lines, autolim=False)
+        for points, tip in curves:
             if tip is not None:
                 across = (tip - points[-1])[::-1] * (0.36, -0.36)
                 self.corners.append([tip, points[-1] + across, points[-1] - across])

@@ -17,30 +17,30 @@ _MOST_SPARSE = 25
 """Stored positions are passed over if the picture would be this many times its boxes' area."""
 
 
-class Route(NamedTuple):
+class Curve(NamedTuple):
     """The control points of a chain of cubic curves, and the tip of its arrow if it has one."""
 
     points: np.ndarray
     tip: np.ndarray | None
 
 
-def arrange(scene: Scene, sizes: np.ndarray, stored: bool) -> tuple[np.ndarray, list[Route]]:
+def arrange(scene: Scene, sizes: np.ndarray, stored: bool) -> tuple[np.ndarray, list[Curve]]:
     """The centre of each card, (cards, 2) with y upwards, and the route of each link."""
     routed = not scene.overview and len(scene.links) <= _MOST_ROUTED
     if stored and (centres := _stored_centres(scene, sizes)) is not None:
         return _run("nop", scene, sizes, routed, centres)
     if routed and scene.directed:
-        centres, routes = _run("dot", scene, sizes, routed)
+        centres, curves = _run("dot", scene, sizes, routed)
         width, height = np.ptp(centres, axis=0) + sizes.max(axis=0)
         # Dozens of siblings in one layer make a ribbon that no screen can show.
         if width <= max(_WIDE, 3 * height):
-            return centres, routes
+            return centres, curves
     return _run("neato", scene, sizes, routed)
 
 
 def _run(
     engine: str, scene: Scene, sizes: np.ndarray, routed: bool, centres: Any = ()
-) -> tuple[np.ndarray, list[Route]]:
+) -> tuple[np.ndarray, list[Curve]]:
     graph = pygraphviz.AGraph(directed=True, splines="true" if routed else "line")
     graph.graph_attr.update(nodesep="0.22", ranksep="0.42")
     graph.graph_attr.update(overlap="vpsc", sep="+12", maxiter="100", pack="true")
@@ -57,17 +57,17 @@ def _run(
         graph.add_edge(tail, head, dir="forward" if arrow else "none")
     graph.layout(engine)
     centres = np.array([_point(graph.get_node(n).attr["pos"]) for n in range(len(sizes))])
-    return centres, [_route(graph.get_edge(*link).attr["pos"]) for link in scene.links]
+    return centres, [_curve(graph.get_edge(*link).attr["pos"]) for link in scene.links]
 
 
 def _point(text: str) -> list[float]:
     return [float(part) for part in text.split(",")[-2:]]
 
 
-def _route(text: Any) -> Route:
+def _curve(text: Any) -> Curve:
     words = text.split()
     tip = np.array(_point(words.pop(0))) if words[0].startswith("e,") else None
-    return Route(np.array([_point(word) for word in words]), tip)
+    return Curve(np.array([_point(word) for word in words]), tip)
 
 
 def _stored_centres(scene: Scene, sizes: np.ndarray) -> np.ndarray | None:

@@ -14,8 +14,8 @@ from jaxshield.evidence.sequence_encoding import as_sequences, take_sequence_rea
 from jaxshield.evidence.timeline import Timeline
 from jaxshield.inference.marginals import marginals
 from jaxshield.model.dynamic import DynamicNetwork
+from jaxshield.plot.axes import select_names
 from jaxshield.plot.canvas import BLUE, GREY, INK, LITERAL, ORANGE, Picture, new_picture
-from jaxshield.plot.charts import _chosen
 from jaxshield.plot.scene import compose
 
 MOST_SEQUENCES = 4
@@ -47,7 +47,7 @@ def of_data(net: DynamicNetwork, data: Any, nodes: Any, top: int, options: Any) 
     """The beliefs in the first few sequences. The others are not computed."""
     reading = take_sequence_reading(options)
     data = as_sequences(net.variables, data, options.get("ignore", ()), reading)
-    names = _chosen(net.names, nodes)
+    names = select_names(net.names, nodes)
     shown = names[:top] if nodes is None else names
     beliefs = marginals(net, data[:MOST_SEQUENCES], nodes=shown, **options)
     return _chart(beliefs, shown, len(names), len(data))
@@ -55,7 +55,7 @@ def of_data(net: DynamicNetwork, data: Any, nodes: Any, top: int, options: Any) 
 
 def of_beliefs(beliefs: Any, nodes: Any, top: int) -> Picture:
     """The result of `marginals` or `forecast`."""
-    names = _chosen(list(beliefs), nodes)
+    names = select_names(list(beliefs), nodes)
     shown = names[:top] if nodes is None else names
     return _chart(beliefs, shown, len(names), np.size(beliefs.lengths))
 

@@ -34,7 +34,7 @@ _MOST_PEERS = 8
 """How many of a constraint's nodes count as neighbours of the others."""
 
 
-class Row(NamedTuple):
+class StateRow(NamedTuple):
     """A state of a node, with its probability under each distribution that is shown."""
 
     label: str
@@ -47,7 +47,7 @@ class Card:
 
     kind: str
     title: str
-    rows: list[Row] = field(default_factory=list)
+    rows: list[StateRow] = field(default_factory=list)
     position: tuple[float, float] | None = None
     hidden: int = 0
     """How many of its neighbours are not in the picture."""
@@ -128,13 +128,15 @@ def _connections(model: Model) -> tuple[list[tuple[int, int]], list[tuple[Card, 
     if isinstance(model, Network):
         parents = enumerate(model.structure.parents)
         arcs = [(parent, child) for child, above in parents for parent in above]
-        return arcs, [(Card("constraint", _wording(c)), select(c.nodes)) for c in model.constraints]
+        return arcs, [
+            (Card("constraint", _constraint_title(c)), select(c.nodes)) for c in model.constraints
+        ]
     scopes = dict.fromkeys(tuple(sorted(select(names))) for names, _ in model.factors)
     arcs = [(scope[0], scope[1]) for scope in scopes if len(scope) == 2]
     return arcs, [(Card("factor", ""), scope) for scope in scopes if len(scope) > 2]
 
 
-def _wording(rule: AnyConstraint) -> str:
+def _constraint_title(rule: AnyConstraint) -> str:
     if isinstance(rule, Comparison):
         return "all equal" if rule.equal else "all different"
     if not isinstance(rule, Count):
@@ -215,7 +217,7 @@ def _card(model: Model, number: int, kind: str, beliefs: list[Marginals]) -> Car
     return card
 
 
-def _rows(states: tuple[Label, ...], values: np.ndarray) -> list[Row]:
+def _rows(states: tuple[Label, ...], values: np.ndarray) -> list[StateRow]:
     """A row a state, in their order. Of very many states, neighbours share a row."""
     count, numeric = len(states), is_numeric(states) or bands_of(states) is not None
     largest = values.max(axis=1)
@@ -231,12 +233,12 @@ def _rows(states: tuple[Label, ...], values: np.ndarray) -> list[Row]:
         cuts = [cut for state in most.tolist() if largest[state] for cut in (state, state + 1)]
     edges = sorted({0, count}.union(cut for cut in cuts if cut < count))
     return [
-        Row(_stretch(states, start, stop, numeric), tuple(values[start:stop].sum(axis=0)))
+        StateRow(_run_label(states, start, stop, numeric), tuple(values[start:stop].sum(axis=0)))
         for start, stop in pairwise(edges)
     ]
 
 
-def _stretch(states: tuple[Label, ...], start: int, stop: int, numeric: bool) -> str:
+def _run_label(states: tuple[Label, ...], start: int, stop: int, numeric: bool) -> str:
     if stop - start == 1:
         return clip(states[start], 20)
     if (bands := bands_of(states)) is not None:

@@ -1,0 +1,6 @@
+"""x"""
+
+from jaxshield.formats.hugin.reader import read
+from jaxshield.formats.hugin.writer import RULES, write
+
+__all__ = ["RULES", "read", "write"]

@@ -1,0 +1,50 @@
+"""Putting strings and comments out of the way, so that text can be cut with string methods."""
+
+import re
+
+from jaxshield.formats.common.limits import MAX_PIECES, check_limit
+
+# Punctuation in a string is swapped for lone surrogates, which decoded text never holds. Comments
+# become spaces. No offset changes.
+_HIDE = {c: c for c in range(128)} | {ord(c): 0xD800 + ord(c) for c in ' \t\n,;|(){}="'}
+_SHOW = {hidden: c for c, hidden in _HIDE.items()}
+QUOTE = chr(_HIDE[ord('"')])
+
+STRING = r'"[^"\\]*+(?:\\(?s:.)?[^"\\]*+)*+(?:"|\Z)'
+C_COMMENT = r"/(?<!:/)/[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
+"""Two slashes after a colon are no comment, but an address in an unquoted property."""
+
+
+def mask(
+    text: str, strings_and_comments: re.Pattern[str], comments: list[tuple[int, str]] | None = None
+) -> str:
+    """The text with each string as one word, and without its `comments`, which are listed."""
+
+    def masked(match: re.Match[str]) -> str:
+        if (found := match[0])[0] == '"':
+            return found.translate(_HIDE)
+        if comments is not None:
+            comments.append((match.start(), found))
+        return " " * len(found)
+
+    text, count = strings_and_comments.subn(masked, text, count=MAX_PIECES + 1)
+    check_limit(count, MAX_PIECES, "strings and comments", 0)
+    return text
+
+
+def unmask(word: str) -> str:
+    """What a masked word stood for, without its quotes."""
+    if word.isascii():
+        return word
+    return word.removeprefix(QUOTE).removesuffix(QUOTE).translate(_SHOW)
+
+
+def verbatim(text: str) -> str:
+    """Masked text as the file has it, with its quotes but without its comments."""
+    return (text if text.isascii() else text.translate(_SHOW)).strip()
+
+
+def excerpt(text: str) -> str:
+    """The start of some text, quoted for a message."""
+    text = unmask(text.strip()[:50])
+    return repr(text if len(text) <= 40 else text[:40] + "...")

@@ -1,0 +1,41 @@
+"""x"""
+
+import math
+
+from jaxshield.errors import listing
+from jaxshield.model.diagram import InfluenceDiagram
+from jaxshield.model.network import Network
+from jaxshield.model.node import Node
+
+LOWEST_LOG_FINDINGS = math.log(1e-250)
+"""Other tools hold the probability of the findings in a float, and need room for more evidence."""
+
+
+def refusal(net: Network | InfluenceDiagram, target: object, allow_underflow: bool) -> str | None:
+    """Why `target`, a file or a library, cannot take the network, and what to do about it."""
+    plain = isinstance(net, Network)
+    if plain and net.constraints:
+        return (
+            f"{target} cannot hold constraints. Use shield(net).network, which has the same "
+            "distribution in ordinary nodes."
+        )
+    if net.constraints:
+        return (
+            f"{target} cannot hold constraints, and other tools would decide without them. Use "
+            "shield(decide(diagram).network).network, which follows the best policy, or "
+            "diagram.replace(constraints=[]) to do without them."
+        )
+    if empty := [node.name for node in net.nodes if isinstance(node, Node) and node.table is None]:
+        return f"{target} needs a table for {listing(empty)}. Fit the network first."
+    if (
+        plain
+        and net.shielded
+        and net.shielded.log_findings < LOWEST_LOG_FINDINGS
+        and not allow_underflow
+    ):
+        return (
+            "The findings of this shielded network have a probability of about "
+            f"1e{net.shielded.log_findings / math.log(10):.0f}, which would underflow in other "
+            "tools. Shield fewer constraints, or pass allow_underflow=True."
+        )
+    return None
