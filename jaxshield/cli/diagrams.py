@@ -6,7 +6,7 @@ from typing import Any
 import jaxshield as js
 from jaxshield.display import aligned, some
 from jaxshield.errors import ModelError, OptionError, listing
-from jaxshield.formats.stand_ins import CHANCE, UTILITY, as_network, kind_of
+from jaxshield.formats.common.diagrams import CHANCE, UTILITY, as_network, kind_of
 
 _COMMANDS = ("decide", "info", "convert", "plot")
 _FOR_NETWORKS = ("constraint_node", "conditioned", "side_effects", "sensitivity", "information")

@@ -12,7 +12,7 @@ STATES = 11
 @pytest.fixture(autouse=True)
 def by_digits(monkeypatch):
     monkeypatch.setattr(expansion, "_MOST_WHOLE_STATES", 4)
-    monkeypatch.setattr("jaxshield.formats.export.PLAIN_ENTRIES", 0)
+    monkeypatch.setattr("jaxshield.formats.writing.plain_tables.PLAIN_ENTRIES", 0)
 
 
 def networks():
