@@ -117,7 +117,7 @@ def _blocks(text: str) -> Iterator[tuple[tuple, str, int]]:
 
 
 def _words(text: str, count: int) -> tuple[str, ...]:
-    """Labels, of which there should be `count`. Some tools leave spaces in them unquoted."""
+    """A list of `count` labels. If splitting at spaces gives too many, commas alone part them."""
     words = text.replace(",", " ").split()
     if len(words) != count:
         words = [word.strip() for word in text.split(",")]
@@ -136,7 +136,7 @@ def _states(name: str, body: str, at: int) -> tuple[str, ...]:
 
 
 def _family(text: str, drafts: Drafts) -> list[str]:
-    """A node and then its parents."""
+    """The node and then its parents, from `child | a, b`. Names may hold unquoted spaces."""
     text = text.replace("|", ",")
     names = text.replace(",", " ").split()
     if not text.isascii():
@@ -148,7 +148,11 @@ def _family(text: str, drafts: Drafts) -> list[str]:
 
 
 def _table(draft: Draft, above: list[tuple], body: str) -> np.ndarray:
-    """The numbers of a probability block. This path takes full sets of rows, in any order."""
+    """The flat table of a probability block. `above` has the states of each parent.
+
+    A block with one line for each row, in any order, is read in a few calls. Any other, and any
+    with a fault, goes to `_any_table`.
+    """
     parts = body.replace(")", "(").split("(")
     count, width = len(parts) // 2, draft.shape[-1]
     if above and count == math.prod(draft.shape[:-1]) and not parts[0].strip():
@@ -210,6 +214,7 @@ def _any_table(draft: Draft, above: list[tuple], body: str) -> np.ndarray:
 
 
 def _row_number(draft: Draft, codes: list[dict[str, int]], text: str, at: int) -> int:
+    """The index of the row that `text` labels with a state of each parent."""
     labels, row = _words(text, len(codes)), 0
     if len(labels) != len(codes):
         raise ParseError(f"A row of {draft.name!r} needs a state for each of its parents.", at)

@@ -1,4 +1,4 @@
-"""x"""
+"""The `property` statements of BIF and XMLBIF, in which JavaBayes keeps positions and evidence."""
 
 import re
 from collections.abc import Iterator

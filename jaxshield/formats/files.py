@@ -40,14 +40,16 @@ FORMATS = {
     ".uai": "uai",
     ".json": "native",
 }
-"""The module for each suffix."""
+"""For each suffix, the name of its format's module in this package."""
 
 CLOSED_FORMATS = {
     ".neta": "Netica also opens and saves .dne.",
     ".hkb": "Hugin also opens and saves .net.",
 }
+"""Suffixes of binary formats that are not documented, each with the advice to give."""
 
 _XML = ("xmlbif", "xdsl")
+"""The formats whose readers take bytes, and locate an error by its line instead of an offset."""
 _FINDINGS_SHOWN = 12
 
 
@@ -76,6 +78,14 @@ def load(
         FormatError: with the file and line, if the file is damaged, is past a limit, or holds
             continuous nodes, or dynamic ones in a format other than XDSL.
         ShieldError: if the file holds a shield, and what that covers has been edited.
+
+    Example:
+        >>> with open("coin.bif", "w") as file:
+        ...     print("variable Coin { type discrete [2] {heads, tails}; }", file=file)
+        ...     print("probability (Coin) { table 0.6, 0.4; }", file=file)
+        >>> coin = js.load("coin.bif")["Coin"]
+        >>> coin.states, coin.table.tolist()
+        (('heads', 'tails'), [0.6, 0.4])
     """
     if findings is not None:
         check_choice("findings", findings, ("keep", "drop"))
@@ -99,7 +109,16 @@ def load(
 
 
 def load_evidence(path: FilePath) -> dict[str, int]:
-    """Read a UAI evidence file (`.evid`) as `{name: label}`."""
+    """Read a UAI evidence file (`.evid`) as `{name: label}`.
+
+    As in a UAI model, the variables are named "0", "1", ... and their states are 0, 1, ...
+
+    Example:
+        >>> with open("case.evid", "w") as file:
+        ...     print("2  0 1  3 0", file=file)
+        >>> js.load_evidence("case.evid")
+        {'0': 1, '3': 0}
+    """
     return _read(path, _module("uai").read_evidence)
 
 
@@ -118,10 +137,19 @@ def save(
     tool must know, such as findings to enter, is logged as a warning by the logger "jaxshield".
 
     Args:
-        model: the network.
+        model: a network of any kind, or an influence diagram.
         path: the suffix chooses the format, as for `load`.
         allow_underflow: write a shielded network even though its findings are so improbable that
             other tools would round their probability to zero.
+
+    Raises:
+        FormatError: if the format cannot hold the model. Nothing is written then.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8], title="Rain overnight")
+        >>> js.save(js.Network([rain]), "rain.dne")
+        >>> js.load("rain.dne")["Rain"].title
+        'Rain overnight'
     """
     module = _module(format := format_of(path))
     if not isinstance(model, Network | MarkovNetwork | DynamicNetwork | InfluenceDiagram):
@@ -134,7 +162,7 @@ def save(
     model = model.checked()
     if format != "native":
         _check_exportable(model, path, format, allow_underflow)
-    if format in ("native", "uai"):  # Neither respells anything: one holds all, the other no names.
+    if format in ("native", "uai"):  # JSON holds any name, and UAI none, so neither has RULES.
         return _write(path, module.write(model))
     assert isinstance(model, Network | InfluenceDiagram)
     export = prepare(model, module.RULES)
@@ -150,7 +178,7 @@ def save(
 
 
 def _listed(findings: dict[str, str]) -> str:
-    """A wide shield has hundreds of findings."""
+    """Findings as text for a notice, cut short because a wide shield has hundreds."""
     shown = ", ".join(
         f"{name} = {state}" for name, state in islice(findings.items(), _FINDINGS_SHOWN)
     )
@@ -159,6 +187,7 @@ def _listed(findings: dict[str, str]) -> str:
 
 
 def _check_exportable(model: Any, path: FilePath, format: str, allow_underflow: bool) -> None:
+    """Refuse a model that a format other than JSON cannot hold without changing its meaning."""
     if isinstance(model, InfluenceDiagram) and format in ("bif", "uai"):
         names = [node.name for node in (*model.decisions, *model.utilities)]
         raise FormatError(
@@ -188,7 +217,7 @@ def _compressed(path: FilePath) -> bool:
 
 
 def format_of(path: FilePath) -> str:
-    """The module that reads and writes files with this suffix."""
+    """The name of the format that a path's suffix chooses. Refuses a suffix that has none."""
     if not isinstance(path, str | os.PathLike):
         raise FormatError(f"Expected the path of a file, not a {type(path).__name__}.")
     suffix = "." + os.fspath(path).lower().removesuffix(".gz").rpartition(".")[2]
@@ -205,7 +234,7 @@ def format_of(path: FilePath) -> str:
 
 
 def _module(format: str) -> ModuleType:
-    """A format's module, imported on first use. It has `read` and `write`, and most have `RULES`."""
+    """A format's module, imported on first use. Each has `read` and `write`, and most `RULES`."""
     return import_module(f"jaxshield.formats.{format}")
 
 
@@ -213,6 +242,7 @@ def _module(format: str) -> ModuleType:
 def _read(
     path: FilePath, parse: Callable[[Any], Any], encoding: str | None = None, *, xml: bool = False
 ) -> Any:
+    """The result of `parse` on a file's content, with any `ParseError` given its path and line."""
     text = ""
     try:
         if xml and encoding is None:
@@ -224,6 +254,7 @@ def _read(
 
 
 def _bytes(path: FilePath) -> bytes:
+    """A file's content, decompressed in chunks so as to stop at the limit on its size."""
     chunks, size = [], 0
     try:
         with (gzip.open if _compressed(path) else open)(path, "rb") as file:
@@ -236,6 +267,7 @@ def _bytes(path: FilePath) -> bytes:
 
 
 def _text(data: bytes, encoding: str | None, path: FilePath) -> str:
+    """The decoded content, with all line ends as in Unix."""
     if (codec := find_encoding(data, encoding)) is None:
         raise ParseError("This is not a text file. Save the model in a text format, as UTF-8.")
     try:

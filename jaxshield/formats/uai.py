@@ -37,28 +37,35 @@ _PYAGRUM_AXES = re.compile(r"^\d+ # \{([\d, ]*)\}", re.MULTILINE)
 
 
 class _Words:
-    """The words of a file, taken in order. Problems are raised at the number of a word."""
+    """The words of a file, taken in order.
+
+    While they are read, the `at` of an error is the index of a word. `located` makes it an offset.
+    """
 
     def __init__(self, text: str) -> None:
-        self.text = mask(text, _COMMENT)
+        self.comments: list[tuple[int, str]] = []
+        self.text = mask(text, _COMMENT, self.comments)
         self.words = self.text.split()
         self.next = 0
 
     def take(self, count: int) -> list[str]:
+        """The next `count` words."""
         self.next += count
         if self.next > len(self.words):
             raise ParseError("The file ends before all that it declares.", len(self.words) - 1)
         return self.words[self.next - count : self.next]
 
     def counts(self, count: int) -> list[int]:
+        """The next `count` words, as whole numbers."""
         start = self.next
         return [whole_number(word, at) for at, word in enumerate(self.take(count), start)]
 
     def count(self) -> int:
+        """The next word, as a whole number."""
         return whole_number(self.take(1)[0], self.next - 1)
 
     def located(self, error: ParseError) -> ParseError:
-        """The problem at the offset of its word."""
+        """The same error at the offset of its word."""
         word = next(islice(re.finditer(r"\S+", self.text), max(error.at, 0), None), None)
         return ParseError(str(error), word.start() if word else 0)
 
@@ -71,9 +78,22 @@ def read(text: str) -> Network | MarkovNetwork:
     for key, value in _PROPERTY.findall(text):
         drafts.add_property(key, value, len(words.words) - 1)
     try:
-        return _model(words, drafts, text)
+        model = _model(words, drafts, text)
     except ParseError as error:
         raise words.located(error) from None
+    _warn_of_comments([comment for _, comment in words.comments])
+    return model
+
+
+def _warn_of_comments(comments: list[str]) -> None:
+    """Say that comments are dropped: they may hold the only names that the variables have."""
+    if dropped := [text for text in comments if text[1:].strip() and not _PROPERTY.match(text)]:
+        tell(
+            "Comments in a UAI file are not kept, so a saved copy will lack them. This one has "
+            "%d, starting with %s.",
+            len(dropped),
+            excerpt(dropped[0]),
+        )
 
 
 def _model(words: _Words, drafts: Drafts, text: str) -> Network | MarkovNetwork:
@@ -131,6 +151,7 @@ def _table_axes(scopes: list[list[int]], text: str, at: int) -> list[list[int]]:
 
 
 def _markov(drafts: Drafts, factors: list[tuple[list[str], np.ndarray, int]]) -> MarkovNetwork:
+    """The Markov network. If a table is refused, the error points at that table."""
     variables = {name: draft.states for name, draft in drafts.nodes.items()}
     try:
         return MarkovNetwork(variables, [factor[:2] for factor in factors])
@@ -195,6 +216,7 @@ def write(model: Network | MarkovNetwork) -> Iterator[str]:
 
 
 def _omissions(net: Network) -> Omissions:
+    """What the network has that UAI cannot hold."""
     omissions, details = Omissions(), details_of(net)
     omissions.add_extras(net, "uai")
     for key in "title", "comment":
@@ -217,6 +239,7 @@ def _omissions(net: Network) -> Omissions:
 
 
 def _note(net: Network) -> dict[str, str]:
+    """The note, in which nodes and states go by their numbers. Gives notice of any findings."""
     number = net.variables.numbers
     findings = {str(number[n]): net.variables.code(number[n], x) for n, x in net.findings.items()}
     if findings:

@@ -28,10 +28,12 @@ from jaxshield.model.node import Node
 
 
 def _is_text(text: str) -> bool:
+    """Whether a name or label survives as an element's text, whose spaces readers normalise."""
     return bool(text) and text.isprintable() and text == " ".join(text.split())
 
 
 def _numbers(node: Node) -> Levels:
+    """The levels that pyAgrum's `fast` property can hold for a node."""
     return agrum.numbers_in(agrum.domain(node.states) if _PLAIN_NAME.fullmatch(node.name) else "")
 
 
@@ -149,7 +151,7 @@ def write(export: ExportedModel) -> Iterator[str]:
 
 
 def _domain(node: ExportedNode) -> str:
-    """pyAgrum's syntax for the states: from their numbers, or else as it was read."""
+    """pyAgrum's fast syntax for the states: from their levels, or else as the file had it."""
     if not _PLAIN_NAME.fullmatch(node.name):
         return ""
     if node.edges or node.values:

@@ -51,7 +51,15 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
     Attributes:
         network_: the fitted `Network`.
         target_: the name of its node for the class.
-        classes_: the classes, in the order of the columns of `predict_proba`.
+        classes_: the classes, in the order of the columns of `predict_proba`, (classes,).
+        n_features_in_: the number of columns of `X` in `fit`.
+        feature_names_in_: their names, (columns,), if `X` was a data frame.
+
+    Example:
+        >>> X = [["sun", "warm"], ["sun", "cold"], ["rain", "cold"], ["rain", "warm"]]
+        >>> model = js.NetworkClassifier("naive_bayes").fit(X, ["out", "out", "in", "in"])
+        >>> model.classes_.tolist(), model.predict_proba([["sun", None]]).round(2).tolist()
+        (['in', 'out'], [[0.25, 0.75]])
     """
 
     def __init__(
@@ -84,7 +92,8 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "NetworkClassifier":
         """Learn the arcs and tables from a data frame or array `X` and its classes `y`.
 
-        Pandas objects are matched by index. `sample_weight` is how many cases each row counts for.
+        `X` is (rows, columns) and `y` is (rows,). `sample_weight`, (rows,), is how many cases each
+        row counts for. Pandas objects are matched by index.
         """
         check_choice("model", self.model, _KINDS)
         shared = {
@@ -134,7 +143,7 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         return pd.DataFrame(self.predict_proba(X), index, self.classes_)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable class of each row."""
+        """The most probable class of each row, (rows,)."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
@@ -148,7 +157,7 @@ class NetworkClassifier(ClassifierMixin, BaseEstimator):
         return pd.DataFrame(X).add_prefix("x") if isinstance(X, np.ndarray) else X
 
     def _read(self, name: str, read: Callable[[], Column]) -> Column:
-        """A column whose values are states, or blank."""
+        """A column with blanks in place of the values that are not states of its node."""
         column, index = read(), LabelIndex(self.network_.variables[name])
         return column._replace(
             values=[None if index.match(v) is None else v for v in column.values]

@@ -8,7 +8,7 @@ import numpy as np
 from jaxshield.errors import ModelError, listing
 from jaxshield.formats.common.diagrams import Roles, as_diagram
 from jaxshield.formats.common.limits import ParseError
-from jaxshield.formats.common.note import NOTE_KEY, apply_note
+from jaxshield.formats.common.note import apply_note, is_note_key
 from jaxshield.formats.writing.exported import ExportedModel
 from jaxshield.formats.writing.omissions import warn_of_missing_memory_arcs
 from jaxshield.formats.writing.preparation import prepare
@@ -29,9 +29,10 @@ Factors = list[tuple[tuple[str, ...], np.ndarray]]
 def export_for(
     model: Any, library: str, rules: FormatRules, allow_underflow: bool
 ) -> ExportedModel:
-    """A network as plain tables, with a note of the rest. Refuses what would change its meaning.
+    """A model as `prepare` gives it for another `library`, with notices of what is left out.
 
-    Of a Markov network this gives the variables. `handed_factors` gives the factors.
+    A model whose meaning would change is refused. Of a Markov network this gives only the
+    variables, and `merged_factors` gives the factors.
     """
     if not isinstance(model, InfluenceDiagram):
         net = check_model(model)
@@ -94,8 +95,8 @@ def merged_factors(model: MarkovNetwork, export: ExportedModel) -> Factors:
 
 
 def restore(net: Network, properties: Mapping[Any, Any], roles: Roles | None = None) -> Any:
-    """The model with what its note holds, if `hand_over` left one among the properties."""
-    note = {key: text for key, text in properties.items() if str(key).partition("_")[0] == NOTE_KEY}
+    """The model with what its note holds, if `export_for` left one among the `properties`."""
+    note = {key: text for key, text in properties.items() if is_note_key(str(key))}
     try:
         if note:
             return apply_note(net, note, 0, roles or {})

@@ -23,6 +23,15 @@ def from_pgmpy(model: Any) -> Network | Any:
     """The model of a pgmpy `DiscreteBayesianNetwork` or `DiscreteMarkovNetwork` with its tables.
 
     Names become text. So do states that are not text, integers or booleans.
+
+    Example:
+        >>> from pgmpy.factors.discrete import TabularCPD
+        >>> from pgmpy.models import DiscreteBayesianNetwork
+        >>> model = DiscreteBayesianNetwork()
+        >>> model.add_node("Rain")
+        >>> model.add_cpds(TabularCPD("Rain", 2, [[0.2], [0.8]]))
+        >>> js.from_pgmpy(model)["Rain"].table.tolist()
+        [0.2, 0.8]
     """
     models = need("pgmpy.models", "from_pgmpy", "pgmpy")
     if isinstance(model, models.DiscreteMarkovNetwork):
@@ -83,6 +92,11 @@ def to_pgmpy(net: Network | MarkovNetwork, *, allow_underflow: bool = False) -> 
 
     Args:
         allow_underflow: as in `save`.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> js.to_pgmpy(js.Network([rain])).get_cpds("Rain").values.tolist()
+        [0.2, 0.8]
     """
     models = need("pgmpy.models", "to_pgmpy", "pgmpy")
     from pgmpy.factors.discrete import DiscreteFactor, TabularCPD

@@ -27,18 +27,26 @@ from jaxshield.optional import need
 from jaxshield.text import tell
 
 _NO_NAME = ("no_name", "fastPrototype")
+"""What pyAgrum calls a model that was given no name."""
 
 
 def from_pyagrum(model: Any) -> Network | Any:
     """The `Network` of a pyAgrum `BayesNet`, or the `MarkovNetwork` of a `MarkovRandomField`.
 
-    Its `InfluenceDiagram` gives ours. pyAgrum solves one as `decide(..., memory="limited")` does.
+    An `InfluenceDiagram` is converted too. pyAgrum solves one as `decide(..., memory="limited")`.
 
     Range and integer variables get integer states, and all others their labels as text.
     Discretised variables get `Bands`, and numerical ones `values`.
     Descriptions become titles. Noisy and aggregator nodes become plain tables.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> bn = js.to_pyagrum(js.Network([rain]))
+        >>> bn.cpt("Rain")[:] = [0.3, 0.7]
+        >>> js.from_pyagrum(bn)["Rain"].table.tolist()
+        [0.3, 0.7]
     """
-    gum = need("pyagrum", "from_pyagrum", "pyagrum")
+    gum = _pyagrum("from_pyagrum")
     kinds = ("BayesNet", "MarkovRandomField", "InfluenceDiagram")
     if not (kind := next((k for k in kinds if isinstance(model, _class(gum, k))), None)):
         raise ModelError(
@@ -81,13 +89,20 @@ def from_pyagrum(model: Any) -> Network | Any:
     return restore(Network(nodes, details=details), properties, roles)
 
 
+def _pyagrum(caller: str) -> Any:
+    """The package. Its import warns of a deprecation, and crashes if warnings are errors."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return need("pyagrum", caller, "pyagrum")
+
+
 def _class(gum: Any, name: str) -> Any:
-    """pyAgrum imports some on first use, and later crashes if a warning was an error just then."""
+    """A class of pyAgrum, by name. Some are imported on first use, with the same danger."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return getattr(gum, name)
 
 
 def _states(gum: Any, variable: Any) -> tuple[Label, ...]:
+    """The labels of a pyAgrum variable, with its bands or values."""
     kind, labels = variable.varType(), variable.labels()
     if kind in (gum.VarType_RANGE, gum.VarType_INTEGER):
         return tuple(map(int, labels))
@@ -98,7 +113,7 @@ def _states(gum: Any, variable: Any) -> tuple[Label, ...]:
 
 
 def _numeric(gum: Any, states: Sequence[Label]) -> Any:
-    """A variable without a name for states that pyAgrum can take as numbers, or else None."""
+    """A numeric pyAgrum variable, named "x", for these states. None if they must stay labels."""
     whole = [label for label in states if type(label) is int and abs(label) < 2**31]
     if len(whole) == len(states) > 1 and rising(whole) and not bands_of(states):
         if whole[-1] - whole[0] < len(whole):
@@ -113,6 +128,8 @@ def _numeric(gum: Any, states: Sequence[Label]) -> Any:
 
 
 def _rules(gum: Any) -> FormatRules:
+    """What a pyAgrum model can hold. Levels and labels are found by making the variable."""
+
     def numbers(node: Node) -> Levels:
         variable = _numeric(gum, node.states)
         states = () if variable is None else _states(gum, variable)
@@ -142,8 +159,13 @@ def to_pyagrum(
 
     Args:
         allow_underflow: as in `save`.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> js.to_pyagrum(js.Network([rain])).cpt("Rain").tolist()
+        [0.2, 0.8]
     """
-    gum = need("pyagrum", "to_pyagrum", "pyagrum")
+    gum = _pyagrum("to_pyagrum")
     export = export_for(net, "pyAgrum", _rules(gum), allow_underflow)
     if export.renamed:
         tell("The pyAgrum model spells some names otherwise: %s.", listing(export.renamed))

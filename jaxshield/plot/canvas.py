@@ -21,6 +21,8 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".webp")
 _DPI, _MOST_PIXELS_ACROSS = 144, 6000
+"""The usual dots per inch, and the most pixels on the longer side, past which the dots are fewer.
+"""
 
 
 class Picture(Figure):
@@ -44,7 +46,7 @@ def ordered_colours(count: int) -> list[Any]:
 
 
 def text_width(text: str, size: float, weight: str = "normal") -> float:
-    """In points."""
+    """The width of a text in points, in the default font."""
     return _width(text, FontProperties(size=size, weight=weight))
 
 

@@ -1,4 +1,4 @@
-"""Pictures of results: side effects, information, a fit's history and a dependence matrix."""
+"""Charts of side effects, information, a fit's history, dependence and the strength of arcs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +13,18 @@ from jaxshield.learn.fitting.calibrate import Calibration
 from jaxshield.learn.fitting.result import Fit
 from jaxshield.learn.structure.measures import Dependence
 from jaxshield.learn.structure.strength import ArcStrength
-from jaxshield.plot.axes import bar_chart, chart, paired_probabilities, select_names
-from jaxshield.plot.canvas import BLUE, INK, LITERAL, ORANGE, Picture, text_width
+from jaxshield.plot.axes import (
+    BAR_LABEL,
+    LEGEND,
+    bar_chart,
+    chart,
+    paired_probabilities,
+    select_names,
+)
+from jaxshield.plot.canvas import BLUE, LITERAL, ORANGE, Picture, text_width
 
 _MOST_NAMED = 80
+"""The most columns whose names a dependence matrix shows."""
 
 
 def shifts(effects: SideEffects, nodes: Any, top: int) -> Picture:
@@ -45,7 +53,7 @@ def information(result: Mapping[str, Any], nodes: Any, top: int) -> Picture:
     labels = list(map(clip, names[: len(values)]))
     figure, axes = bar_chart(labels, "What is most worth observing", len(labels), spacing=0.26)
     bars = axes.barh(range(len(values)), values, 0.7, color=BLUE)
-    axes.bar_label(bars, fmt="%.3g", padding=3, size=7.5, color=INK)
+    axes.bar_label(bars, fmt="%.3g", **BAR_LABEL)
     axes.set(xlim=(0, 1.2 * values[0] or 1), xlabel="mutual information (nats)")
     return figure
 
@@ -101,8 +109,8 @@ def strengths(result: ArcStrength, nodes: Any, top: int) -> Picture:
     places = np.arange(len(labels))
     axes.barh(places, forward, 0.7, color=BLUE, label="this way")
     bars = axes.barh(places, joined - forward, 0.7, forward, color=ORANGE, label="the other way")
-    axes.bar_label(bars, [f"{share:.2f}" for share in joined], padding=3, size=7.5, color=INK)
+    axes.bar_label(bars, [f"{share:.2f}" for share in joined], **BAR_LABEL)
     axes.set(xlim=(0, 1.1), xticks=np.linspace(0, 1, 6))
     axes.set_xlabel(f"share of {result.resamples:,} resamples")
-    figure.legend(loc="outside lower right", ncols=2, frameon=False, fontsize=9)
+    figure.legend(ncols=2, **LEGEND)
     return figure

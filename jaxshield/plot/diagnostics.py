@@ -1,4 +1,4 @@
-"""Pictures that judge a network: what its answers rest on, how sure they are, and how good."""
+"""Charts that judge a network: sensitivity, impact, uncertainty, updates and calibration."""
 
 from typing import Any
 
@@ -12,16 +12,25 @@ from jaxshield.inference.swings import Sensitivity
 from jaxshield.learn.evaluation import Evaluation
 from jaxshield.learn.fitting.update import Update
 from jaxshield.learn.uncertainty import Uncertainty
-from jaxshield.plot.axes import bar_chart, chart, grouped_bars, paired_probabilities, select_names
-from jaxshield.plot.canvas import BLUE, GREY, INK, LITERAL, ORANGE, Picture, ordered_colours
+from jaxshield.plot.axes import (
+    BAR_LABEL,
+    LEGEND,
+    bar_chart,
+    chart,
+    grouped_bars,
+    paired_probabilities,
+    select_names,
+)
+from jaxshield.plot.canvas import BLUE, GREY, INK, LITERAL, ORANGE, TRACK, Picture, ordered_colours
 
 _RARE = 1e-3
-"""Below this, the axis of probabilities is logarithmic."""
+"""If a probability is below this, the axis of a chart of intervals is logarithmic."""
 _MOST_STATES, _MOST_INTERVALS = 24, 200
+"""The most intervals that are drawn for one node, and in the whole chart."""
 
 
 def swings(result: Sensitivity, nodes: Any, top: int, change: float) -> Picture:
-    """A tornado: how the answer changes when each of some entries is lower and higher."""
+    """A tornado chart: the change in the answer when each entry is lowered and raised."""
     answer, found = result.swings(change, top, nodes)
     if not found:
         raise ModelError(f"No entry of these tables moves {result.target}, so there is no chart.")
@@ -32,14 +41,14 @@ def swings(result: Sensitivity, nodes: Any, top: int, change: float) -> Picture:
     for values, colour, side in zip(shifts, (ORANGE, BLUE), ("lower", "higher"), strict=True):
         key = f"entry {100 * change:g}% {side}"
         bars = axes.barh(range(len(values)), values, 0.7, color=colour, label=key)
-        axes.bar_label(bars, list(map(_shift, values)), padding=3, size=7.5, color=INK)
+        axes.bar_label(bars, list(map(_shift, values)), **BAR_LABEL)
     _around_zero(axes, shifts, "change in the answer")
-    figure.legend(loc="outside lower right", ncols=2, frameon=False, fontsize=9)
+    figure.legend(ncols=2, **LEGEND)
     return figure
 
 
 def impacts(result: Impact, nodes: Any, top: int) -> Picture:
-    """What each finding adds to each state. The second of two states mirrors the first."""
+    """A chart of how far each finding moves each state. Of two states, only the first is shown."""
     _need_one_case(result.beliefs.packed, "impact")
     wanted = set(select_names(list(result), nodes))
     names = [name for name in result if name in wanted]
@@ -60,7 +69,10 @@ def impacts(result: Impact, nodes: Any, top: int) -> Picture:
 
 
 def intervals(result: Uncertainty, nodes: Any, top: int, level: float) -> Picture:
-    """The nodes with the widest intervals. Of two states the first, unless the other is rare."""
+    """A chart of the nodes with the widest intervals.
+
+    Of two states only the first is shown, or the second if that is below 1%.
+    """
     beliefs = result.beliefs
     _need_one_case(beliefs.packed, "uncertainty")
     bounds = {name: result.interval(name, level) for name in select_names(list(beliefs), nodes)}
@@ -71,11 +83,11 @@ def intervals(result: Uncertainty, nodes: Any, top: int, level: float) -> Pictur
     widest = set(ranked[: (lines <= _MOST_INTERVALS).sum()])
     labels, numbers = [], []
     for name in filter(widest.__contains__, bounds):
-        own, states = beliefs[name], beliefs.states(name)
-        most = np.sort(np.argsort(-own, kind="stable")[:_MOST_STATES])
-        for state in [int(own[1] < 0.01)] if len(own) == 2 else most:
+        posterior, states = beliefs[name], beliefs.states(name)
+        most = np.sort(np.argsort(-posterior, kind="stable")[:_MOST_STATES])
+        for state in [int(posterior[1] < 0.01)] if len(posterior) == 2 else most:
             labels.append(f"{clip(name)} = {clip(states[state], 20)}")
-            numbers.append([own[state], bounds[name][0][state], bounds[name][1][state]])
+            numbers.append([posterior[state], bounds[name][0][state], bounds[name][1][state]])
     title = f"Posteriors with {100 * level:g}% intervals"
     title += f" ({len(widest)} widest of {len(uncertain):,} nodes)" * (len(widest) < len(uncertain))
     figure, axes = bar_chart(labels, title, len(labels), spacing=0.24, beside=2)
@@ -88,8 +100,8 @@ def intervals(result: Uncertainty, nodes: Any, top: int, level: float) -> Pictur
     else:
         axes.set_xlim(0, min(1, 1.1 * max(high.max(), middle.max())) or 1)
     axes.set_xlabel("probability")
-    axes.grid(axis="x", color="#e9ecf0")
-    texts = ["{} ({} to {})".format(*(probability_text(x, 3) for x in own)) for own in numbers]
+    axes.grid(axis="x", color=TRACK)
+    texts = ["{} ({} to {})".format(*(probability_text(x, 3) for x in line)) for line in numbers]
     beside = axes.secondary_yaxis("right")
     beside.set_yticks(rows, texts, size=7.5, color=INK)
     beside.tick_params(length=0)
@@ -107,7 +119,10 @@ def changes(result: Update, nodes: Any, top: int) -> Picture:
 
 
 def calibration(result: Evaluation) -> Picture:
-    """How often each state came true, by its predicted probability. Of two states, the rarer."""
+    """A reliability diagram: how often each state came true, by its predicted probability.
+
+    Of two states, only the rarer is shown.
+    """
     counts = np.bincount(result.truth, result.weights, len(result.states))
     most = np.sort(np.argsort(-counts, kind="stable")[:MOST_ITEMS])
     shown = [int(counts.argmin())] if len(counts) == 2 else most.tolist()
@@ -134,6 +149,7 @@ def _shift(value: float) -> str:
 
 
 def _around_zero(axes: Axes, values: np.ndarray, label: str) -> None:
+    """Set up the x axis for bars on both sides of 0, with room for their labels."""
     low, high = values.min(initial=0), values.max(initial=0)
     room = 0.22 * (high - low) or 1
     axes.axvline(0, color=GREY, linewidth=0.8)

@@ -26,7 +26,7 @@ def compose_diagram(
     """The scene of a checked diagram. The arguments are those of `plot`."""
     refuse_traced("plot", model)
     net, roles = as_network(model)
-    scene = compose(net, evidence, nodes, depth, False, False, options)
+    scene = compose(net, evidence, nodes, depth, options, bars=False)
     cards = {card.name: card for card in scene.cards if card.name}
     if bars and all(node.table is not None for node in model.chance):
         scene = _solved(scene, model, evidence, memory, options)
@@ -42,11 +42,11 @@ def compose_diagram(
 def _solved(
     scene: Scene, model: InfluenceDiagram, evidence: Any, memory: str, options: Any
 ) -> Scene:
-    """The scene with numbers on its cards, and the total in its caption."""
+    """The scene with beliefs and expected utilities under the best policy. Changes its cards."""
     strategy = decide(model, evidence, memory=memory, **options)
     net, cards = strategy.network, {card.name: card for card in scene.cards}
     if shown := [name for name in model.variables if name in cards]:
-        for card in compose(net, evidence, shown, 0, True, False, options).cards:
+        for card in compose(net, evidence, shown, 0, options, bars=True).cards:
             if card.name:
                 cards[card.name].rows, cards[card.name].footer = card.rows, card.footer
     for utility in model.utilities:
@@ -55,4 +55,4 @@ def _solved(
             cards[utility.name].footer = f"{np.sum(np.asarray(chances) * utility.table):z.6g}"
     policy = "the best policy" if strategy.exact else "a policy that may not be the best"
     total = f"expected utility {strategy.expected_utility:z.6g}, under {policy}"
-    return scene._replace(caption=", ".join(filter(None, [scene.caption, total])))
+    return scene.with_caption(total)

@@ -58,9 +58,8 @@ def plot(
 
     Args:
         net: a `Network`, `MarkovNetwork` or `InfluenceDiagram`, or the result of `shield`,
-            `side_effects`,
-            `sensitivity`, `mutual_information`, `impact`, `uncertainty`, `evaluate`, `fit`,
-            `update`, `calibrate`, `learn.dependence` or `learn.arc_strength`.
+            `side_effects`, `sensitivity`, `mutual_information`, `impact`, `uncertainty`,
+            `evaluate`, `fit`, `update`, `calibrate`, `learn.dependence` or `learn.arc_strength`.
         evidence: one case, for a network. With sequences, a `DynamicNetwork` gives its beliefs over
             time, as do the results of its `marginals` and `forecast`.
         nodes: the nodes to draw a network around, or those to keep in a chart.
@@ -77,6 +76,13 @@ def plot(
 
     Returns:
         A Matplotlib figure, which shows itself in a notebook. Pyplot does not hold on to it.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> wet = js.Node("Wet", ["yes", "no"], ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> figure = js.plot(js.Network([rain, wet]), {"Wet": "yes"}, path="rain.svg")
+        >>> [text.get_text() for text in figure.axes[0].texts[:5]]
+        ['Rain', 'yes', '0.692', 'no', '0.308']
     """
     need("matplotlib", "plot", _EXTRA)
     from jaxshield.plot import canvas, charts, diagnostics, over_time
@@ -86,6 +92,7 @@ def plot(
         canvas.check_format(path)
     if isinstance(evidence, str | PathLike) and canvas.is_picture(evidence):
         raise OptionError(f"The second argument is the evidence. Write path={str(evidence)!r}.")
+    # Other results that hold a network, such as that of `shield`, are drawn as that network.
     subject = (
         net if isinstance(net, Fit | Calibration | ArcStrength) else getattr(net, "network", net)
     )
@@ -94,9 +101,11 @@ def plot(
             raise OptionError("conditioned=True is not for a dynamic network. Use its unroll().")
         if evidence is None or not bars:
             need("pygraphviz", "plot", _EXTRA)
-            figure = over_time.one_step(
-                subject.checked(), nodes, depth, evidence is None and options
-            )
+            if evidence is None and options:
+                raise OptionError(
+                    f"{next(iter(options))} applies to beliefs over time. Give the data too."
+                )
+            figure = over_time.one_step(subject.checked(), nodes, depth)
         else:
             figure = over_time.of_data(subject, evidence, nodes, top, options)
     elif isinstance(subject, InfluenceDiagram):
@@ -112,7 +121,8 @@ def plot(
         need("pygraphviz", "plot", _EXTRA)
         from jaxshield.plot.drawing import draw
 
-        scene = compose(subject.checked(), evidence, nodes, depth, bars, conditioned, options)
+        model = subject.checked()
+        scene = compose(model, evidence, nodes, depth, options, bars=bars, conditioned=conditioned)
         figure = draw(scene, positions)
     elif evidence is not None or options:
         raise OptionError(

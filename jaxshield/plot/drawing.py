@@ -1,4 +1,4 @@
-"""A scene on a figure. One unit of the axes is one point, so boxes fit their text."""
+"""Drawing a `Scene` with Matplotlib. One unit of the axes is one point, so boxes fit their text."""
 
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -45,9 +45,17 @@ STYLES = {
 }
 
 _SHADES = (BLUE, "#a9c8e8", "#5b4b9a", "#7cc4b8", "#27496d", "#d6c9ee", "#3c8a8a", "#c9d1da")
+"""The colours of successive states in the strip of an overview."""
 _TITLE, _SMALL = 9, 7.5
+"""Font sizes, in points."""
 _PAD, _HEAD, _LINE, _BAR, _NUMBER, _STRIP = 6, 19, 11.5, 46, 27, 7
+"""Lengths in a card, in points.
+
+They are its padding, the heights of its title and of a row, the widths of a full bar and of a
+number, and the height of the strip in an overview.
+"""
 _MARGIN, _LEGEND = 12, 22
+"""The margin of the picture and the height of its legend, in points."""
 
 
 def draw(scene: Scene, stored: bool) -> Picture:
@@ -79,11 +87,12 @@ def draw(scene: Scene, stored: bool) -> Picture:
 
 
 def _title(card: Card, overview: bool) -> tuple[str, float, str]:
-    """Its text, size and weight."""
+    """The text, font size and weight of a card's title."""
     return (clip(card.title, 18), _SMALL, "normal") if overview else (card.title, _TITLE, "bold")
 
 
 def _size(card: Card, overview: bool) -> tuple[float, float]:
+    """The width and height of a card, in points."""
     if card.kind == "factor":
         return 8, 8
     width = text_width(*_title(card, overview)) + 2 * _PAD
@@ -104,14 +113,14 @@ def _size(card: Card, overview: bool) -> tuple[float, float]:
 
 
 def _column(card: Card) -> float:
-    """The width of a column of numbers, which a rare event widens."""
+    """The width of a column of probabilities. It is wider if one needs an exponent."""
     numbers = [probability_text(value, 3) for row in card.rows for value in row.values]
     longest = max(numbers, key=len, default="")
     return _NUMBER if len(longest) <= 5 else text_width(longest, _SMALL) + 6
 
 
 def _legend(scene: Scene) -> list[tuple[str, BoxStyle | None]]:
-    """The legend: what the picture holds besides plain nodes."""
+    """The entries of the legend, each a text and the style of its swatch if it has one."""
     kinds = {card.kind for card in scene.cards} - {"node"}
     keys: list[tuple[str, BoxStyle | None]] = []
     first = next((card for card in scene.cards if card.rows), scene.cards[0])
@@ -141,10 +150,12 @@ class _Painter:
         self.colours.append(colour)
 
     def finish(self) -> None:
+        """Draw the bars and arrowheads that have been gathered."""
         bars = PolyCollection(self.corners, facecolors=self.colours, linewidths=0, zorder=3)
         self.axes.add_collection(bars, autolim=False)
 
     def links(self, curves: list[Curve], heads: list[Card]) -> None:
+        """Draw each link, in a style that depends on the card at its head."""
         paths = [Path(p, [Path.MOVETO] + [Path.CURVE4] * (len(p) - 1)) for p, _ in curves]
         colours = [STYLES[c.kind].edgecolor if c.kind == "constraint" else GREY for c in heads]
         lines = PathCollection(paths, facecolors="none", edgecolors=colours, linewidths=0.8)
@@ -157,6 +168,7 @@ class _Painter:
                 self.colours.append(GREY)
 
     def card(self, card: Card, corner: np.ndarray, extent: np.ndarray, overview: bool) -> None:
+        """Draw a card, given its lower left `corner` and its width and height."""
         (x, y), (width, height) = corner, extent
         shape = f"round,pad=0,rounding_size={9 if card.kind == 'constraint' else 3}"
         look = STYLES[card.kind]._asdict() | {"linewidth": 0.9, "zorder": 2}
@@ -185,11 +197,13 @@ class _Painter:
             self._rows(card, x + _PAD, x + width - _PAD, top - _HEAD - _LINE / 2)
 
     def _strip(self, card: Card, x: float, y: float, width: float) -> None:
+        """Draw the states' probabilities side by side in one bar, for an overview."""
         for row, colour in zip(card.rows, cycle(_SHADES)):
             self.bar(x, y, width * row.values[0], _STRIP - 1, colour)
             x += width * row.values[0]
 
     def _rows(self, card: Card, left: float, right: float, y: float) -> None:
+        """Draw a label, bar and number for each state, from the height `y` downwards."""
         column = _column(card)
         for label, values in card.rows:
             start, thick = right - column * len(values) - _BAR, 8 / len(values)

@@ -11,10 +11,11 @@ import pygraphviz
 from jaxshield.plot.scene import Scene
 
 _INCH, _GAP, _WIDE = 72, 22, 1400
+"""In points: an inch, the least space between boxes, and the width past which layers may not do."""
 _MOST_ROUTED = 250
 """With more links than this they are straight, as routing them around the boxes is slow."""
 _MOST_SPARSE = 25
-"""Stored positions are passed over if the picture would be this many times its boxes' area."""
+"""Stored positions are ignored if the picture would be this many times its boxes' area."""
 
 
 class Curve(NamedTuple):
@@ -25,7 +26,12 @@ class Curve(NamedTuple):
 
 
 def arrange(scene: Scene, sizes: np.ndarray, stored: bool) -> tuple[np.ndarray, list[Curve]]:
-    """The centre of each card, (cards, 2) with y upwards, and the route of each link."""
+    """The centre of each card, (cards, 2) with y upwards, and the curve of each link.
+
+    Args:
+        sizes: the width and height of each card, (cards, 2).
+        stored: whether to use the cards' own positions, where those make a good picture.
+    """
     routed = not scene.overview and len(scene.links) <= _MOST_ROUTED
     if stored and (centres := _stored_centres(scene, sizes)) is not None:
         return _run("nop", scene, sizes, routed, centres)
@@ -41,6 +47,10 @@ def arrange(scene: Scene, sizes: np.ndarray, stored: bool) -> tuple[np.ndarray, 
 def _run(
     engine: str, scene: Scene, sizes: np.ndarray, routed: bool, centres: Any = ()
 ) -> tuple[np.ndarray, list[Curve]]:
+    """Lay out with a Graphviz engine: "dot" in layers, "neato" by springs, "nop" at `centres`.
+
+    With `routed`, links bend around the boxes.
+    """
     graph = pygraphviz.AGraph(directed=True, splines="true" if routed else "line")
     graph.graph_attr.update(nodesep="0.22", ranksep="0.42")
     graph.graph_attr.update(overlap="vpsc", sep="+12", maxiter="100", pack="true")
@@ -65,6 +75,7 @@ def _point(text: str) -> list[float]:
 
 
 def _curve(text: Any) -> Curve:
+    """The curve in an edge's `pos`, which starts with "e,x,y" if there is an arrow."""
     words = text.split()
     tip = np.array(_point(words.pop(0))) if words[0].startswith("e,") else None
     return Curve(np.array([_point(word) for word in words]), tip)
@@ -92,7 +103,7 @@ def _stored_centres(scene: Scene, sizes: np.ndarray) -> np.ndarray | None:
 
 
 def _stretched(points: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The points, with each axis scaled so that the boxes are clear in the least area."""
+    """The points, scaled so that no boxes touch, at the one of a few aspects with least area."""
     one, other = np.triu_indices(len(points), 1)
     apart = abs(points[one] - points[other]) / ((sizes[one] + sizes[other]) / 2 + _GAP)
     aspects = [np.array([ratio, 1.0]) for ratio in (1, 1.5, 2 / 3, 2, 0.5, 3)]

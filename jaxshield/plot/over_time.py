@@ -18,19 +18,17 @@ from jaxshield.plot.axes import select_names
 from jaxshield.plot.canvas import BLUE, GREY, INK, LITERAL, ORANGE, Picture, new_picture
 from jaxshield.plot.scene import compose
 
-MOST_SEQUENCES = 4
+_MOST_SEQUENCES = 4
 _MOST_NODES = 60
 _MOST_COLUMNS = 2000
-"""More steps than this are averaged in runs, as a picture has no room for them."""
+"""The most steps that are drawn. In a longer sequence, neighbouring steps are averaged."""
 _COLOURS = (BLUE, ORANGE, "#b83a4b", "#3c8a4b", "#5b4b9a", "#7cc4b8", "#c9d1da", "#27496d")
 
 
-def one_step(net: DynamicNetwork, nodes: Any, depth: int, options: Any) -> Picture:
+def one_step(net: DynamicNetwork, nodes: Any, depth: int) -> Picture:
     """The arcs of a later step, with the nodes of the step before that it looks back at."""
     from jaxshield.plot.drawing import draw
 
-    if options:
-        raise OptionError(f"{next(iter(options))} applies to beliefs over time. Give the data too.")
     step = net.transition
     titled = [
         node.replace(title=f"{clip(title, 26)}[t-1]")
@@ -38,31 +36,33 @@ def one_step(net: DynamicNetwork, nodes: Any, depth: int, options: Any) -> Pictu
         if (title := net.nodes[number].title)
     ]
     step = step.replace(nodes=({n.name: n for n in (*step.nodes, *titled)}).values())
-    scene = compose(step, None, nodes, depth, False, False, {})
-    caption = ", ".join(filter(None, [scene.caption, "[t-1]: in the step before"]))
-    return draw(scene._replace(caption=caption), stored=False)
+    scene = compose(step, None, nodes, depth, {}, bars=False)
+    return draw(scene.with_caption("[t-1]: in the step before"), stored=False)
 
 
 def of_data(net: DynamicNetwork, data: Any, nodes: Any, top: int, options: Any) -> Picture:
-    """The beliefs in the first few sequences. The others are not computed."""
+    """A chart of the beliefs in the first few sequences. The others are not computed."""
     reading = take_sequence_reading(options)
     data = as_sequences(net.variables, data, options.get("ignore", ()), reading)
     names = select_names(net.names, nodes)
     shown = names[:top] if nodes is None else names
-    beliefs = marginals(net, data[:MOST_SEQUENCES], nodes=shown, **options)
+    beliefs = marginals(net, data[:_MOST_SEQUENCES], nodes=shown, **options)
     return _chart(beliefs, shown, len(names), len(data))
 
 
 def of_beliefs(beliefs: Any, nodes: Any, top: int) -> Picture:
-    """The result of `marginals` or `forecast`."""
+    """A chart of the result of `marginals` or `forecast`."""
     names = select_names(list(beliefs), nodes)
     shown = names[:top] if nodes is None else names
     return _chart(beliefs, shown, len(names), np.size(beliefs.lengths))
 
 
 def _chart(beliefs: Any, names: Any, all_nodes: int, all_sequences: int) -> Picture:
-    """A row for each node, and a column for each sequence."""
-    lengths, timeline = np.atleast_1d(beliefs.lengths)[:MOST_SEQUENCES], beliefs.timeline
+    """A grid of charts, with a row for each node and a column for each sequence.
+
+    The title says if these are fewer than `all_nodes` or `all_sequences`.
+    """
+    lengths, timeline = np.atleast_1d(beliefs.lengths)[:_MOST_SEQUENCES], beliefs.timeline
     if not (names and lengths.any()):
         raise EvidenceError("There is nothing to draw. Give at least one node and one step.")
     if len(names) > _MOST_NODES:

@@ -11,6 +11,7 @@ from jaxshield.display import clip
 from jaxshield.errors import EvidenceError, ModelError, OptionError, TooLarge
 from jaxshield.evidence.encoding import observe
 from jaxshield.evidence.reading import take_reading
+from jaxshield.formats.writing.layout import downward_sign
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.options import MarginalsOptions
 from jaxshield.inference.query import refuse_traced
@@ -20,6 +21,7 @@ from jaxshield.inference.rows import rows_of
 from jaxshield.lowering.graphs import Model
 from jaxshield.model.bands import bands_of, number_text
 from jaxshield.model.constraints import AnyConstraint, Comparison, Count
+from jaxshield.model.details import details_of
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.shielding.export.conditioning import condition
@@ -43,7 +45,10 @@ class StateRow(NamedTuple):
 
 @dataclass
 class Card:
-    """One box. Its kind is a key of `drawing.STYLES`."""
+    """One box of the picture: a node, a constraint or a factor.
+
+    Its `kind` is a key of `drawing.STYLES`. In its `position`, y grows down the page.
+    """
 
     kind: str
     title: str
@@ -52,6 +57,7 @@ class Card:
     hidden: int = 0
     """How many of its neighbours are not in the picture."""
     chosen: bool = False
+    """Whether it is one of the nodes that the picture is drawn around, and so is outlined."""
     footer: str = ""
     """The mean and deviation of a numeric node, or the expected value of a utility."""
     name: str = ""
@@ -60,7 +66,10 @@ class Card:
 
 
 class Scene(NamedTuple):
-    """Cards, and links as pairs of their positions in the list."""
+    """The cards, and the links between them as pairs of indices into `cards`.
+
+    An `overview` has too many nodes for a bar a state, and shows one strip for each node.
+    """
 
     cards: list[Card]
     links: list[tuple[int, int]]
@@ -68,20 +77,25 @@ class Scene(NamedTuple):
     overview: bool
     caption: str
 
+    def with_caption(self, text: str) -> "Scene":
+        """The scene with `text` added to its caption."""
+        return self._replace(caption=f"{self.caption}, {text}" if self.caption else text)
+
 
 def compose(
     model: Model,
     evidence: Any,
     nodes: Any,
     depth: int,
-    bars: bool,
-    conditioned: bool,
     options: MarginalsOptions,
+    *,
+    bars: bool,
+    conditioned: bool = False,
 ) -> Scene:
     """The scene of a checked model. The arguments are those of `plot`."""
     count = len(model.names)
     arcs, rules = _connections(model)
-    # A rule is a vertex too, numbered after the nodes.
+    # A constraint or factor is a vertex too, numbered after the nodes.
     links = arcs + [(node, count + n) for n, (_, scope) in enumerate(rules) for node in scope]
     neighbours: list[list[int]] = [[] for _ in range(count + len(rules))]
     for tail, head in links:
@@ -99,17 +113,30 @@ def compose(
         beliefs = _beliefs(model, evidence, [model.names[n] for n in shown], conditioned, options)
     cards = [_card(model, number, kinds.get(number, "node"), beliefs) for number in shown]
     cards += [rules[vertex - count][0] for vertex in kept if vertex >= count]
+    if _y_points_up(model):
+        for card in cards:
+            card.position = card.position and (card.position[0], -card.position[1])
     for vertex, card in zip(kept, cards, strict=True):
         card.hidden = sum(other not in places for other in neighbours[vertex])
         card.chosen = vertex in chosen and len(shown) > len(chosen)
-    facts = {
-        f"{len(shown):,} of {count:,} nodes": len(shown) < count,
-        f"evidence on {(unseen := len(kinds.keys() - places.keys() - _helpers(model)))} "
-        "not shown": unseen > 0,
-        "approximate beliefs": not all(belief.exact for belief in beliefs),
-    }
-    caption = ", ".join(fact for fact in facts if facts[fact])
+    facts = []
+    if len(shown) < count:
+        facts.append(f"{len(shown):,} of {count:,} nodes")
+    if unseen := kinds.keys() - places.keys() - _helpers(model):
+        facts.append(f"evidence on {len(unseen)} not shown")
+    if not all(belief.exact for belief in beliefs):
+        facts.append("approximate beliefs")
+    caption = ", ".join(facts)
     return Scene(cards, links, isinstance(model, Network), len(shown) > MOST_DETAILED, caption)
+
+
+def _y_points_up(model: Model) -> bool:
+    """Whether the positions come from a NET file whose y grows up the page, as Hugin's does."""
+    source = details_of(model).source
+    if not (isinstance(model, Network) and source and source.format == "net"):
+        return False
+    placed = {number: node.position for number, node in enumerate(model.nodes) if node.position}
+    return downward_sign(model, placed, y_upwards=True) < 0
 
 
 def _check_size(nodes: int, cards: int, links: int) -> None:
@@ -155,7 +182,11 @@ def _constraint_title(rule: AnyConstraint) -> str:
 def _around(
     chosen: Sequence[int], neighbours: list[list[int]], count: int, depth: int
 ) -> list[int]:
-    """The chosen nodes, the nearest others while there is room, and the rules over any of them."""
+    """The vertices to draw: the `chosen` nodes, their neighbours, and their constraints or factors.
+
+    Neighbours up to `depth` arcs away are added, nearest first, while there is room for detail. The
+    first `count` vertices are nodes, and the others are constraints or factors.
+    """
     kept = dict.fromkeys(chosen)
     crossed: set[int] = set()
     for _ in range(min(depth, MOST_DETAILED)):
@@ -176,7 +207,7 @@ def _helpers(model: Model) -> set[int]:
 
 
 def _kinds(model: Model, evidence: Any, options: MarginalsOptions) -> dict[int, str]:
-    """The kind of each node that is not an ordinary one."""
+    """The kind of card of each node that has evidence or a finding, or is a helper."""
     seen = observe(
         model.variables, evidence, options.get("ignore", ()), take_reading(options.copy())
     )
@@ -195,6 +226,7 @@ def _kinds(model: Model, evidence: Any, options: MarginalsOptions) -> dict[int, 
 def _beliefs(
     model: Model, evidence: Any, names: list[str], conditioned: bool, options: MarginalsOptions
 ) -> list[Marginals]:
+    """The marginals to show: the model's, and with `conditioned` also those of `condition`."""
     refuse_traced("plot", model)
     models = [model]
     if conditioned:
@@ -218,7 +250,10 @@ def _card(model: Model, number: int, kind: str, beliefs: list[Marginals]) -> Car
 
 
 def _rows(states: tuple[Label, ...], values: np.ndarray) -> list[StateRow]:
-    """A row a state, in their order. Of very many states, neighbours share a row."""
+    """A row for each state, from `values` of shape (states, distributions).
+
+    Of very many states, runs of neighbours share a row, which has their total.
+    """
     count, numeric = len(states), is_numeric(states) or bands_of(states) is not None
     largest = values.max(axis=1)
     if count <= (_MOST_NUMBERS if numeric else _MOST_STATES):
@@ -239,6 +274,7 @@ def _rows(states: tuple[Label, ...], values: np.ndarray) -> list[StateRow]:
 
 
 def _run_label(states: tuple[Label, ...], start: int, stop: int, numeric: bool) -> str:
+    """The label of the row for the states from `start` up to `stop`."""
     if stop - start == 1:
         return clip(states[start], 20)
     if (bands := bands_of(states)) is not None:

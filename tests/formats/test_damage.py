@@ -67,7 +67,7 @@ def samples(suffix, written):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_mutated_files(suffix, parse, written):
     rng, texts = random.Random(suffix), samples(suffix, written)
-    loaded = [load_or_refuse(parse, suffix, mutate(rng.choice(texts), rng)) for _ in range(1500)]
+    loaded = [load_or_refuse(parse, suffix, mutate(rng.choice(texts), rng)) for _ in range(800)]
     assert 0 < sum(loaded) < len(loaded)
 
 

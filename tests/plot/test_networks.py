@@ -11,6 +11,7 @@ import jaxshield as js
 from tests.shielding.models import instructors
 
 pytest.importorskip("pygraphviz")
+agg = pytest.importorskip("matplotlib.backends.backend_agg")
 patches = pytest.importorskip("matplotlib.patches")
 
 
@@ -30,8 +31,9 @@ def assert_tidy(figure):
     """No boxes overlap, and all text is on the figure and no wider than its box."""
     axes, drawn = figure.axes[0], boxes(figure)
     assert not any(a.overlaps(b) for a, b in combinations(drawn, 2))
+    renderer = agg.FigureCanvasAgg(figure).get_renderer()  # Else each text makes its own.
     for text in axes.texts[:60]:
-        corners = text.get_window_extent().transformed(axes.transData.inverted()).corners()
+        corners = text.get_window_extent(renderer).transformed(axes.transData.inverted()).corners()
         assert all(axes.viewLim.contains(*corner) for corner in corners)
         for box in drawn:
             if box.contains(*text.get_position()):
@@ -197,3 +199,26 @@ def test_states_that_share_a_row_are_neighbours():
     shown = texts(js.plot(js.Network([age])))
     assert shown[1:-1:2] == [f"{x} to {x + 5}" for x in range(0, 100, 5)]
     assert set(shown[2::2]) == {"0.050"} and shown[-1] == "mean 50, sd 28.9"
+
+
+@pytest.mark.parametrize(
+    ("arc", "heights"),
+    [("", (200, 50)), ("| Top", (200, 50)), ("| Top", (50, 200))],
+    ids=["no arcs", "Hugin", "UnBBayes"],
+)
+def test_net_files_are_drawn_the_right_way_up(arc, heights, tmp_path):
+    text = "".join(
+        f'node {name} {{ states = ("a"); position = (10 {y}); }} '
+        for name, y in zip(["Top", "Low"], heights, strict=True)
+    )
+    (tmp_path / "m.net").write_text(text + f"potential (Top) {{}} potential (Low {arc}) {{}}")
+    net = js.load(tmp_path / "m.net")
+    assert net["Top"].position == (10, heights[0])
+    js.save(net, tmp_path / "m.json")
+    for model in net, js.load(tmp_path / "m.json"):
+        figure = js.plot(model, bars=False)
+        assert place(figure, "Top")[1] > place(figure, "Low")[1]
+
+
+def test_whole_floats_are_counts():
+    assert len(boxes(js.plot(tree(9), nodes="N0", depth=1.0, bars=False))) == 4

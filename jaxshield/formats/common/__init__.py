@@ -1,1 +1,1 @@
-"""x"""
+"""What both the reading and the writing of model files need."""

@@ -1,7 +1,9 @@
-"""pyAgrum's numeric variables, in the "fast" syntax that it writes into XMLBIF and builds from.
+"""What is particular to pyAgrum: its numeric variables, and its order of axes.
 
-`[0,5,10]` has ticks, of which a band holds the lower. With `+` in front the variable is empirical:
-numbers past the outer ticks fall in the outer bands. `{1|2.5}` lists values. `[1,5]` is a range.
+It writes a variable into XMLBIF, and builds one, in its "fast" syntax. `[0,5,10]` lists the edges
+of bands, which it calls ticks, and a band holds its lower edge. With `+` in front the variable is
+empirical: numbers past the outer ticks fall in the outer bands. `{1|2.5}` lists values. `[1,5]` is
+a range of integers.
 """
 
 import math
@@ -20,7 +22,7 @@ _OUTER = re.compile(r"\(([^;]+);.*;([^;]+)\)")
 
 
 def numbers_in(fast: str) -> Levels:
-    """The edges and values of a variable, if it has any beside its labels."""
+    """The edges and values in the fast syntax of a variable, if it has any beside its labels."""
     if not (match := _DOMAIN.search(fast)):
         return None, None
     try:
@@ -31,14 +33,17 @@ def numbers_in(fast: str) -> Levels:
 
 
 def banded(ticks: Sequence[float], empirical: bool) -> Levels:
-    """The numbers of a discretised variable. An empirical one has the middles of its ticks."""
+    """The levels of a discretised variable.
+
+    An empirical one has infinite outer edges, and the middles between its ticks as values.
+    """
     if not empirical:
         return tuple(ticks), None
     return (-math.inf, *ticks[1:-1], math.inf), tuple(a / 2 + b / 2 for a, b in pairwise(ticks))
 
 
 def domain(states: Sequence[Label]) -> str:
-    """The syntax for some states, or "" if pyAgrum can only list their labels.
+    """The fast syntax for some states, or "" if pyAgrum can only list their labels.
 
     Its numeric variables have no labels but their numbers, so states with names stay labelled.
     """
@@ -69,7 +74,11 @@ def _unnamed(bands: Bands) -> bool:
 
 
 def _ticks(edges: tuple[float, ...], ends: str) -> tuple[float, ...]:
-    """Finite edges: for infinite ones, those in pyAgrum's own labels, or else one band further."""
+    """The edges with finite numbers in place of infinite ends.
+
+    If the first and last label, joined in `ends`, came from pyAgrum, they hold its outer ticks.
+    Otherwise each outer band is made as wide as the mean of the others.
+    """
     low, *inner, high = edges
     if math.isinf(low) and math.isinf(high) and (outer := _OUTER.fullmatch(ends)):
         try:

@@ -1,7 +1,8 @@
 """An influence diagram as a network, so that one reader and one writer serve both.
 
-A decision stands in as a node without a table, and a utility as such a node with one state. Their
-names, labels, text and positions are then treated as any node's. The `Roles` hold the rest.
+A decision is replaced by a *stand-in*: a node without a table. The stand-in of a utility also has
+just one state. Their names, labels, text and positions are then treated as any node's. A mapping of
+`Roles` says which nodes are stand-ins, and holds the utilities' tables.
 """
 
 from collections.abc import Mapping
@@ -18,17 +19,19 @@ CHANCE, DECISION, UTILITY = "chance", "decision", "utility"
 UTILITY_STATES = (UTILITY,)
 
 Roles = Mapping[str, np.ndarray | None]
-"""For each utility its table, with an axis for each parent, and for each decision None."""
+"""By name: for each utility its table, with an axis for each parent, and for each decision None."""
 
 _SHARED = ("constraints", "findings", "unsatisfiable", "helpers", "unconfirmed", "details")
+"""The arguments that `Network` and `InfluenceDiagram` have in common, beside the nodes."""
 
 
 def kind_of(name: str, roles: Roles) -> str:
+    """Whether a node is of the kind CHANCE, DECISION or UTILITY."""
     return CHANCE if name not in roles else DECISION if roles[name] is None else UTILITY
 
 
 def as_network(model: Network | InfluenceDiagram) -> tuple[Network, Roles]:
-    """The network of a model's nodes and their stand-ins, in the same order."""
+    """The model as a network with stand-ins, its nodes in the same order, and their roles."""
     if isinstance(model, Network):
         return model, {}
     roles: dict[str, np.ndarray | None] = dict.fromkeys(node.name for node in model.decisions)
@@ -61,7 +64,10 @@ def as_diagram(net: Network, roles: Roles) -> InfluenceDiagram:
 
 
 def table_bytes(table: np.ndarray | None) -> np.ndarray:
-    """What a checksum takes in place of a role's table. Utilities count to their last digit."""
+    """The bytes of a utility's table, or none for a decision, to be given to `checksum`.
+
+    That rounds probabilities to float32. As bytes, utilities count to their last digit.
+    """
     return np.frombuffer(b"" if table is None else (table + 0.0).astype("<f8").tobytes(), np.uint8)
 
 

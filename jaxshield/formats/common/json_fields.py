@@ -1,4 +1,4 @@
-"""The JSON form of what a network remembers of `shield` and of fits."""
+"""The JSON form of a shield's record, fitted zeros and experience, for JSON files and notes."""
 
 import base64
 import math
@@ -16,7 +16,11 @@ from jaxshield.model.records import Binding, Mask, Obstacle, Seal, ShieldRecord
 
 
 def shield_fields(net: Network) -> dict[str, Any] | None:
-    """The record of a shield that has been checked, bound to the tables as they are written."""
+    """The record of the network's shield, or None. The network must have been checked.
+
+    The checksums are taken anew, as the tables that are written may have been expanded to plain
+    ones.
+    """
     if (record := net.structure.shielded) is None:
         return None
     seals, obstacles, _ = bind(net, cover_of(net))
@@ -33,7 +37,7 @@ def shield_fields(net: Network) -> dict[str, Any] | None:
 
 
 def with_shield_record(net: Network, fields: dict[str, Any] | None) -> Network:
-    """The network with the shield's record that a file holds. `checked` tells if it is stale."""
+    """The reverse of `shield_fields`. The network's `checked` then finds out if it is stale."""
     if fields is None:
         return net
     log_findings = float(fields.get("log_findings", 0.0))
@@ -46,6 +50,7 @@ def with_shield_record(net: Network, fields: dict[str, Any] | None) -> Network:
 
 
 def _seal(count: int, *fields: Any) -> Seal:
+    """One node of a shield's record, which has `count` of them."""
     name, position, states, group, parents, helper, finding, checksums = fields
     _require(position >= 0 and all(parent in range(count) for parent in parents))
     _require(finding is None or finding in range(len(states)))
@@ -62,6 +67,7 @@ def _seal(count: int, *fields: Any) -> Seal:
 
 
 def _obstacle(seals: tuple[Seal, ...], group: Any, factors: Any) -> Obstacle:
+    """The states that a shield takes to be impossible, checked against the sizes of their nodes."""
     read = tuple((tuple(map(int, scope)), read_mask(mask)) for scope, mask in factors)
     sizes = {number: len(seal.states) for number, seal in enumerate(seals)}
     _require(bool(read))
@@ -82,10 +88,12 @@ def fitted_zero_fields(net: Network, names: Sequence[str]) -> dict[str, Any]:
 
 
 def _mask_fields(mask: Mask) -> tuple[tuple[int, ...], str]:
+    """A mask's shape, and its compressed bits in base 32, which no format needs to escape."""
     return mask.shape, base64.b32encode(mask.data).decode().rstrip("=")
 
 
 def read_mask(fields: Any) -> Mask:
+    """The reverse of `_mask_fields`. Raises ValueError if the bits do not fit the shape."""
     shape, text = fields
     mask = Mask(tuple(map(int, shape)), base64.b32decode(text + "=" * (-len(text) % 8)))
     _require(min(mask.shape, default=1) > 0 and math.prod(mask.shape) <= MAX_ENTRIES)

@@ -1,4 +1,4 @@
-"""Edges of bands and values of states, as files list them."""
+"""The *levels* of a numeric node, as Netica calls them: the edges of bands, or values of states."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from jaxshield.model.bands import Bands, NumericStates, number_text
 from jaxshield.model.labels import Label
 
 Levels = tuple[tuple[float, ...] | None, tuple[float, ...] | None]
-"""The edges of a node's bands, and the values of its states."""
+"""The edges of a node's bands, and the values of its states. Either may be absent."""
 
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
 
@@ -20,7 +20,7 @@ def with_numbers(
     values: Sequence[float] | None,
     closed: str = "left",
 ) -> tuple[Label, ...]:
-    """States with these numbers. Raises ValueError if they do not fit."""
+    """The labels as states that carry bands, values or both. ValueError if these do not fit."""
     if values is not None:
         values = tuple(map(float, values))
         if len(values) != len(labels) or not all(map(math.isfinite, values)):
@@ -44,9 +44,15 @@ def level_words(numbers: Sequence[float], infinity: str) -> list[str]:
 def words_in_labels(
     labels: Sequence[Label], numbers: Sequence[float], infinity: str, between: str
 ) -> list[str] | None:
-    """The words for some levels from which a reader makes these very labels, if there are any.
+    """The levels as the labels spell them, or None if the labels are not just their levels.
 
-    States without names are labelled with the file's own spelling of their levels, such as "1.50".
+    A reader labels states that have no names by the file's spelling of their levels, as in "1.50"
+    or "0 to 10". Writing the levels in the same words, without names, gives the same labels back.
+
+    Args:
+        numbers: the values, or the edges, of which there is one more than there are labels.
+        infinity: the format's word for it.
+        between: what stands between the two edges in the label of a band.
     """
     words = made = list(map(str, labels))
     if len(numbers) > len(labels):
@@ -54,7 +60,7 @@ def words_in_labels(
         made = [f"{low}{between}{high}" for low, high in pairwise(words)]
     usual = level_words(numbers, infinity)
     same = all(
-        word == own or (_DECIMAL.fullmatch(word) and float(word) == number)
-        for word, own, number in zip(words, usual, numbers, strict=True)
+        word == standard or (_DECIMAL.fullmatch(word) and float(word) == number)
+        for word, standard, number in zip(words, usual, numbers, strict=True)
     )
     return words if same and made == list(labels) else None

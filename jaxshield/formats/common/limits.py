@@ -1,26 +1,26 @@
-"""What can be wrong with a model file, and the limits on what one may ask for."""
+"""The error that readers raise, and the limits on the size of what a file may declare."""
 
 from typing import NoReturn
 
 MAX_BYTES = 256 * 2**20
-"""The size of a file, after decompression."""
+"""The most bytes in a file, after decompression."""
 MAX_ENTRIES = 2**25
-"""The numbers in all the tables of a model. A few bytes can declare any number of them."""
+"""The most numbers in all the tables of a model. A few bytes can declare a huge table."""
 MAX_STATES = 2**22
-"""The states of all the variables of a model."""
+"""The most states that a file may declare by a count, over all its variables."""
 MAX_AXES = 60
-"""The variables of one table. NumPy allows little more."""
+"""The most variables in one table. NumPy allows 64 axes."""
 MAX_PIECES = 2**22
-"""The tags of a file, its strings and comments, or its braces and fields."""
+"""The most XML tags in a file, or strings and comments, or braces and fields."""
 MAX_DEPTH = 100
-"""The nesting of brackets or elements."""
+"""The most levels to which brackets or XML elements may nest."""
 
 
 class ParseError(Exception):
     """A fault in a file. `load` turns it into a `FormatError` with the file's name and the line.
 
-    `at` is an offset into the text: lines are only counted once something is wrong. The XML
-    readers give the line itself.
+    `at` says where: an offset into the text, so that lines are only counted once something is
+    wrong. In XML it is the line itself. Every parameter named `at` in the readers has this meaning.
     """
 
     def __init__(self, message: str, at: int = 0) -> None:

@@ -28,10 +28,10 @@ from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 
 NOTE_KEY = "jaxshield"
-"""The name of the property that holds the note. Further parts are in jaxshield_2 and so on."""
+"""The name of the property that holds the note. A long one goes on in jaxshield_2 and so on."""
 
-_PART = 2000
-"""Other tools have limits on the length of a string."""
+_PIECE_LENGTH = 2000
+"""The most characters in one property. Other tools have limits on the length of a string."""
 
 MALFORMED_JSON = (
     ValueError,
@@ -41,16 +41,21 @@ MALFORMED_JSON = (
     ArithmeticError,
     RecursionError,
 )
-"""What building a model from JSON of the wrong shape can raise."""
+"""The errors that building a model from JSON of the wrong shape can raise."""
 
 
 def write_note(content: dict[str, Any]) -> dict[str, str]:
-    """The properties that hold the entries of `content` that are not empty."""
+    """The note for the entries of `content` that are not empty, as `{property: text}`."""
     content = {key: value for key, value in content.items() if value}
     text = json.dumps(content, separators=(",", ":")) if content else ""
     text = quote(text, safe='"{}[]:,+').replace('"', "'")
-    parts = range(0, len(text), _PART)
-    return {_key(number): text[start : start + _PART] for number, start in enumerate(parts)}
+    parts = range(0, len(text), _PIECE_LENGTH)
+    return {_key(number): text[start : start + _PIECE_LENGTH] for number, start in enumerate(parts)}
+
+
+def is_note_key(key: str) -> bool:
+    """Whether a property of this name holds the note, or a piece of it."""
+    return key.partition("_")[0] == NOTE_KEY
 
 
 def _key(number: int) -> str:
@@ -60,7 +65,14 @@ def _key(number: int) -> str:
 def apply_note(
     net: Network, parts: dict[str, str], at: int, roles: Roles
 ) -> Network | InfluenceDiagram:
-    """The model as it was before it was saved."""
+    """The model as it was before it was saved.
+
+    Args:
+        net: the network as the file spells it.
+        parts: the properties that `write_note` gave.
+        at: where they are in the file.
+        roles: the decisions and utilities among the nodes.
+    """
     try:
         text = "".join(parts[_key(number)] for number in range(len(parts)))
         note = json.loads(unquote(text.replace("'", '"')))
@@ -75,6 +87,7 @@ def apply_note(
 
 
 def _restore(net: Network, note: dict[str, Any]) -> Network:
+    """The network with the names, labels, text, findings and records that the note holds."""
     names = {name: note.get("names", {}).get(name, name) for name in net}
 
     def labels(name: str, states: Any) -> list[Any]:
@@ -107,7 +120,7 @@ def _restore(net: Network, note: dict[str, Any]) -> Network:
             fields["_experience"] = check_experience(counts, restored.name, restored.parents, table)
         nodes.append(Node._unchecked(**fields))
     findings = {**note.get("findings", {}), **net.findings}
-    # A finding in the format's own field is ours only if the note has it too, at the same state.
+    # A finding in the format's own field is confirmed only if the note has it, at the same state.
     entered = [n for n, state in net.findings.items() if note.get("confirmed", {}).get(n) != state]
     net = Network(
         nodes,
@@ -125,19 +138,22 @@ def _restore(net: Network, note: dict[str, Any]) -> Network:
 
 
 def _states(node: Node, labels: list[Label], noted: dict[str, Any]) -> tuple[Label, ...]:
-    """The labels with the file's numbers, and the note's unless states were changed since."""
-    own = noted.get(node.name, {})
-    if own.get("states") != list(map(str, node.states)):
-        own = {}
-    edges = own.get("edges", node.bands and node.bands.edges)
-    values = own.get("values", given_values(node.states))
+    """The states: `labels` with the bands and values of the note, or else those of the file.
+
+    The note's are ignored if another tool has changed the node's states since it was written.
+    """
+    numbers = noted.get(node.name, {})
+    if numbers.get("states") != list(map(str, node.states)):
+        numbers = {}
+    edges = numbers.get("edges", node.bands and node.bands.edges)
+    values = numbers.get("values", given_values(node.states))
     if values == file_values(tuple(labels)):
         values = None
-    return with_numbers(labels, edges, values, own.get("closed", "left"))
+    return with_numbers(labels, edges, values, numbers.get("closed", "left"))
 
 
 def _experience(net: Network, node: Node, noted: dict[str, Any]) -> Any:
-    """The file's experience, or the note's unless the rows were changed since."""
+    """The experience in the note if the node still has the same parents, or else the file's."""
     parents, counts = noted.get(node.name, (None, None))
     shape = tuple(len(net.variables[parent]) for parent in node.parents)
     shaped = np.shape(counts) in ((), shape) or by_link(np.asarray(counts), node.table)

@@ -1,8 +1,8 @@
-"""Shields in files of format version 1, whose record does not say which tables it covers.
+"""Checking the shield in a file of version 1, whose record has no checksums of the tables.
 
-A shield makes the probability of its findings the same in every state of the causes, and the
-record has that probability. So it is computed again, and an edit within a group shows as a change.
-A clique or chain has no such findings, and the file lacks its rule, so it cannot be checked.
+A shield makes the probability of its findings the same in every state of the causes, and the record
+has that probability. So it is computed again, and an edit within a group shows as a change. A
+clique or chain has no such findings, and the file lacks its rule, so it cannot be checked.
 """
 
 import math
@@ -24,13 +24,19 @@ from jaxshield.text import tell
 _SHIELD_PREFIXES = ("shield_", "clone_", "worth_", "forced_", "satisfiable_")
 """How the names of the helpers start that have shield nodes among their parents."""
 _HELPER_PREFIXES = (*_SHIELD_PREFIXES, "constraint_", "count_", "state_")
+"""How the names of all the helpers that `shield` adds start."""
 
 _ROUNDING = 1e-5
+"""The error in the log probability of the findings that rounding one table may cause."""
 _OPTIONS = Options(backend="numpy", work_limit=1e9, progress=False)
+"""Loading must stay quick: nothing is compiled, and a costly check is given up."""
 
 
 def check_and_bind(net: Network, record: ShieldRecord) -> ShieldRecord:
-    """The record, bound to the network if its tables bear it out, and else stale or uncertified."""
+    """The record with checksums of the tables, if these still give the recorded probability.
+
+    If they do not, it is marked as stale. If that cannot be decided, it loses its certificate.
+    """
     parents, select = net.structure.parents, net.variables.select
     found = {
         (node := net.variables.numbers[name]): net.variables.code(node, label)
@@ -40,6 +46,7 @@ def check_and_bind(net: Network, record: ShieldRecord) -> ShieldRecord:
     marked = set(select(net.helpers))
     helpers = reach(found, [[p for p in above if p in marked] for above in parents])
     served = {p for helper in helpers for p in parents[helper]} - marked
+    # The nodes that the constraints name. The effects are those, and the nodes between them.
     named = {
         parent
         for helper in helpers
@@ -70,6 +77,12 @@ def check_and_bind(net: Network, record: ShieldRecord) -> ShieldRecord:
 
 
 def _holds(net: Network, record: ShieldRecord, found: dict[int, int], covered: set[int]) -> bool:
+    """Whether the findings have the probability that the record states, within its error.
+
+    Args:
+        found: the observed state of each helper node that has one.
+        covered: the effect nodes and helpers, which are those that the shield depends on.
+    """
     plain = expand_noisy(net)
     slack = math.log1p(record.error) + _ROUNDING * math.sqrt(1 + len(covered))
 
@@ -86,9 +99,11 @@ def _holds(net: Network, record: ShieldRecord, found: dict[int, int], covered: s
     if not matches(tables):
         return False
     # A zero may make a constraint exclude states, whose probability is then part of the record.
-    own = [node for node in covered if not net.names[node].startswith(_HELPER_PREFIXES)]
+    effects = [node for node in covered if not net.names[node].startswith(_HELPER_PREFIXES)]
     excludes = any(name.startswith("satisfiable_") for name in net.helpers)
-    if excludes or not all(leaf.all() for leaf in jax.tree.leaves([net.tables[n] for n in own])):
+    if excludes or not all(
+        leaf.all() for leaf in jax.tree.leaves([net.tables[n] for n in effects])
+    ):
         return True
     # With uniform causes, an edit shows even in a row that is rarely used.
     for node in set(range(len(net))) - covered:

@@ -1,4 +1,4 @@
-"""Hugin's NET language, which SamIam, GeNIe, UnBBayes and bnlearn write too."""
+"""Reading Hugin's NET language."""
 
 import re
 from itertools import pairwise
@@ -23,6 +23,7 @@ from jaxshield.model.network import Network
 from jaxshield.text import tell
 
 _READ = frozenset(["label", "position", "states", "hr_desc"])
+"""The fields of a node that are always read into the model, and so are no extras."""
 _STRING_OR_COMMENT = re.compile(rf"{STRING}|%[^\n]*")
 _POTENTIAL = re.compile(r"potential\s*\(([^|()]*)(?:\|([^|()]*))?\)")
 _KINDS = {"node": CHANCE, "decision": DECISION, "utility": UTILITY}
@@ -61,12 +62,15 @@ def read(text: str) -> Network | InfluenceDiagram:
                 potentials.append(block)
     for block in potentials:
         draft = _read_potential(block, drafts, masked)
-        comments.block(block.end, draft, TABLE_REMARK, block.start_of("data", "experience"))
+        comments.block(block.end, draft, TABLE_REMARK, block.spans(text, "data", "experience"))
     comments.keep(drafts)
+    # Which way y points depends on the format, so a network with positions must know its format.
+    drafts.records_format = any(draft.position for draft in drafts.nodes.values())
     return drafts.network(counts=True)
 
 
 def _read_net(block: BraceBlock, drafts: Drafts, text: str) -> None:
+    """Read the network's name, comment and note, and keep its other fields."""
     note = [key for key in block.fields if drafts.add_property(key, block.text(key), block.at)]
     drafts.name = block.text("name")
     drafts.comment = block.text("hr_desc") if "hr_desc" in block.fields else None
@@ -75,6 +79,7 @@ def _read_net(block: BraceBlock, drafts: Drafts, text: str) -> None:
 
 
 def _read_node(draft: Draft, block: BraceBlock, drafts: Drafts, text: str) -> None:
+    """Read a node's title, position, comments and levels, and keep its other fields."""
     draft.title, draft.position = block.text("label"), point(block.words("position"))
     if draft.title == draft.name:
         draft.keep([Part("label", "")])
@@ -88,12 +93,13 @@ def _read_node(draft: Draft, block: BraceBlock, drafts: Drafts, text: str) -> No
     levels, subtype = block.words("state_values"), block.text("subtype")
     if levels and subtype in ("interval", "number", ""):
         numbers = (levels, None) if subtype == "interval" else (None, levels)
-        keys += ["subtype", "state_values"] * drafts.set_numbers(draft, *numbers)
+        if drafts.set_numbers(draft, *numbers):
+            keys += ["subtype", "state_values"]
     draft.keep(block.parts(text, _READ.union(keys)))
 
 
 def _states(block: BraceBlock) -> tuple[str, ...]:
-    """A node's labels. Where it has none, its values stand in, or else the positions."""
+    """A node's labels. A state without one is labelled by its level, or else by its index."""
     labels, values = block.words("states"), block.words("state_values")
     if all(labels) and labels:
         return tuple(labels)
@@ -108,6 +114,7 @@ def _states(block: BraceBlock) -> tuple[str, ...]:
 
 
 def _read_potential(block: BraceBlock, drafts: Drafts, text: str) -> Draft:
+    """Read a node's parents, table and experience, and keep the block's other fields."""
     if not (match := _POTENTIAL.fullmatch(block.head)) or block.blocks:
         raise ParseError(f"Expected a node or a potential, not {excerpt(block.head)}.", block.at)
     names, parents = match[1].split(), (match[2] or "").replace(",", " ").split()
@@ -130,8 +137,11 @@ def _read_potential(block: BraceBlock, drafts: Drafts, text: str) -> Draft:
         draft.fill_uniform()
     if block.fields.keys() != {"data"}:
         counts = block.fields.get("experience")
-        read = ["data", *["experience"] * bool(counts and drafts.set_experience(draft, counts[0]))]
-        if parts := block.parts(text, read) + [Part("data", "")] * ("data" not in block.fields):
+        used = counts and drafts.set_experience(draft, counts[0])
+        parts = block.parts(text, ["data", "experience"] if used else ["data"])
+        if "data" not in block.fields:
+            parts.append(Part("data", ""))  # So that no table is written while it stays uniform.
+        if parts:
             draft.keep([Part("potential", parts=tuple(parts))], depends_on_table=True)
     return draft
 

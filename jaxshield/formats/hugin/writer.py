@@ -14,6 +14,7 @@ from jaxshield.model.details import REMARK, TABLE_REMARK, Part
 from jaxshield.model.node import Node
 
 NODE_SIZE = Part("node_size", "(80 40)")
+"""Written if the network has no size of its own, and so not kept as an extra on reading."""
 
 _KEYWORDS = (
     "net|class|node|potential|discrete|continuous|decision|utility|function|instance|temporal"
@@ -21,12 +22,14 @@ _KEYWORDS = (
 )
 _TOKEN = re.compile(rf"{STRING}|\w+")
 _LINK_MODE = re.compile(r"\[(\w+)(:[^\]]*\])")
+"""An entry of `HR_LinkMode`, which says how the arc from the parent that it names is drawn."""
 _INFINITY = "infinity"
 _EXPRESSION = ("model_nodes", "model_data", "samples_per_interval")
+"""The fields that together define a table by an expression."""
 
 
 def _numbers(node: Node) -> Levels:
-    """Hugin takes its state values in rising order only."""
+    """The levels that NET can hold for a node. Hugin takes them in rising order only."""
     if node.bands:
         return node.bands.edges if rising(node.bands.edges, strictly=False) else None, None
     values = file_values(node.states)
@@ -34,7 +37,8 @@ def _numbers(node: Node) -> Levels:
 
 
 def _edges_in_labels(node: Node) -> list[str] | None:
-    edges = _numbers(node)[0]
+    """The edges as the labels spell them, if those are of the form "0 - 10"."""
+    edges = _numbers(node)[0] if node.bands else None
     return words_in_labels(node.states, edges, _INFINITY, " - ") if edges else None
 
 
@@ -94,14 +98,15 @@ def _network_parts(export: ExportedModel) -> Iterator[Part]:
 
 
 def _node_parts(node: ExportedNode, export: ExportedModel) -> Iterator[Part]:
+    """The fields of a node's block: those from the model, and then the extras that still hold."""
     extras = node.extras
     yield from extras.comments()
     labelled = any(part.kind == "label" for part in extras.parts)
-    yield Part("label", quoted(node.title or node.name * labelled))
+    yield Part("label", quoted(node.title or (node.name if labelled else "")))
     if node.position:
         yield Part("position", _listed(level_words(node.position, _INFINITY)))
     if node.kind != UTILITY:
-        yield Part("states", _listed(quoted(state * node.named) for state in node.states))
+        yield Part("states", _listed(quoted(state if node.named else "") for state in node.states))
     if levels := node.edges or node.values:
         words = _edges_in_labels(node.original) or level_words(levels, _INFINITY)
         yield Part("subtype", "interval" if node.edges else "number")
@@ -115,7 +120,8 @@ def _node_parts(node: ExportedNode, export: ExportedModel) -> Iterator[Part]:
 
     for part in extras.parts:
         if part.kind in ("subtype", "state_values"):
-            yield from [part] * (extras.same_states and not levels)
+            if extras.same_states and not levels:
+                yield part
         elif part.kind == "hr_linkmode":
             yield part._replace(text=_LINK_MODE.sub(link_mode, part.text or ""))
         elif part.kind == "id" and entries_of(part) == [extras.name]:
@@ -125,6 +131,7 @@ def _node_parts(node: ExportedNode, export: ExportedModel) -> Iterator[Part]:
 
 
 def _potential_parts(node: ExportedNode, export: ExportedModel) -> Iterator[Part]:
+    """The fields of a node's potential. An expression is kept only with an unchanged table."""
     extras = node.extras
     yield from extras.comments(TABLE_REMARK)
     parts = [part for block in extras.parts if block.kind == "potential" for part in block.parts]
@@ -147,7 +154,8 @@ def _potential_parts(node: ExportedNode, export: ExportedModel) -> Iterator[Part
     rows = node.table.size // len(node.states)
     for part in parts:
         if part.kind == "experience":
-            yield from [part] * (extras.same_table and node.experience is None)
+            if extras.same_table and node.experience is None:
+                yield part
         elif part.kind == "fading" and not (extras.same_parents and len(entries_of(part)) == rows):
             export.omissions.outdated("fading", node.original.name)
         elif part.kind not in ("data", *_EXPRESSION):

@@ -17,6 +17,7 @@ def details_fields(owner: object) -> dict[str, Any]:
 
 
 def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields that are not empty."""
     return {key: value for key, value in fields.items() if value not in (None, (), [], {})}
 
 

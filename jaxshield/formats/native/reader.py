@@ -1,4 +1,8 @@
-"""jaxshield's own format, which holds every model exactly."""
+"""Reading jaxshield's JSON format.
+
+The keys of an object are passed as keyword arguments, so Python refuses a missing or unknown one.
+`_located` turns that error into a message with a line.
+"""
 
 import json
 import re
@@ -56,6 +60,7 @@ def read(text: str) -> Network | MarkovNetwork | DynamicNetwork | InfluenceDiagr
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The pairs of a JSON object as a dictionary. A repeated key is refused."""
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError(f"a key is repeated among {listing(key for key, _ in pairs)}")
     return fields
@@ -63,7 +68,7 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @contextmanager
 def _located(text: str, what: str, name: Any = None) -> Iterator[None]:
-    """Turn an error into a problem at the node concerned, or else at the key `what`."""
+    """Raise any error as a `ParseError`, at the node `name` or one it names, or else at `what`."""
     try:
         yield
     except MALFORMED_JSON as error:
@@ -137,7 +142,7 @@ def _constraints(text: str, entries: Any) -> list[AnyConstraint]:
 
 
 def _take_role(kind: Any, fields: dict[str, Any]) -> np.ndarray | None:
-    """Make the fields those of a stand-in. Returns the table of a utility."""
+    """Turn the fields of a decision or utility into those of its stand-in, and return its role."""
     check_choice("kind", kind, (CHANCE, DECISION, UTILITY))
     if (unknown := "states" if kind == UTILITY else "table") in fields:
         raise ModelError(f"The {kind} {fields['name']!r} takes no {unknown}. Remove that key.")

@@ -1,4 +1,4 @@
-"""x"""
+"""Writing jaxshield's JSON format."""
 
 import json
 import math
@@ -80,6 +80,7 @@ def _number_fields(states: Any) -> dict[str, Any]:
 
 
 def _with_role(fields: dict[str, Any], roles: Roles) -> dict[str, Any]:
+    """A node's fields. Those of a stand-in become those of its decision or utility."""
     if (name := fields["name"]) not in roles:
         return fields
     if roles[name] is not None:

@@ -1,4 +1,4 @@
-"""x"""
+"""Netica's DNET-1 format, with the suffix `.dne`."""
 
 from jaxshield.formats.netica.reader import read
 from jaxshield.formats.netica.writer import RULES, write

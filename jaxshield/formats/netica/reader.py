@@ -1,4 +1,4 @@
-"""Netica's DNET-1 format."""
+"""Reading Netica's DNET-1 format."""
 
 import math
 import re
@@ -26,6 +26,7 @@ _STRING_OR_COMMENT = re.compile(f"{STRING}|{C_COMMENT}")
 _HEAD = re.compile(r"(define\s+)?(\w+)(?:\s+(\w+))?\s*(?:\(([\w\s,]*)\))?")
 _ROW = re.compile(r"\(([^()]*+)\)")
 _CLASS_FIELDS = 100
+"""The most fields in a class. Each node of the class gets a copy of them all."""
 _IMPOSSIBLE = "@imposs"
 _UNDEFINED = ("*", "@undef", _IMPOSSIBLE)
 _NO_COUNT = re.compile(r"\*|@\w+")
@@ -36,7 +37,10 @@ _READ = {
     *["kind", "discrete", "chance", "numstates", "states", "statetitles", "statecomments"],
     *["levels", "parents", "probs", "numcases", "title", "comment", "evidence", "belief"],
 }
-"""The fields of a node that are written from the network. Netica computes `belief` anew."""
+"""The fields of a node that are read into the model, and so are no extras.
+
+`belief` is dropped, as Netica computes it anew.
+"""
 
 
 def read(text: str) -> Network | InfluenceDiagram:
@@ -63,7 +67,7 @@ def read(text: str) -> Network | InfluenceDiagram:
             draft.finding = _finding(draft, block)
         _read_presentation(draft, block, masked)
         nodes[name] = block
-        comments.block(block.end, draft, tables=block.start_of("probs", "functable", "numcases"))
+        comments.block(block.end, draft, tables=block.spans(text, "probs", "functable", "numcases"))
     for name, block in nodes.items():
         at = block.where("probs" if "probs" in block.fields else "functable")
         draft = drafts.link(name, block.words("parents"), at)
@@ -82,7 +86,10 @@ def read(text: str) -> Network | InfluenceDiagram:
 def _node_blocks(
     file: BraceBlock, drafts: Drafts, comments: Comments
 ) -> Iterator[tuple[str, BraceBlock]]:
-    """The nodes of the file's one network, with the fields that they inherit. Keeps the rest."""
+    """The name and block of each node, with the fields that it inherits from classes.
+
+    On the way, this reads the network's name, text and note, and keeps the other blocks as extras.
+    """
     nets = [block for block in file.blocks if block.head.startswith("bnet")]
     if len(nets) != 1:
         raise ParseError("Expected exactly one 'bnet' block.", nets[1].at if nets else 0)
@@ -119,7 +126,7 @@ def _node_blocks(
 
 
 def _fields(block: BraceBlock, *keys: str) -> list[Part]:
-    """Some fields as they are, to be kept."""
+    """Those of some fields that the block has, as extras."""
     return [Part(key, verbatim(block.fields[key][0])) for key in keys if key in block.fields]
 
 
@@ -157,14 +164,15 @@ def _declare(name: str, block: BraceBlock, drafts: Drafts, kind: str) -> Draft:
 
 
 def _read_presentation(draft: Draft, block: BraceBlock, text: str) -> None:
-    """Read a node's title, comment and position, and keep what a network has no use for."""
+    """Read a node's title, comment and position, and keep its other fields and blocks."""
     fields, parts = block.fields, []
     if not fields.keys() <= _READ:
         parts = block.parts(text, _READ if draft.kind == CHANCE else {*_READ, "functable"})
         draft.depends_on_table = "equation" in fields or "functable" in fields
     if "title" in fields:
         draft.title = block.text("title")
-        parts += [Part("title", "")] * (draft.title == draft.name)
+        if draft.title == draft.name:  # A node drops such a title, but the file gets it back.
+            parts.append(Part("title", ""))
     if "comment" in fields:
         draft.comment = block.text("comment")
     for inner in block.blocks:
@@ -196,6 +204,7 @@ def _codes(draft: Draft, words: Sequence[str], at: int) -> list[int]:
 
 
 def _finding(draft: Draft, block: BraceBlock) -> str | int | None:
+    """The state that is entered for a node, by its name or by a real value, if any is."""
     if block.fields.keys().isdisjoint(("likelihood", "evidence", "value")):
         return None
     if "likelihood" in block.fields or len(block.words("evidence")) > 1:
@@ -211,7 +220,11 @@ def _finding(draft: Draft, block: BraceBlock) -> str | int | None:
 
 
 def _read_table(draft: Draft, block: BraceBlock, drafts: Drafts) -> None:
-    """Read the table and its experience. Spellings that say more than the numbers are kept too."""
+    """Read the table and its experience.
+
+    A table with undefined or impossible rows is also kept as text, so that saving restores its
+    marks.
+    """
     if "probs" in block.fields:
         draft.fill(_probabilities(draft, block, drafts))
         if draft.undefined or draft.impossible:
@@ -233,6 +246,7 @@ def _read_table(draft: Draft, block: BraceBlock, drafts: Drafts) -> None:
 
 
 def _without_table(draft: Draft, block: BraceBlock) -> None:
+    """Make up the table of a node that has none, unless an equation should have given it."""
     if block.text("equation") and (len(draft.states) > 1 or draft.kind == UTILITY):
         raise ParseError(
             f"{draft.name!r} has an equation but no table. Use 'Equation to Table' in Netica.",

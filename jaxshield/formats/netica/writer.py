@@ -17,6 +17,7 @@ from jaxshield.model.node import Node
 HEADER = "// ~->[DNET-1]->~"
 NAME = "Network"
 VISUAL = Part("visual V1", parts=(Part("defdispform", "BELIEFBARS"),))
+"""Written if the network has no visual block, and so not kept as an extra on reading."""
 
 _IDENTIFIER = re.compile(r"[A-Za-z]\w{0,29}", re.ASCII).fullmatch
 _TOKEN = re.compile(r"\w+")
@@ -31,6 +32,7 @@ _NODE_ORDER = [
 """The order in which Netica writes a node's fields. Some depend on earlier ones."""
 _RANKS = {kind: rank for rank, kind in enumerate(_NODE_ORDER)}
 _OF_TABLE = ("chance", "probs", "functable", "numcases", "eqndirty")
+"""The extras that hold only while the node's table is unchanged."""
 
 
 def _numbers(node: Node) -> Levels:
@@ -38,13 +40,14 @@ def _numbers(node: Node) -> Levels:
 
 
 def _levels_in_labels(node: Node) -> list[str] | None:
+    """The levels as the labels spell them, if those are numbers or like "0 to 10"."""
     edges, values = _numbers(node)
     levels = edges or values
     return words_in_labels(node.states, levels, _INFINITY, " to ") if levels else None
 
 
 def _implied_labels(node: Node) -> list[str] | None:
-    """States need no names if they are labelled by their levels or their titles."""
+    """The labels, if they are no valid names but a reader gets them from the levels or titles."""
     labels = [label for label in node.states if isinstance(label, str) and label]
     if len(labels) < len(node.states) or all(map(_IDENTIFIER, labels)):
         return None
@@ -85,14 +88,15 @@ def write(export: ExportedModel) -> Iterator[str]:
     yield HEADER
     yield from ("\n" + (part.text or "") for part in export.parts if part.key == REMARK)
     yield f"\nbnet {details.name or NAME} {{"
-    # What names nodes must follow them.
+    # Parts that name nodes must come after those nodes.
     after = [part for part in parts if part.kind in ("node", "nodeset", "elimorder")]
     before = [part for part in parts if part.kind not in ("node", "nodeset", "elimorder")]
     before += _strings(title=details.title, comment=details.comment)
     if export.note:
         before = _with_fields(before, Part("user U1"), _strings(**export.note))
     visual = next((part for part in before if part.kind == "visual" and part.text is None), None)
-    before += [VISUAL] * (visual is None)
+    if visual is None:
+        before.append(VISUAL)
     yield from field_lines(sorted(before, key=lambda part: part.text is None), "")
     for node in export.nodes.values():
         block = Part(f"node {node.name}", parts=_node_parts(node, export, (visual or VISUAL).key))
@@ -103,10 +107,13 @@ def write(export: ExportedModel) -> Iterator[str]:
 
 
 def _with_fields(parts: list[Part], block: Part, fields: list[Part]) -> list[Part]:
-    """The parts with fields put in the first block of a kind that lacks them, or in `block`."""
+    """The parts with `fields` added to the first block like `block` that lacks them.
+
+    If there is none, `block` is added to hold them.
+    """
     for place, part in enumerate(parts):
-        alike = part.kind == block.kind and part.text is None
-        if alike and fields[0].kind not in [own.kind for own in part.parts]:
+        alike = part.text is None and part.kind == block.kind
+        if alike and fields[0].kind not in [field.kind for field in part.parts]:
             return [
                 *parts[:place],
                 part._replace(parts=(*fields, *part.parts)),
@@ -137,14 +144,20 @@ def _network_parts(export: ExportedModel) -> Iterator[Part]:
 
 
 def _node_parts(node: ExportedNode, export: ExportedModel, visual: str) -> tuple[Part, ...]:
-    parts = list(_updated_extras(node, export))
-    kinds = {part.kind for part in parts if part.text is not None}
-    own = _model_parts(node, export, table=not kinds & {"probs", "functable"})
-    parts = [part for part in parts if part.text != ""] + [p for p in own if p.kind not in kinds]
+    """A node's fields: its extras, and then from the model whatever those do not cover."""
+    if node.extras.parts:
+        parts = list(_updated_extras(node, export))
+        kinds = {part.kind for part in parts if part.text is not None}
+        from_model = _model_parts(node, export, table=not kinds & {"probs", "functable"})
+        parts = [part for part in parts if part.text != ""]
+        parts += [part for part in from_model if part.kind not in kinds]
+    else:
+        parts = list(_model_parts(node, export, table=True))
     if node.position:
         centre = Part("center", _listed(level_words(node.position, _INFINITY)))
         parts = _with_fields(parts, Part(visual), [centre])
-    return tuple(sorted(parts, key=_rank))
+    # The model's own fields come in order already.
+    return tuple(sorted(parts, key=_rank) if node.extras.parts else parts)
 
 
 def _rank(part: Part) -> int:
@@ -152,7 +165,7 @@ def _rank(part: Part) -> int:
 
 
 def _model_parts(node: ExportedNode, export: ExportedModel, table: bool) -> Iterator[Part]:
-    """The fields that come from the network."""
+    """The fields that come from the model, in Netica's order. Without `table`, all but that."""
     yield Part("kind", "NATURE" if node.kind == CHANCE else node.kind.upper())
     yield Part("discrete", "FALSE" if node.edges or node.kind == UTILITY else "TRUE")
     yield Part("chance", "CHANCE" if node.kind == CHANCE else "DETERMIN")
@@ -182,7 +195,10 @@ def _model_parts(node: ExportedNode, export: ExportedModel, table: bool) -> Iter
 
 
 def _updated_extras(node: ExportedNode, export: ExportedModel) -> Iterator[Part]:
-    """The node's parts from its file, brought up to date. Those without text stand for no field."""
+    """The node's extras that still hold, under the present names.
+
+    A part with empty text is not written. It marks a field that the file lacked, and keeps it out.
+    """
     extras = node.extras
     for part in (*extras.parts, *extras.policy()):
         kind, text = part.kind, part.text or ""
@@ -203,7 +219,9 @@ def _updated_extras(node: ExportedNode, export: ExportedModel) -> Iterator[Part]
                 yield part
         elif kind in ("inputs", "delays"):
             if node.parents:
-                yield part._replace(text=_listed(_by_parent(part, node, "0" * (kind == "delays"))))
+                yield part._replace(
+                    text=_listed(_by_parent(part, node, "0" if kind == "delays" else ""))
+                )
         elif kind == "title":
             yield from _strings(title=node.title or node.name)
         elif kind == "value":
@@ -214,7 +232,7 @@ def _updated_extras(node: ExportedNode, export: ExportedModel) -> Iterator[Part]
 
 
 def _by_parent(part: Part, node: ExportedNode, absent: str) -> list[str]:
-    """A list with an entry for each of the node's parents, for those that it has now."""
+    """A list that the file had by parent, for the present parents. New ones get `absent`."""
     former = dict(enumerate(entries_of(part)))
     return [absent if place is None else former.get(place, absent) for place in node.extras.parents]
 
@@ -222,7 +240,7 @@ def _by_parent(part: Part, node: ExportedNode, absent: str) -> list[str]:
 def _equation(part: Part, node: ExportedNode, export: ExportedModel) -> Part | None:
     """An equation under the present names. It calls a parent by the name of its link, if any."""
     extras = node.extras
-    inputs = next((own for own in extras.parts if own.kind == "inputs"), Part("inputs"))
+    inputs = next((field for field in extras.parts if field.kind == "inputs"), Part("inputs"))
     links = zip(extras.former_parents, node.parents, _by_parent(inputs, node, ""), strict=True)
     names = {extras.name: node.name} | {former: now for former, now, link in links if not link}
     states = [state for name in (*node.parents, node.name) for state in export.nodes[name].states]
@@ -231,7 +249,7 @@ def _equation(part: Part, node: ExportedNode, export: ExportedModel) -> Part | N
 
 
 def _is_finding(value: str, node: ExportedNode) -> bool:
-    """Whether a real value that was entered in Netica lies in the state that is found now."""
+    """Whether a real value that was entered in Netica lies in the state of the node's finding."""
     if node.finding is None or not (number := point([value, 0])):
         return False
     code, bands = node.states.index(node.finding), node.original.bands
@@ -252,5 +270,10 @@ def _drawing(visual: Part, node: ExportedNode, export: ExportedModel) -> Iterato
             yield part
         elif (now := links.get(" ".join(part.key.lower().split()))) is not None:
             moved = node.extras.moved or export.nodes[node.parents[now]].extras.moved
-            rest = [own for own in part.parts if not moved or own.kind not in ("path", "labelposn")]
-            yield from [Part(f"link {now + 1}", parts=tuple(rest))] * bool(rest)
+            rest = [
+                field
+                for field in part.parts
+                if not moved or field.kind not in ("path", "labelposn")
+            ]
+            if rest:
+                yield Part(f"link {now + 1}", parts=tuple(rest))

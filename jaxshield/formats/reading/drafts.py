@@ -1,4 +1,4 @@
-"""What every reader collects, and how that becomes a checked network."""
+"""The model while its file is being read, and how it becomes a checked network."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from jaxshield.formats.common.limits import (
     ParseError,
     check_limit,
 )
-from jaxshield.formats.common.note import NOTE_KEY, apply_note
+from jaxshield.formats.common.note import apply_note, is_note_key
 from jaxshield.formats.reading.node_draft import Draft
 from jaxshield.formats.reading.tables import (
     check_impossible_rows,
@@ -43,10 +43,20 @@ from jaxshield.text import tell
 
 
 class Drafts:
-    """The nodes of a file, in its order."""
+    """The nodes of a file, in its order, and what it says of the network as a whole.
+
+    A reader calls `declare` for every node, then `link` and `Draft.fill` for each, and last
+    `network`.
+
+    Attributes:
+        format: the name under which the extras are kept, as in `FormatRules.format`.
+        records_format: whether the network records that name even if it has no text or extras.
+        parts: the network's extras. `name`, `title` and `comment` are its own too.
+    """
 
     def __init__(self, format: str = "") -> None:
         self.format = format
+        self.records_format = False
         self.nodes: dict[str, Draft] = {}
         self.name = self.title = ""
         self.comment: str | None = None
@@ -59,13 +69,13 @@ class Drafts:
         self._states = self._entries = 0
 
     def add_property(self, key: str, value: str, at: int) -> bool:
-        """Take a property of the network if it is part of the note of `save`, and say so."""
-        if in_note := (key := key.strip()).partition("_")[0] == NOTE_KEY:
+        """Take a property of the network if it is a piece of the note. Returns whether it is."""
+        if in_note := is_note_key(key := key.strip()):
             self._note[key], self._note_at = value.strip(), at
         return in_note
 
     def set_numbers(self, draft: Draft, edges: Any = None, values: Any = None) -> bool:
-        """Give a node bands or values, as numbers or words. False, with a notice, on a misfit."""
+        """Give a node bands or values. If they do not fit, give a notice and return False."""
         key = draft.states, edges and tuple(edges), values and tuple(values)
         try:
             if key not in self._numeric:
@@ -82,7 +92,10 @@ class Drafts:
         return True
 
     def set_experience(self, draft: Draft, text: str) -> bool:
-        """Give a node one count, or one for each row. False, with a notice, if they misfit."""
+        """Give a node the counts in `text`: one for all rows, or one for each.
+
+        If they do not fit, give a notice and return False.
+        """
         shape = draft.shape[:-1]
         if known := self._experience.get((text, shape)):
             draft.experience = known
@@ -100,25 +113,25 @@ class Drafts:
         return True
 
     def numbers_in(self, text: str, at: int) -> np.ndarray:
-        """The numbers in a list. Unrolled and pedigree models repeat a few tables many times."""
+        """The numbers in a list. Cached, as unrolled and pedigree models repeat a few tables."""
         if (values := self._numbers.get(text)) is None:
             values = self._numbers[text] = numbers(split_list(text), at)
         return values
 
     def count_states(self, count: int, at: int) -> None:
-        """Take account of states before they are made."""
+        """Count states against the limit, before memory is spent on them."""
         self._states += count
         check_limit(self._states, MAX_STATES, "states", at)
 
     def count_entries(self, shape: Sequence[int], at: int) -> None:
-        """Take account of a table before it is made."""
+        """Count a table against the limits, before memory is spent on it."""
         self._entries += math.prod(shape[:MAX_AXES])
         if len(shape) > MAX_AXES or self._entries > MAX_ENTRIES:
             check_limit(len(shape), MAX_AXES, "variables in a table", at)
             check_limit(self._entries, MAX_ENTRIES, "numbers in its tables", at)
 
     def declare(self, name: str, states: tuple[Label, ...], at: int, kind: str = CHANCE) -> Draft:
-        """Add a node. Any states of a utility are passed over."""
+        """Add a node. Any states of a utility are ignored."""
         states = UTILITY_STATES if kind == UTILITY else states
         if name in self.nodes:
             raise ParseError(f"{name!r} is declared twice. Rename or remove one.", at)
@@ -178,7 +191,7 @@ class Drafts:
             )
             for draft in drafts
         ]
-        # Parts may name any node, so then each must remember the name that it had.
+        # Extras may name any node, so if there are any, each node must record the name that it had.
         named = bool(self.parts) or any(draft.parts for draft in drafts)
         for node, draft in zip(nodes, drafts, strict=True):
             if named or draft.comment is not None or draft.state_titles or draft.state_comments:
@@ -198,7 +211,8 @@ class Drafts:
         return apply_note(net, self._note, self._note_at, roles) if self._note else model
 
     def _details(self) -> Details | None:
-        if not (self.name or self.title or self.parts or self.comment is not None):
+        texts = self.name or self.title or self.comment is not None
+        if not (texts or self.parts or self.records_format):
             return None
         source = Source(self.format, tuple(self.parts), self.name)
         return Details(
@@ -206,11 +220,12 @@ class Drafts:
         )
 
     def _node_details(self, draft: Draft) -> Details:
-        states, depends_on_table = draft.states, ""
+        """A node's text and extras, with the record of what it was in the file."""
+        states, digest = draft.states, ""
         if draft.depends_on_table:
             family = [self.nodes[name].states for name in (*draft.parents, draft.name)]
             table = draft.table if draft.kind == CHANCE else table_bytes(draft.table)
-            depends_on_table = checksum(table, zip(family, family, strict=True))
+            digest = checksum(table, zip(family, family, strict=True))
         parts, labels = tuple(draft.parts), tuple(states)
         return Details(
             draft.comment,
@@ -223,6 +238,6 @@ class Drafts:
                 labels,
                 draft.parents,
                 draft.position,
-                depends_on_table,
+                digest,
             ),
         )

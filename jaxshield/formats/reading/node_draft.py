@@ -1,4 +1,4 @@
-"""x"""
+"""One node while its file is being read."""
 
 import math
 from collections.abc import Sequence
@@ -16,17 +16,19 @@ from jaxshield.model.labels import Label
 
 @dataclass(slots=True)
 class Draft:
-    """A node as far as it has been read."""
+    """A node as far as it has been read. Most fields are those of `Node` and `Details`."""
 
     name: str
     states: tuple[Label, ...]
     at: int
+    """Where errors about the node point: its declaration, and once it is linked, its table."""
     kind: str = CHANCE
     title: str | None = None
     position: tuple[float, float] | None = None
     finding: Label | None = None
     parents: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
+    """The numbers of states of the parents and then of the node. Empty until it is linked."""
     table: Any = None
     """A noisy table, or a flat array in which the node's own state varies fastest.
 
@@ -41,12 +43,12 @@ class Draft:
     state_titles: Sequence[str] = ()
     state_comments: Sequence[str] = ()
     parts: Sequence[Part] = ()
-    """What the file has beside all this."""
+    """The node's extras."""
     depends_on_table: bool = False
-    """Whether some part holds only as long as the table does."""
+    """Whether some extra, such as an equation, holds only while the table is unchanged."""
 
     def keep(self, parts: Sequence[Part], *, depends_on_table: bool = False) -> None:
-        """Add parts, which may be `tied` to the table."""
+        """Add extras, and say if they hold only while the table is unchanged."""
         self.parts, self.depends_on_table = (
             (*self.parts, *parts),
             self.depends_on_table or depends_on_table,
@@ -69,15 +71,19 @@ class Draft:
         self.table = values
 
     def fill_uniform(self) -> None:
-        """Stand in for a table that the file lacks, with equal probabilities, or utilities of 0."""
+        """Make up a table that the file lacks: equal probabilities, or utilities of 0."""
         self.undefined = range(math.prod(self.shape[:-1]))
-        self.table = np.full(math.prod(self.shape), (self.kind == CHANCE) / len(self.states))
+        entry = 1 / len(self.states) if self.kind == CHANCE else 0.0
+        self.table = np.full(math.prod(self.shape), entry)
 
     def fill_certain(self, codes: Sequence[int | None]) -> None:
-        """Set the table from one state for each state of the parents. None makes a row uniform."""
+        """Set a deterministic table from the node's state in each row. None makes a row uniform."""
         if len(codes) != (rows := math.prod(self.shape[:-1])):
             raise ParseError(f"{self.name!r} lists {len(codes)} outcomes, not {rows}.", self.at)
         table = np.zeros((rows, self.shape[-1]))
         for row, code in zip(table, codes, strict=True):
-            row[slice(None) if code is None else code] = 1 / len(row) if code is None else 1
+            if code is None:
+                row[:] = 1 / len(row)
+            else:
+                row[code] = 1
         self.table = table.ravel()

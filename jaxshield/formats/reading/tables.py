@@ -1,4 +1,7 @@
-"""x"""
+"""Checking and normalising the tables of a file, and naming the rows that are wrong or made up.
+
+In each function, `nodes` has all the file's drafts by name.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +30,11 @@ def without_round_off(values: np.ndarray) -> np.ndarray:
 
 
 def finish_tables(nodes: Mapping[str, Draft], drafts: list[Draft], counts: bool) -> None:
-    """Check, normalise and shape all tables in one pass: most are too small to pay for one."""
+    """Replace the flat table of each of `drafts` by a checked, normalised and shaped one.
+
+    All are handled as one vector, as most are too small to repay NumPy calls of their own. With
+    `counts`, a row may have any positive sum.
+    """
     if not drafts:
         return
     values = np.concatenate([draft.table for draft in drafts])
@@ -59,13 +66,16 @@ def finish_tables(nodes: Mapping[str, Draft], drafts: list[Draft], counts: bool)
 def _check_rounding(
     nodes: Mapping[str, Draft], drafts: list[Draft], values: np.ndarray, gaps: np.ndarray
 ) -> None:
-    """Refuse a row that is near a distribution, but less so than its digits promise."""
+    """Refuse a row whose sum is further from 1 than rounding to its digits can explain.
+
+    `values` has the tables of `drafts` end to end, and `gaps` each row's distance from a sum of 1.
+    """
     if gaps.max() <= ROUND_OFF:
         return
     for draft in drafts:
         rows = values[: draft.table.size].reshape(-1, draft.shape[-1])
-        own, gaps, values = gaps[: len(rows)], gaps[len(rows) :], values[rows.size :]
-        if own.max() > ROUND_OFF and (wrong := beyond_rounding(rows)).any():
+        node_gaps, gaps, values = gaps[: len(rows)], gaps[len(rows) :], values[rows.size :]
+        if node_gaps.max() > ROUND_OFF and (wrong := beyond_rounding(rows)).any():
             row = int(wrong.argmax())
             raise _bad_row(nodes, draft, row, rows[row].tolist())
 
@@ -81,7 +91,7 @@ def _describe_row(nodes: Mapping[str, Draft], draft: Draft, row: int) -> str:
 
 
 def describe_rows(nodes: Mapping[str, Draft], draft: Draft, rows: Sequence[int]) -> str:
-    """The first few of some rows of a table, and its node."""
+    """Some rows of a node's table, in words for a message. Only the first few are named."""
     shown = ", ".join(_describe_row(nodes, draft, row) for row in rows[:_ROWS_SHOWN])
     rest = f" and {len(rows) - _ROWS_SHOWN:,} more" if len(rows) > _ROWS_SHOWN else ""
     return f"{shown}{rest} of {draft.name!r}"
@@ -120,7 +130,7 @@ def check_impossible_rows(nodes: Mapping[str, Draft], net: Network) -> None:
 
 
 def warn_of_undefined_rows(nodes: Mapping[str, Draft]) -> None:
-    """Name every table and row that was made up."""
+    """Give notice of every table and row that the file lacks, and that was made up."""
     whole = []
     for draft in nodes.values():
         if draft.undefined and draft.kind == UTILITY:

@@ -23,7 +23,7 @@ _WORD = re.compile(rf"{QUOTE}(?:[^\\{QUOTE}]|\\.)*+{QUOTE}|[^\s(),]+")
 
 @dataclass(slots=True)
 class BraceBlock:
-    """A block, with its text still masked."""
+    """One `head { ... }` at the offsets `at` to `end`. Its text is still masked."""
 
     head: str
     at: int
@@ -46,14 +46,19 @@ class BraceBlock:
         return _entries(self.fields[key][0]) if key in self.fields else []
 
     def where(self, key: str) -> int:
+        """The offset of a field, or of the block if it lacks that field."""
         return self.fields[key][1] if key in self.fields else self.at
 
-    def start_of(self, *keys: str) -> int:
-        """The offset of the first of some fields, or the block's end if it has none of them."""
-        return min([self.fields[key][1] for key in keys if key in self.fields], default=self.end)
+    def spans(self, text: str, *keys: str) -> list[range]:
+        """For each of these fields in the file's `text`, the offsets up to its last line's end."""
+        spans = []
+        for value, at in filter(None, map(self.fields.get, keys)):
+            line_end = text.find("\n", text.index("=", at) + 1 + len(value))
+            spans.append(range(at, len(text) if line_end < 0 else line_end))
+        return spans
 
     def parts(self, text: str, skip: Container[str] = ()) -> list[Part]:
-        """The fields other than those to `skip`, with their keys as the file's `text` has them."""
+        """The fields as extras, but for those to `skip`, with keys as `text` spells them."""
         return [
             Part(text[at : at + len(key)], verbatim(value))
             for key, (value, at) in self.fields.items()
@@ -61,7 +66,7 @@ class BraceBlock:
         ]
 
     def part(self, text: str, skip: Container[str] = ()) -> Part:
-        """The whole block, but for the fields to `skip`."""
+        """The whole block as an extra, but for the fields to `skip`."""
         inner = self.parts(text, skip) + [block.part(text) for block in self.blocks]
         return Part(verbatim(self.head), None, (), tuple(inner))
 
@@ -77,7 +82,7 @@ def _entries(value: str) -> list[str]:
 
 
 def entries_of(part: Part) -> list[str]:
-    """The items of the list, or the one string, in a field that was kept."""
+    """The items of the list, or the one string, in a field that was kept as an extra."""
     return _entries(mask(part.text or "", _STRING))
 
 
@@ -89,9 +94,10 @@ def _unescape(word: str) -> str:
 
 
 def parse_blocks(text: str) -> BraceBlock:
-    """The blocks of a masked text, inside one without a head."""
+    """The blocks of a masked text, as the children of one block without a head."""
     check_limit(sum(map(text.count, "{};")), MAX_PIECES, "braces and fields", 0)
     stack, end = [BraceBlock("", 0)], 0
+    # With a semicolon after each brace, every piece is a field, a head, or the end of a block.
     for piece in text.replace("{", "{;").replace("}", "};").split(";"):
         statement = piece.lstrip()
         at, mark = end + len(piece) - len(statement), statement[-1:]
@@ -112,14 +118,14 @@ def parse_blocks(text: str) -> BraceBlock:
                 _add_field(stack[-1], statement, at)
     if len(stack) > 1:
         raise ParseError("This block is never closed with '}'. Is the file complete?", stack[-1].at)
-    for _, at in stack[0].fields.values():
-        raise ParseError("This field stands outside every block.", at)
+    if stray := stack[0].fields:
+        raise ParseError("This field stands outside every block.", next(iter(stray.values()))[1])
     return stack[0]
 
 
 @lru_cache(maxsize=256)
 def _key(text: str) -> str:
-    """The key of a field in lower case, or "" if the text is none."""
+    """The key of a field in lower case, or "" if the text cannot be a key."""
     key = text.rstrip().lower()
     return key if key.isprintable() and " " not in key else ""
 
@@ -139,7 +145,7 @@ def _add_field(block: BraceBlock, statement: str, at: int) -> None:
 
 
 def quoted(text: str) -> str:
-    """Text as a string of either format."""
+    """Text as a quoted string of either format, with backslash escapes."""
     return f'"{text.translate(_SPELLED)}"'
 
 

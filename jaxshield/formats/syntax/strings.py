@@ -1,24 +1,29 @@
-"""Putting strings and comments out of the way, so that text can be cut with string methods."""
+"""Hiding the punctuation inside quoted strings, so that `str.split` and the like can parse a file.
+
+In *masked* text, each space, bracket or other separator inside a string is replaced by a lone
+surrogate, which decoded text never holds, and each comment by spaces. A string is then one word,
+and every offset is still that of the file.
+"""
 
 import re
 
 from jaxshield.formats.common.limits import MAX_PIECES, check_limit
 
-# Punctuation in a string is swapped for lone surrogates, which decoded text never holds. Comments
-# become spaces. No offset changes.
 _HIDE = {c: c for c in range(128)} | {ord(c): 0xD800 + ord(c) for c in ' \t\n,;|(){}="'}
 _SHOW = {hidden: c for c, hidden in _HIDE.items()}
 QUOTE = chr(_HIDE[ord('"')])
+"""A quotation mark in masked text."""
 
 STRING = r'"[^"\\]*+(?:\\(?s:.)?[^"\\]*+)*+(?:"|\Z)'
+"""The pattern of a string with backslash escapes, which may be cut off by the end of the file."""
 C_COMMENT = r"/(?<!:/)/[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
-"""Two slashes after a colon are no comment, but an address in an unquoted property."""
+"""The pattern of `// ...` and `/* ... */`. After a colon, two slashes are part of a URL."""
 
 
 def mask(
     text: str, strings_and_comments: re.Pattern[str], comments: list[tuple[int, str]] | None = None
 ) -> str:
-    """The text with each string as one word, and without its `comments`, which are listed."""
+    """The masked text. The offset and text of each comment are appended to `comments`."""
 
     def masked(match: re.Match[str]) -> str:
         if (found := match[0])[0] == '"':

@@ -1,4 +1,4 @@
-"""x"""
+"""The words of a file as numbers."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jaxshield.formats.syntax.strings import excerpt
 
 
 def numbers(words: Sequence[str], at: int) -> np.ndarray:
-    """Words as float64."""
+    """Words as a vector of float64. One that is no number is refused by its text."""
     try:
         return np.fromiter(map(float, words), np.float64, len(words))
     except (ValueError, TypeError) as error:
@@ -33,7 +33,7 @@ def whole_number(word: str, at: int) -> int:
 
 
 def point(words: Sequence[Any]) -> tuple[float, float] | None:
-    """A position in a drawing. A damaged one is no reason to refuse a model."""
+    """Two words or numbers as a position, or None: a bad one is no reason to refuse a model."""
     try:
         x, y = map(float, words)
     except (ValueError, TypeError, OverflowError):

@@ -1,4 +1,4 @@
-"""Reading XML with line numbers, and without entities. Problems are raised at a line."""
+"""Reading and writing XML. Elements remember their lines, for errors. Entities are refused."""
 
 import re
 from collections import defaultdict
@@ -25,10 +25,14 @@ _INDENTED = re.compile(rb"\A(?:\xef\xbb\xbf)?(\s++)(<\?xml[^>]*+>)")
 
 
 class XmlDocument:
-    """A document whose tags are in lower case, and without namespaces.
+    """A parsed document, whose tags are in lower case and without namespaces.
 
     Args:
-        source: bytes in the encoding that they declare, or text, whose declaration is passed over.
+        source: bytes in the encoding that they declare, or text, whose declaration is ignored.
+
+    Attributes:
+        root: the outermost element. Comments have been taken out of the tree.
+        lines: the line of each element.
     """
 
     def __init__(self, source: bytes | str) -> None:
@@ -79,7 +83,10 @@ class XmlDocument:
         self._about = _without_comments(self.root) if comments else {}
 
     def keep_comments(self, drafts: Drafts, blocks: Iterable[tuple[Element, Draft, str]]) -> None:
-        """Give each node the comments in or before its elements, and the network all others."""
+        """Add each comment to the extras of the node that it is in or before, or of the network.
+
+        `blocks` has each element that describes a node, with the node and the key for its comments.
+        """
         if not self._comments:
             return
         owners = {x: (draft, key) for block, draft, key in blocks for x in block.iter()}
@@ -92,7 +99,7 @@ class XmlDocument:
             draft.keep(found[name])
 
     def part(self, element: Element) -> Part:
-        """An element as the file has it, to be kept."""
+        """An element as an extra, with its tags spelled as in the file."""
         text = element.text if not len(element) or (element.text or "").strip() else None
         inner = tuple(map(self.part, element)) if len(element) else ()
         return Part(self._spelled[element.tag], text, tuple(element.items()), inner)
@@ -111,7 +118,7 @@ class XmlDocument:
 
 
 def _without_comments(root: Element) -> dict[Element, Element]:
-    """Take the comments out. Each is about the next element, or else the one around it."""
+    """Remove the comments, and return the element that each is about: the next, or its parent."""
     about = {}
     for parent in [x for x in root.iter() if any(child.tag is Comment for child in x)]:
         following = parent
@@ -127,6 +134,7 @@ def _without_comments(root: Element) -> dict[Element, Element]:
 
 
 def _check_depth(lines: dict[Element, int]) -> None:
+    """Refuse deep nesting, which would overflow the stack of a recursive walk."""
     level, depth = list(islice((x for x in lines if x.tag is not Comment), 1)), 1
     while level := list(chain.from_iterable(filter(len, level))):
         check_limit(depth := depth + 1, MAX_DEPTH, "levels of nesting", lines[level[0]])

@@ -1,4 +1,4 @@
-"""x"""
+"""The model as a writer gets it from `prepare`: spelled, and cut down to what the format holds."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -16,7 +16,7 @@ from jaxshield.model.node import Node
 
 
 class ExportedNode(NamedTuple):
-    """A node as a file spells it."""
+    """A node as a file spells it. What the format has no field for is None or empty."""
 
     name: str
     states: tuple[str, ...]
@@ -25,8 +25,9 @@ class ExportedNode(NamedTuple):
     position: tuple[float, ...] | None
     finding: str | None
     original: Node
+    """The node under its own name and labels, with the table to write."""
     named: bool = True
-    """False if the `states` are those that a reader makes up."""
+    """False if the states are written without names. `states` is then what a reader makes up."""
     edges: tuple[float, ...] | None = None
     values: tuple[float, ...] | None = None
     experience: np.ndarray | None = None
@@ -36,6 +37,7 @@ class ExportedNode(NamedTuple):
     extras: NodeExtras = NodeExtras()
     kind: str = CHANCE
     utilities: np.ndarray | None = None
+    """The table of a utility, with an axis for each parent."""
 
     @property
     def table(self) -> Any:
@@ -59,12 +61,13 @@ class ExportedNode(NamedTuple):
         return _nested(rows, self.table.shape[:-1], between_rows)
 
     def nested_experience(self, separator: str) -> str:
-        """The experience, likewise."""
+        """The experience with a pair of brackets for each parent."""
         counts = np.asarray(self.experience)
         return _nested(list(map(number_text, counts.ravel().tolist())), counts.shape, separator)
 
 
 def _nested(items: list[str], shape: Sequence[int], separator: str) -> str:
+    """The items of a flat array, bracketed as one of this shape."""
     for size in reversed(shape):
         groups = (items[start : start + size] for start in range(0, len(items), size))
         items = [f"({separator.join(group)})" for group in groups]
@@ -76,20 +79,23 @@ class ExportedModel(NamedTuple):
 
     nodes: dict[str, ExportedNode]
     note: dict[str, str]
-    """Properties of the network."""
+    """The note, as properties of the network."""
     renamed: list[str]
     """For each name or label that the format cannot hold: "original as written"."""
     details: Details
     """The network's name, title and comment, as far as the format has them."""
     parts: tuple[Part, ...]
-    """What else the network has from a file of this format."""
+    """The network's extras, if it came from a file of this format."""
     names: dict[str, str]
     """For each node's name in that file, the name that it is written under."""
     omissions: Omissions
     """Writers add to it what they leave out."""
 
     def table(self, node: ExportedNode, separator: str, between_rows: str, comment: str) -> str:
-        """A table in brackets. If its file labelled the rows, comments do so again."""
+        """A node's table in nested brackets.
+
+        If the node's file labelled the rows, so do comments that start with the mark `comment`.
+        """
         table = node.nested_rows(separator, between_rows)
         if not node.extras.labelled_rows:
             return table

@@ -1,8 +1,8 @@
 """Positions for nodes that have none, without a drawing library."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, count, product
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, product
 
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
@@ -10,12 +10,16 @@ from jaxshield.model.node import Node
 Point = tuple[float, float]
 
 _GAP = 40
-"""The space between boxes, and the side of the cells in which space is marked as taken."""
+"""The space between boxes, in pixels. Also the side of the cells that are marked as taken."""
 _SWEEPS = 3
-_FEW, _MANY = 40, 500
-"""A few new nodes go among the others. Many, or more than the others, get layers beside them."""
+"""How often the layers are reordered, upwards and then downwards, to uncross the arcs."""
+_FEW_NEW, _MANY_NEW = 40, 500
+"""Up to _FEW_NEW nodes without a position are always placed among the others.
+
+So are up to _MANY_NEW, if the others outnumber them. More get layers of their own, to the right.
+"""
 _WIDE, _DEEP = 24, 80
-"""A layer wraps past so many nodes, and a drawing past so many rows, unless it is far larger."""
+"""The nodes in a row, and the rows in a column, before they wrap. Both grow in a huge network."""
 
 
 def positions(net: Network, given: Sequence[Point | None], y_upwards: bool) -> list[Point]:
@@ -26,15 +30,8 @@ def positions(net: Network, given: Sequence[Point | None], y_upwards: bool) -> l
     """
     sizes = list(map(_size, net.nodes))
     placed = {node: point for node, point in enumerate(given) if point}
-    structure = net.structure
-    drops = (
-        y - placed[p][1]
-        for n, (_, y) in placed.items()
-        for p in structure.parents[n]
-        if p in placed
-    )
-    down = math.copysign(1, sum(drops) or (-1 if y_upwards else 1))
-    if placed and len(net) - len(placed) <= min(max(len(placed), _FEW), _MANY):
+    down = downward_sign(net, placed, y_upwards)
+    if placed and len(net) - len(placed) <= min(max(len(placed), _FEW_NEW), _MANY_NEW):
         return _among(net, placed, sizes, down)
     points = _layered(net, sizes)
     left = max([x + sizes[node][0] for node, (x, _) in placed.items()], default=0)
@@ -44,6 +41,17 @@ def positions(net: Network, given: Sequence[Point | None], y_upwards: bool) -> l
     ]
 
 
+def downward_sign(net: Network, placed: Mapping[int, Point], y_upwards: bool) -> float:
+    """1 if y grows down the page, else -1: whichever way the arcs between `placed` nodes run.
+
+    The tools that write one format disagree about this, but their users all draw parents above
+    children. `y_upwards`, the format's own convention, decides if the arcs do not.
+    """
+    parents = net.structure.parents
+    drop = sum(y - placed[p][1] for n, (_, y) in placed.items() for p in parents[n] if p in placed)
+    return math.copysign(1, drop or (-1 if y_upwards else 1))
+
+
 def _mean(numbers: list[float]) -> float:
     return sum(numbers) / len(numbers)
 
@@ -51,7 +59,7 @@ def _mean(numbers: list[float]) -> float:
 def _size(node: Node) -> Point:
     """The width and height of a node that is drawn with a bar for each state, with its margin."""
     title = len(str(node.title or node.name))
-    label = max(len(str(state)) for state in node.states)
+    label = max(map(len, map(str, node.states)))
     width = max(7 * min(title, 60) + 20, 7 * min(label, 20) + 100)
     return width + _GAP, 20 + 14 * min(len(node.states), 50) + _GAP
 
@@ -66,7 +74,10 @@ def _layered(net: Network, sizes: list[Point]) -> list[Point]:
     most = max(_WIDE, 2 * math.isqrt(len(net)))
     for neighbours, sweep in [(children, layers[::-1]), (parents, layers)] * _SWEEPS:
         for layer in sweep:
-            wanted = {n: _mean([x[other] for other in neighbours[n] or [n]]) for n in layer}
+            wanted = {
+                n: sum(map(x.__getitem__, near)) / len(near) if (near := neighbours[n]) else x[n]
+                for n in layer
+            }
             layer.sort(key=wanted.__getitem__)
             for row in _rows(layer, most):
                 _spread(row, wanted, sizes, x)
@@ -85,7 +96,10 @@ def _layered(net: Network, sizes: list[Point]) -> list[Point]:
 
 
 def _layers(net: Network) -> list[list[int]]:
-    """The nodes by their longest path from a root, moved down to their highest child."""
+    """The nodes in layers, by their longest path from a root.
+
+    A node with more children than parents moves down to just above its highest child.
+    """
     structure, depth = net.structure, [0] * len(net)
     for node in structure.order:
         depth[node] = max([depth[parent] + 1 for parent in structure.parents[node]], default=0)
@@ -93,13 +107,13 @@ def _layers(net: Network) -> list[list[int]]:
         if len(below := structure.children[node]) > len(structure.parents[node]):
             depth[node] = min(depth[child] for child in below) - 1
     layers: list[list[int]] = [[] for _ in range(max(depth) + 1)]
-    for node, own in enumerate(depth):
-        layers[own].append(node)
+    for node, level in enumerate(depth):
+        layers[level].append(node)
     return layers
 
 
 def _rows(layer: list[int], most: int) -> list[list[int]]:
-    """A layer dealt into rows, so that nodes which are neighbours in it stay close."""
+    """A layer split into rows of at `most` so many nodes, in turn, so neighbours stay close."""
     rows = math.ceil(len(layer) / most)
     return [layer[row::rows] for row in range(rows)]
 
@@ -107,18 +121,21 @@ def _rows(layer: list[int], most: int) -> list[list[int]]:
 def _spread(row: list[int], wanted: dict[int, float], sizes: list[Point], x: list[float]) -> None:
     """Set `x` as near to what is `wanted` as keeps the row in order and its boxes apart.
 
-    Less the widths to their left, that is isotonic regression, by pooling adjacent violators.
+    Once the widths to its left are subtracted from each node's x, the results must only not
+    decrease. That is isotonic regression, which is solved by pooling adjacent violators.
     """
-    ends = accumulate(sizes[node][0] for node in row)
-    offsets = [end - sizes[node][0] / 2 for node, end in zip(row, ends, strict=True)]
-    pools: list[tuple[float, int]] = []
-    for node, offset in zip(row, offsets, strict=True):
+    pools: list[tuple[float, int]] = []  # The sum and the number of the values in each.
+    offsets, left = [], 0.0
+    for node in row:
+        width = sizes[node][0]
+        offsets.append(offset := left + width / 2)
+        left += width
         total, size = wanted[node] - offset, 1
         while pools and pools[-1][0] * size > total * pools[-1][1]:
             before = pools.pop()
             total, size = total + before[0], size + before[1]
         pools.append((total, size))
-    means = (total / size for total, size in pools for _ in range(size))
+    means = [mean for total, size in pools for mean in [total / size] * size]
     for node, offset, mean in zip(row, offsets, means, strict=True):
         x[node] = mean + offset
 
@@ -155,6 +172,7 @@ def _among(net: Network, placed: dict[int, Point], sizes: list[Point], down: flo
 
 
 def _cells(centre: Point, size: Point) -> Iterator[tuple[int, ...]]:
+    """The cells of the grid that a box covers."""
     spans = [(c - (s - _GAP) / 2, c + (s - _GAP) / 2) for c, s in zip(centre, size, strict=True)]
     return product(*[range(int(low // _GAP), int(high // _GAP) + 1) for low, high in spans])
 

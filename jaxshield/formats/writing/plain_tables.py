@@ -1,4 +1,4 @@
-"""x"""
+"""Noisy tables and gates as plain tables, for formats and libraries that have no others."""
 
 import math
 from collections.abc import Callable
@@ -19,8 +19,8 @@ from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax
 
 PLAIN_ENTRIES = 4096
-"""A noisy table or gate up to this size is written in full, a larger one as small nodes."""
-_BYTES_PER_ENTRY = 64  # As a float of Python, and then as text.
+"""The most entries of a table that is written in full. A larger one becomes a chain of nodes."""
+_BYTES_PER_ENTRY = 64  # Memory while writing: as a Python float, and then as text.
 
 
 def with_plain_tables(net: Network, keep: Callable[[Node], bool] = lambda node: False) -> Network:
@@ -29,11 +29,13 @@ def with_plain_tables(net: Network, keep: Callable[[Node], bool] = lambda node: 
         return net
     plain = _expanded(net, keep)
     if any(isinstance(net.tables[node], NoisyMax) for node, _ in net.structure.fitted_zeros):
+        # Entries that are 0 only through fitted zeros turn positive once those are lifted a little.
         return marked_by(plain, _expanded(lifted(net, 1e-15), keep))
     return plain
 
 
 def _expanded(net: Network, keep: Callable[[Node], bool]) -> Network:
+    """Each compact table in full if that is small, or else as a chain of helper nodes."""
     nodes, helpers, taken, chained = [], [], set(net.names), 0
     for node in net.nodes:
         noisy = isinstance(node.table, NoisyMax)
@@ -56,6 +58,7 @@ def _expanded(net: Network, keep: Callable[[Node], bool]) -> Network:
 
 
 def _check_chains(entries: int, node: Node) -> None:
+    """Refuse chains of so many `entries` in all that writing them would exhaust the memory."""
     if (needed := _BYTES_PER_ENTRY * entries) > (limit := default_limit()):
         raise TooLarge(
             f"Writing out the table of {node.name!r} needs about {needed:.3g} bytes, above the "

@@ -1,4 +1,4 @@
-"""A network made fit for another tool: plain tables, and names that its format allows."""
+"""Making a model fit for another tool: plain tables, allowed names, and a note of the rest."""
 
 from collections import defaultdict
 from functools import cache
@@ -38,7 +38,19 @@ def prepare(net: Network | InfluenceDiagram, rules: FormatRules) -> ExportedMode
 
 
 class _Preparation:
-    """Each method gives what the format can hold of one thing, and puts the rest in the note."""
+    """The state of one call of `prepare`.
+
+    Most methods return what the format can hold of one thing, such as a title. They put the rest in
+    `note`, under the names as they are written, and record it in `omissions` for a notice.
+
+    Attributes:
+        net: the network, with stand-ins and plain tables.
+        names: the name that each node is written under.
+        states: the same for each node's labels.
+        unnamed: the labels of the nodes whose states are written without names.
+        present: the present name of each node of the network's file.
+        renamed: a description of each name and label that was respelled, as an ordered set.
+    """
 
     def __init__(self, model: Network | InfluenceDiagram, rules: FormatRules) -> None:
         given, self.roles = as_network(model)
@@ -54,13 +66,15 @@ class _Preparation:
         self.note: dict[str, Any] = defaultdict(dict)
         self.source = self._same_format_source(net)
         keys = {part.key for part in self.source.parts} if self.source else ()
-        # Netica's constants are nodes to it.
+        # Netica's constants, which are extras, share one namespace with its nodes.
         names = allowed_spellings(
             net.names, lambda name: rules.is_name(name) and f"node {name}" not in keys, "n"
         )
         self.names = dict(zip(net.names, names, strict=True))
         self.present = present_names(net, rules.format)
-        self.unnamed = {n.name: tuple(own) for n in net.nodes if (own := rules.implied_labels(n))}
+        self.unnamed = {
+            n.name: tuple(labels) for n in net.nodes if (labels := rules.implied_labels(n))
+        }
         words = cache(lambda texts: allowed_spellings(texts, rules.is_state, "s"))
         self.states = {
             node.name: self.unnamed.get(node.name) or words(tuple(map(str, node.states)))
@@ -69,6 +83,7 @@ class _Preparation:
         self.renamed: dict[str, None] = {}
 
     def _same_format_source(self, owner: Network | Node) -> Source | None:
+        """The record of a node's or network's file, if that had the format being written."""
         source = details_of(owner).source
         return source if source and source.format == self.rules.format else None
 
@@ -93,6 +108,7 @@ class _Preparation:
         )
 
     def _details(self) -> Details:
+        """The network's name, title and comment."""
         details, rules = details_of(self.net), self.rules
         name, title = details.name or None, details.title or None
         if name and not (self.source and name == self.source.name):
@@ -116,11 +132,14 @@ class _Preparation:
         net, rules, note = self.net, self.rules, self.note
         node = net.nodes[number]
         name, states = self.names[node.name], self.states[node.name]
-        pairs = [(node.name, name), *zip(node.states, states, strict=True)]
-        self.renamed |= {f"{label} as {word}": None for label, word in pairs if str(label) != word}
         if name != node.name:
+            self.renamed[f"{node.name} as {name}"] = None
             note["names"][name] = node.name
-        if changed := {word: label for label, word in pairs[1:] if label != word}:
+        if states != node.states:
+            changed = {word: x for x, word in zip(node.states, states, strict=True) if x != word}
+            self.renamed |= {
+                f"{x} as {word}": None for word, x in changed.items() if str(x) != word
+            }
             note["states"][name] = changed
         finding = None
         if node.name in net.findings:
@@ -134,21 +153,28 @@ class _Preparation:
             exact, position = position, (round(position[0]), round(position[1]))
             if position != exact:
                 note["positions"][name] = position, exact
+        title = self._title(node, name)
+        edges, values = self._numbers(node, name)
+        experience = self._experience(node, name)
+        comment, state_titles, state_comments = self._texts(node, name)
         return ExportedNode(
-            name,
-            states,
-            tuple(self.names[parent] for parent in node.parents),
-            self._title(node, name),
-            position,
-            finding,
-            node,
-            node.name not in self.unnamed,
-            *self._numbers(node, name),
-            self._experience(node, name),
-            *self._texts(node, name),
-            extras,
-            kind_of(node.name, self.roles),
-            self.roles.get(node.name),
+            name=name,
+            states=states,
+            parents=tuple(map(self.names.__getitem__, node.parents)),
+            title=title,
+            position=position,
+            finding=finding,
+            original=node,
+            named=node.name not in self.unnamed,
+            edges=edges,
+            values=values,
+            experience=experience,
+            comment=comment,
+            state_titles=state_titles,
+            state_comments=state_comments,
+            extras=extras,
+            kind=kind_of(node.name, self.roles),
+            utilities=self.roles.get(node.name),
         )
 
     def _extras(self, node: Node) -> NodeExtras:
@@ -160,13 +186,13 @@ class _Preparation:
 
     def _title(self, node: Node, name: str) -> str | None:
         title, rules = str(node.title or node.name), self.rules
-        if not (
-            own := self._same_format_source(node)
+        verbatim = (
+            self._same_format_source(node)
             and rules.keeps_title_verbatim(title)
             and title == writable(title)
-        ):
-            title = printable(title)
-        shown = title if title and title != name and (own or rules.is_title(title)) else None
+        )
+        title = title if verbatim else printable(title)
+        shown = title if title and title != name and (verbatim or rules.is_title(title)) else None
         if shown != node.title:
             self.note["titles"][name] = node.title
             if shown is None and node.title not in (None, "", name):
@@ -174,23 +200,26 @@ class _Preparation:
         return shown
 
     def _numbers(self, node: Node, name: str) -> Levels:
+        """A node's edges and values."""
+        if not (node.bands or file_values(node.states)):
+            return None, None
         edges, values = self.rules.numbers(node)
-        rest: dict[str, Any] = {}
+        noted: dict[str, Any] = {}
         if (bands := node.bands) and bands.edges != edges:
-            rest["edges"] = list(map(number_text, bands.edges))
+            noted["edges"] = list(map(number_text, bands.edges))
             self.omissions.only_in_note(
                 "the infinite ends of bands" if edges else "bands", node.name
             )
         if bands and bands.closed != "left":
-            rest["closed"] = bands.closed
+            noted["closed"] = bands.closed
             if edges:
                 self.omissions.only_in_note("the closed right side of bands", node.name)
         if values not in (given := given_values(node.states), file_values(node.states)):
-            rest["values"] = given
+            noted["values"] = given
             if given:
                 self.omissions.only_in_note("state values", node.name)
-        if rest:
-            self.note["numbers"][name] = {"states": self.states[node.name], **rest}
+        if noted:
+            self.note["numbers"][name] = {"states": self.states[node.name], **noted}
         return edges, values
 
     def _experience(self, node: Node, name: str) -> np.ndarray | None:
@@ -203,26 +232,27 @@ class _Preparation:
 
     def _texts(self, node: Node, name: str) -> tuple[str | None, tuple[str, ...], tuple[str, ...]]:
         """The comment, and each state's title and comment. A respelled label is its own title."""
-        details, states, fields = details_of(node), self.states[node.name], self.rules.fields
-        labels = tuple(map(str, node.states))
+        states, labels = self.states[node.name], tuple(map(str, node.states))
         if node.details is None and labels == states:
             return None, (), ()
-        rest: dict[str, Any] = {}
+        details, fields = details_of(node), self.rules.fields
+        noted: dict[str, Any] = {}
         comment = details.comment if "comment" in fields else None
         comment = comment and self._comment(comment, node)
         if details.comment and comment != details.comment:
-            rest["comment"] = details.comment
+            noted["comment"] = details.comment
         shown = []
         for key in "state_titles", "state_comments":
             texts = texts_by_state(node, getattr(details, key))
             shown.append(tuple(self._comment(text, node) for text in texts if key in fields))
-            if any(texts) and texts not in (shown[-1], labels):
-                rest[key] = dict(zip(states, texts, strict=True))
+            repeats_labels = key == "state_titles" and texts == labels
+            if any(texts) and texts != shown[-1] and not repeats_labels:
+                noted[key] = dict(zip(states, texts, strict=True))
         if labels != states and "state_titles" in fields:
             titles = shown[0] or [""] * len(labels)
             shown[0] = tuple(t or printable(x) for t, x in zip(titles, labels, strict=True))
-        if rest:
-            self.note["texts"][name] = rest
-        for key in rest:
+        if noted:
+            self.note["texts"][name] = noted
+        for key in noted:
             self.omissions.only_in_note(key.replace("_", " ").removesuffix("s") + "s", node.name)
         return comment, shown[0], shown[1]

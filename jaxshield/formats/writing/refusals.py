@@ -1,4 +1,4 @@
-"""x"""
+"""The models that other tools cannot be given, as they would answer wrongly or not at all."""
 
 import math
 
@@ -8,11 +8,14 @@ from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 
 LOWEST_LOG_FINDINGS = math.log(1e-250)
-"""Other tools hold the probability of the findings in a float, and need room for more evidence."""
+"""The least log probability of a shield's findings that is exported.
+
+Other tools hold that probability in a float, and need room below it for more evidence.
+"""
 
 
 def refusal(net: Network | InfluenceDiagram, target: object, allow_underflow: bool) -> str | None:
-    """Why `target`, a file or a library, cannot take the network, and what to do about it."""
+    """Why `target`, a file or a library, cannot take the model, and the remedy. None if it can."""
     plain = isinstance(net, Network)
     if plain and net.constraints:
         return (

@@ -1,4 +1,4 @@
-"""x"""
+"""The description of a format that `prepare` works from."""
 
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
@@ -8,33 +8,45 @@ from jaxshield.model.node import Node
 
 
 class FormatRules(NamedTuple):
-    """What a format can hold."""
+    """What a format, or another library's model, can hold.
+
+    Attributes:
+        is_name: whether a text is allowed as the name of a node.
+        is_state: the same for the label of a state.
+        is_title: the same for a title.
+        keeps_title_verbatim: whether a title that came from this format is written back unchanged,
+            with its line breaks and quotes.
+        holds_findings: whether there is a field for findings.
+        holds_decisions: whether there are decisions and utilities.
+        parents_first: whether a node must come after its parents.
+        integer_positions: whether coordinates are rounded.
+        needs_positions: whether a network without any positions is laid out. One that has some
+            always gets the rest.
+        holds_positions: whether there is a drawing at all.
+        y_upwards: whether y grows towards the top of the page.
+        holds_noisy: whether a node's noisy table can be written as such, without expanding it.
+        format: the name under which the format's reader keeps extras.
+        fields: which it has of "experience" and the fields of `Details`.
+        comment: makes a comment from another format safe for the readers of this one.
+        numbers: the levels that a reader will get back for a numeric node.
+        implied_labels: the labels that a reader makes up for a node's states, if these are best
+            written without names.
+    """
 
     is_name: Callable[[str], Any]
     is_state: Callable[[str], Any]
     is_title: Callable[[str], Any] = lambda title: True
     keeps_title_verbatim: Callable[[str], Any] = lambda title: False
-    """Whether a node from a file of this format keeps the title with its line breaks."""
     holds_findings: bool = False
-    """Whether the format has a field for findings."""
     holds_decisions: bool = False
-    """Whether it has decisions and utilities."""
     parents_first: bool = False
     integer_positions: bool = True
     needs_positions: bool = False
-    """Whether a network without positions is laid out. One with some always gets the rest."""
     holds_positions: bool = True
-    """Whether there is a drawing at all."""
     y_upwards: bool = False
     holds_noisy: Callable[[Node], bool] = lambda node: False
-    """Whether the format has a form of its own for this noisy node."""
     format: str = ""
-    """The name under which the reader keeps what only this format holds."""
     fields: Container[str] = ()
-    """Which of "experience" and the fields of `Details` it has."""
     comment: Callable[[str], str] = lambda text: text
-    """A comment from elsewhere, as other readers of the format can take it."""
     numbers: Callable[[Node], Levels] = lambda node: (None, None)
-    """The edges and values that it gives back for a node."""
     implied_labels: Callable[[Node], Sequence[str] | None] = lambda node: None
-    """The labels that it makes up for a node's states, if they are better written without names."""

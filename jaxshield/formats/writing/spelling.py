@@ -1,4 +1,4 @@
-"""x"""
+"""Names, labels and text as a format allows them."""
 
 import re
 import unicodedata
@@ -12,13 +12,18 @@ from jaxshield.model.expansion import (
 from jaxshield.model.labels import Label
 
 _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+"""The characters that XML or UTF-8 cannot hold."""
 _SIGNS = str.maketrans({"<": "lt_", ">": "gt_", "=": "eq_", "+": "_plus", "%": "_pct"})
 
 
 def allowed_spellings(
     labels: Sequence[Label], allowed: Callable[[str], Any], prefix: str
 ) -> tuple[str, ...]:
-    """Distinct words for the labels: their own text where that is allowed."""
+    """A distinct word for each label: its own text where that is `allowed`.
+
+    Any other is reduced to ASCII letters, digits and underscores, as "<5" to "lt_5". It gets
+    `prefix` if it would not start with a letter or is a keyword, and a number if it is taken.
+    """
     texts = list(map(str, labels))
     reserved = set(texts)
     words: dict[str, None] = {}
@@ -40,5 +45,5 @@ def writable(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A title or label as a file can hold it."""
+    """A title or label as a file can hold it: on one line, and without outer spaces."""
     return one_line(text).strip()

@@ -17,19 +17,24 @@ from jaxshield.formats.syntax.xml import XmlDocument
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.dynamic import LATER, DynamicNetwork, previous
 from jaxshield.model.network import Network
-from jaxshield.model.node import Node
 
 _OF_THE_VARIABLE = ("state", "intervals")
+"""The children of a node's element that are the same at every step."""
 
 
 def is_dynamic(document: XmlDocument) -> bool:
+    """Whether the file has a temporal plate."""
     return any(document.root.find(path) is not None for path in ("dynamic/*", "nodes/*[@dynamic]"))
 
 
 def read_dynamic(
     document: XmlDocument, read_static: Callable[[XmlDocument], Network | InfluenceDiagram]
 ) -> DynamicNetwork:
-    """The network of a dynamic file. Its definitions are read as the nodes of one static file."""
+    """The network of a dynamic file.
+
+    The document is rewritten as a static one, for `read_static`. That has each node at step 0, a
+    node for each temporal definition, and a root for each node of the step before.
+    """
     declared = {element.get("id", ""): element for element in document.root.findall("nodes/*")}
     kinds = {name: element.attrib.pop("dynamic", "") for name, element in declared.items()}
     _check_kinds(document, declared, kinds)
@@ -39,7 +44,7 @@ def read_dynamic(
     carried: dict[str, None] = {}
     for element in temporal:
         carried |= dict.fromkeys(_as_static(document, element, declared, kinds))
-    roots = [_root(document, declared[name]) for name in carried]
+    roots = [_previous_step_node(document, declared[name]) for name in carried]
     for section in document.root.findall("nodes")[:1]:
         section.extend([*roots, *temporal])
     static = read_static(document)
@@ -73,11 +78,8 @@ def read_dynamic(
                 document.lines[declared[name]],
             )
         nodes.append(later)
-        first += [node] * (later is not node)
-    return _network(nodes, first)
-
-
-def _network(nodes: list[Node], first: list[Node]) -> DynamicNetwork:
+        if later is not node:
+            first.append(node)
     try:
         return DynamicNetwork(nodes, first)
     except ModelError as error:
@@ -87,6 +89,7 @@ def _network(nodes: list[Node], first: list[Node]) -> DynamicNetwork:
 def _check_kinds(
     document: XmlDocument, declared: dict[str, Element], kinds: dict[str, str]
 ) -> None:
+    """Refuse terminal nodes: those marked so, and children of the plate that lie outside it."""
     for name, element in declared.items():
         in_plate = "plate" in map(kinds.get, document.text(element, "parents").split())
         if kinds[name] not in ("plate", "anchor", "") or (in_plate and kinds[name] != "plate"):
@@ -100,7 +103,7 @@ def _check_kinds(
 def _as_static(
     document: XmlDocument, element: Element, declared: dict[str, Element], kinds: dict[str, str]
 ) -> list[str]:
-    """Turn a temporal definition into a node of its own. Returns those that it looks back at."""
+    """Turn a temporal definition into a node of its own. Returns its temporal parents."""
     name, at, order = (
         element.get("id", ""),
         document.lines[element],
@@ -118,15 +121,17 @@ def _as_static(
         raise ParseError(f"{outside[0]!r} has a temporal arc, but is no node of the plate.", at)
     if not back:
         raise ParseError(f"The temporal definition of {name!r} has no parents. Is it complete?", at)
-    own = [p for p in document.text(declared[name], "parents").split() if kinds.get(p) != "anchor"]
+    same_step = [
+        p for p in document.text(declared[name], "parents").split() if kinds.get(p) != "anchor"
+    ]
     element.set("id", name + LATER)
     element.extend([part for part in declared[name] if part.tag in _OF_THE_VARIABLE])
-    element.findall("parents")[0].text = " ".join([*own, *map(previous, back)])
+    element.findall("parents")[0].text = " ".join([*same_step, *map(previous, back)])
     return back
 
 
-def _root(document: XmlDocument, declared: Element) -> Element:
-    """A node for the step before, which only lends its states to the tables that look back."""
+def _previous_step_node(document: XmlDocument, declared: Element) -> Element:
+    """A root for a node at the step before. Only its states matter, so its table is arbitrary."""
     root, table = Element("cpt", id=previous(declared.get("id", ""))), Element("probabilities")
     root.extend([*[part for part in declared if part.tag in _OF_THE_VARIABLE], table])
     table.text = "1" + " 0" * (len(declared.findall("state")) - 1)

@@ -1,4 +1,4 @@
-"""A second state, of probability 0, for a format that refuses nodes of one state."""
+"""A second state, of probability 0, for nodes of one state, which GeNIe refuses."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ UNUSED = "jaxshield_unused"
 
 
 def padded(node: ExportedNode) -> ExportedNode:
-    """The node as it is once every node of one state has a second. Its table must be plain."""
+    """The node with a second state if it has one, and with rows for those added to its parents."""
     table = node.table
     if node.kind == DECISION:  # All tables repeat their rows for its second option.
         return node._replace(states=(*node.states, UNUSED)) if len(node.states) == 1 else node
@@ -24,8 +24,8 @@ def padded(node: ExportedNode) -> ExportedNode:
         return node
     if table.size * 2 ** (table.shape.count(1) - (node.kind == UTILITY)) > MAX_ENTRIES:
         raise FormatError(
-            f"{node.original.name!r} has too many parents of one state, each of which needs a second "
-            "in this format. Remove their arcs, which have no effect, or use another format."
+            f"{node.original.name!r} has too many parents of one state, each of which needs a "
+            "second in this format. Remove their arcs, which have no effect, or use another format."
         )
     table = np.broadcast_to(table, (*[max(size, 2) for size in table.shape[:-1]], table.shape[-1]))
     if node.kind == UTILITY:

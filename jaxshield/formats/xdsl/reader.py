@@ -1,9 +1,4 @@
-"""XDSL, the format of GeNIe and SMILE.
-
-In a `noisymax`, the node's first state is its highest. `parameters` has a row for each state of
-each parent, the state without effect last, and then the leak's row. For each parent, entry i of
-`strengths` is the row of state i.
-"""
+"""Reading XDSL. The package's docstring describes the rows of a `noisymax`."""
 
 from xml.etree.ElementTree import Element
 
@@ -35,14 +30,16 @@ _TABLES = {
     "utility": "utilities",
     "decision": "",
 }
+"""For each kind of node that is read, the tag of the element with its table."""
 _GATES = {"noisyadder": "noisy-adder", "demorgan": "De Morgan gate"}
 _KINDS = {"decision": DECISION, "utility": UTILITY}
 
 _VERSION_1_APP = "jaxshield"
-"""Files with this mark have the inverse in `strengths`: entry i is the state of row i."""
+"""The `app` of files from jaxshield 0.1.0. Entry i of their `strengths` is the state of row i."""
 
 
 _READ = {"state", "intervals", "parents", "strengths", *_TABLES.values()}
+"""The children of a node's element that are read into the model, and so are no extras."""
 _DEFAULT_ATTRIBUTES = {part.key: dict(part.attributes) for part in DEFAULT_STYLE}
 
 
@@ -85,7 +82,7 @@ def _read_static(document: XmlDocument) -> Network | InfluenceDiagram:
 
 
 def _read_network(document: XmlDocument, drafts: Drafts) -> None:
-    """Read the name, title, comment and note, and keep all else that is not of one node."""
+    """Read the network's name, title, comment and note, and keep its extras."""
     root, parts = document.root, drafts.parts
     drafts.name = "" if root.get("id") == NAME else root.get("id", "")
     if not set(settings := _attributes(root, "id")) <= set(ROOT):
@@ -97,7 +94,8 @@ def _read_network(document: XmlDocument, drafts: Drafts) -> None:
             element.get("id", ""), element.text or "", document.lines[element]
         )
     ]
-    parts += [Part("properties", parts=tuple(properties))] * bool(properties)
+    if properties:
+        parts.append(Part("properties", parts=tuple(properties)))
     parts += [document.part(x) for x in root if x.tag not in ("properties", "nodes", "extensions")]
     for element in root.findall("extensions/*"):
         if element.tag != "genie":
@@ -111,7 +109,7 @@ def _read_network(document: XmlDocument, drafts: Drafts) -> None:
 
 
 def _drawn(document: XmlDocument, element: Element) -> Part:
-    """Something in the drawing. A submodel keeps the ids of its nodes, which keep the rest."""
+    """An element of the drawing, as an extra. Of the nodes in a submodel, only the ids are kept."""
     if element.tag == "node":
         return Part("node", attributes=(("id", element.get("id", "")),))
     if element.tag == "submodel":
@@ -143,7 +141,8 @@ def _declare(document: XmlDocument, element: Element, drafts: Drafts) -> None:
         titles = [state.get("label", "") for state in states]
         draft.state_titles = titles if any(titles) else ()
         parts = [Part("state", None, _attributes(state, "id", "label")) for state in states]
-        parts *= any(part.attributes for part in parts)
+        if not any(part.attributes for part in parts):
+            parts = []
     if parts or len(element.attrib) > 1 or not known.issuperset([x.tag for x in element]):
         for child in element:
             if child.tag == _TABLES[element.tag]:
@@ -185,6 +184,7 @@ def _read_icon(document: XmlDocument, element: Element, draft: Draft) -> None:
 
 
 def _read_table(document: XmlDocument, element: Element, drafts: Drafts, app: str) -> None:
+    """Read a node's parents and table. `app` is the program that wrote the file."""
     tag, parents = _TABLES[element.tag], document.text(element, "parents").split()
     if app.startswith("aGrUM"):  # In its tables the first parent varies fastest.
         parents.reverse()
@@ -208,6 +208,7 @@ def _read_table(document: XmlDocument, element: Element, drafts: Drafts, app: st
 
 
 def _noisy_table(draft: Draft, strengths: list[int], values: np.ndarray, inverse: bool) -> NoisyMax:
+    """The table of a `noisymax`. With `inverse`, `strengths` has the state of each row."""
     *sizes, width = draft.shape
     if len(values) != (needed := (sum(sizes) + 1) * width):
         raise ParseError(f"{draft.name!r} has {len(values)} parameters, not {needed}.", draft.at)

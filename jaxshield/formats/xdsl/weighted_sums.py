@@ -23,7 +23,7 @@ from jaxshield.text import tell
 
 SUM = "mau"
 _UNWEIGHTED = "unweighted"
-"""The key of a utility's part that has its numbers as the file does."""
+"""The key of the extra that holds a utility's numbers before they were weighted."""
 
 TermWeights = dict[str, dict[str, float]]
 """For each sum, the weight of each of its parents."""
@@ -89,9 +89,9 @@ def _terms(
 
 
 def _weights(terms: TermWeights) -> dict[str, float]:
-    """The weight in the total of each sum and each of their terms, the total first."""
+    """The weight in the total of each sum and each utility in one. Sums precede their terms."""
     order = list(TopologicalSorter(terms).static_order())[::-1]
-    inner = {term for own in terms.values() for term in own}
+    inner = {term for of_sum in terms.values() for term in of_sum}
     weights = {name: float(name not in inner) for name in order}
     for name in order:
         for term, weight in terms.get(name, {}).items():
@@ -100,9 +100,9 @@ def _weights(terms: TermWeights) -> dict[str, float]:
 
 
 def with_sums(export: ExportedModel) -> tuple[ExportedModel, dict[str, tuple[Part, ...]]]:
-    """The export with its utilities before weighting, and the definition and icon of each sum.
+    """The model with its utilities before weighting, and the definition and icon of each sum.
 
-    If the sums that were read no longer give the utilities to the last bit, there are none.
+    If the sums that were read no longer give the utilities to the last bit, they are left out.
     """
     extras = [part.parts for part in export.parts if part.key == SUM]
     export = export._replace(parts=tuple(part for part in export.parts if part.key != SUM))
@@ -127,7 +127,7 @@ def with_sums(export: ExportedModel) -> tuple[ExportedModel, dict[str, tuple[Par
 
 
 def _unweighted(node: ExportedNode | None, weight: float) -> ExportedNode | None:
-    """A utility with a table that the weight turns into its present one, if there is any."""
+    """The utility with a table that, times `weight`, is exactly its present one, or None."""
     if node is None or (table := node.utilities) is None:
         return None
     texts = [part.text or "" for part in node.extras.parts if part.key == _UNWEIGHTED]

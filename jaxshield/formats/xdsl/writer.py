@@ -1,4 +1,4 @@
-"""Writing XDSL. The reader's module describes the rows of a `noisymax`."""
+"""Writing XDSL. The package's docstring describes the rows of a `noisymax`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -25,14 +25,20 @@ DEFAULT_STYLE = (
     Part("outline", attributes=(("color", "000080"),)),
     Part("font", attributes=(("color", "000000"), ("name", "Arial"), ("size", "8"))),
 )
-"""What is written where a network or node has nothing of its own, and so is not kept on reading."""
+"""The colours and font of a node that has none of its own.
+
+This and the three constants above are defaults for writing, so the reader does not keep them.
+"""
 
 _APP_NAME = "jaxshield, writer 2"
-_NAMING = {"evidence": "findings of saved cases", "arccomment": "comments on arcs"}
+"""The `app` of the file. It must differ from that of version 0.1.0, which is read otherwise."""
+_DESCRIPTIONS = {"evidence": "findings of saved cases", "arccomment": "comments on arcs"}
+"""What notices call the extras that refer to nodes, by their tag."""
 _IDENTIFIER = re.compile(r"[A-Za-z]\w*", re.ASCII).fullmatch
 
 
 def _fits_noisymax(node: Node) -> bool:
+    """Whether the states fall in rank, and each parent has two or more, one without effect."""
     highest_first = node.table.ranks(node.states) == list(range(len(node.states)))[::-1]
     links = node.table.links
     return highest_first and all(1 not in x.shape and _without_effect(x).any() for x in links)
@@ -44,12 +50,13 @@ def _without_effect(link: np.ndarray) -> np.ndarray:
 
 
 def _numbers(node: Node) -> Levels:
-    """GeNIe takes intervals in rising order, and at least two."""
+    """The levels that XDSL can hold for a node: the edges of two or more rising bands."""
     edges = node.bands.edges if node.bands else ()
     return edges if len(edges) > 2 and rising(edges, strictly=False) else None, None
 
 
 def _implied_labels(node: Node) -> list[str] | None:
+    """The labels, if they are the "State0", "State1"... that a reader gives to unnamed bands."""
     labels = [f"State{number}" for number in range(len(node.states))] if node.bands else []
     return labels if labels == list(node.states) and _numbers(node)[0] else None
 
@@ -77,9 +84,13 @@ def _find(parts: Iterable[Part], key: str) -> Part:
     return Part(key)
 
 
-def _element(key: str, parts: Iterable[Part] = (), extras: Part | None = None, **own: str) -> Part:
-    """An element with attributes of its `own`, and then those that were `kept`."""
-    return Part(key, None, (*own.items(), *(extras.attributes if extras else ())), tuple(parts))
+def _element(
+    key: str, parts: Iterable[Part] = (), extras: Part | None = None, **attributes: str
+) -> Part:
+    """An element with some `attributes`, followed by those of the one that the file had."""
+    return Part(
+        key, None, (*attributes.items(), *(extras.attributes if extras else ())), tuple(parts)
+    )
 
 
 def _comment(text: str | None) -> list[Part]:
@@ -103,7 +114,7 @@ def write(export: ExportedModel) -> Iterator[str]:
     genie = _element(
         "genie", drawn, genie, version="1.0", app=_APP_NAME, name=details.title or name
     )
-    others = [own for part in parts if part.key == "extensions" for own in part.parts]
+    others = [child for part in parts if part.key == "extensions" for child in part.parts]
     inner = [
         *[_element("properties", properties)] * bool(properties),
         _element("nodes", definitions),
@@ -124,7 +135,7 @@ def _renamed(parts: Iterable[Part], export: ExportedModel) -> Iterator[Part]:
             k for k in pairs if k in ("node", "parent", "child") or (k, part.key) == ("id", "node")
         ]
         pairs |= {key: names.get(pairs[key], "") for key in keys}
-        listed = [own.text or "" for own in part.parts if own.key == "parents"]
+        listed = [child.text or "" for child in part.parts if child.key == "parents"]
         gone = not all(
             [pairs[key] for key in keys] + [n in names for n in " ".join(listed).split()]
         )
@@ -134,7 +145,7 @@ def _renamed(parts: Iterable[Part], export: ExportedModel) -> Iterator[Part]:
             gone = pairs.get("parent") not in export.nodes[pairs["child"]].parents
         if gone:
             if part.key != "node" or part.parts:
-                export.omissions.outdated(_NAMING.get(part.key, "observation costs"))
+                export.omissions.outdated(_DESCRIPTIONS.get(part.key, "observation costs"))
         elif part.key == "parents":
             yield part._replace(text=" ".join(names.get(n, n) for n in (part.text or "").split()))
         else:
@@ -143,7 +154,7 @@ def _renamed(parts: Iterable[Part], export: ExportedModel) -> Iterator[Part]:
 
 
 def _with_icons(parts: Iterable[Part], icons: dict[str, Part]) -> list[Part]:
-    """A drawing whose submodels have taken their nodes out of `icons`."""
+    """The drawing with each submodel's nodes put in. Their icons are removed from `icons`."""
     drawn = []
     for part in parts:
         if part.key != "node":
@@ -154,7 +165,7 @@ def _with_icons(parts: Iterable[Part], icons: dict[str, Part]) -> list[Part]:
 
 
 def _by_state(block: Part, node: ExportedNode) -> list[Part]:
-    """What was kept for each of the node's present states."""
+    """For each present state of the node, its element among the extras, or else an empty one."""
     former: dict[int | None, Part] = dict(enumerate(p for p in block.parts if p.key == "state"))
     if not former:
         return [Part("state")] * len(node.states)
@@ -163,12 +174,17 @@ def _by_state(block: Part, node: ExportedNode) -> list[Part]:
 
 
 def _icon(node: ExportedNode, export: ExportedModel) -> Part:
+    """A node's element in the drawing: its title, style, position and comments."""
     icon, extras = _find(node.extras.parts, "icon"), node.extras
-    own = {part.key: part for part in DEFAULT_STYLE} | {part.key: part for part in icon.parts}
-    parts = [Part("name", node.title or node.name), *[own[part.key] for part in DEFAULT_STYLE]]
-    parts += [_box(node, own.get("position")), *_comment(node.comment)]
+    if icon.parts:
+        found = {part.key: part for part in icon.parts}
+        style, box = [found.get(part.key, part) for part in DEFAULT_STYLE], found.get("position")
+    else:
+        style, box = DEFAULT_STYLE, None
+    parts = [Part("name", node.title or node.name), *style, _box(node, box)]
+    parts += _comment(node.comment)
     comments = dict(enumerate(node.state_comments))
-    for code, state in enumerate(_by_state(icon, node)):
+    for code, state in enumerate(_by_state(icon, node) if comments or icon.parts else ()):
         inner = [*state.parts, *_comment(comments.get(code) or None)]
         if inner or state.attributes:
             inner.sort(key=lambda part: (part.key != "fix", part.key != "comment"))
@@ -195,15 +211,18 @@ def _box(node: ExportedNode, former: Part | None) -> Part:
 
 
 def _definition(unpadded: ExportedNode, export: ExportedModel) -> Part:
+    """A node's element in `<nodes>`: its states, parents and table, and the extras among them."""
     node = padded(unpadded)
     extras = _find(node.extras.parts, "definition")
     titles, parts = dict(enumerate(node.state_titles)), node.extras.comments()
     icons = any(node.state_comments) or _find(_find(node.extras.parts, "icon").parts, "state").parts
-    table = _table(node, certain=node is unpadded and node.extras.same_table)
-    named = node.named or icons or table[0] == "deterministic"
+    tag, table = _table(node, certain=node is unpadded and node.extras.same_table)
+    named = node.named or icons or tag == "deterministic"
     for code, state in enumerate([] if node.kind == UTILITY else _by_state(extras, node)):
-        own = {"id": node.states[code] if named else "", "label": titles.get(code, "")}
-        parts.append(_element("state", (), state, **{k: text for k, text in own.items() if text}))
+        attributes = [("id", node.states[code])] if named else []
+        if title := titles.get(code):
+            attributes.append(("label", title))
+        parts.append(Part("state", None, (*attributes, *state.attributes)))
     if node.edges:
         parts.append(Part("intervals", " ".join(level_words(node.edges, "INF"))))
     rest = [part for part in _renamed(extras.parts, export) if part.key != "state"]
@@ -213,12 +232,16 @@ def _definition(unpadded: ExportedNode, export: ExportedModel) -> Part:
         parts += rest[:split]
     elif split:
         export.omissions.outdated("numbers of the states", unpadded.original.name)
-    parts += [Part("parents", " ".join(node.parents))] * bool(node.parents)
-    return _element(table[0], [*parts, *table[1], *rest[split + 1 :]], extras, id=node.name)
+    if node.parents:
+        parts.append(Part("parents", " ".join(node.parents)))
+    return _element(tag, [*parts, *table, *rest[split + 1 :]], extras, id=node.name)
 
 
 def _table(node: ExportedNode, certain: bool) -> tuple[str, list[Part]]:
-    """The tag of a node, and the elements of its table. It is `certain` if it was read so."""
+    """The tag of a node, and the elements of its table.
+
+    `certain` says that it was read as `deterministic`, and has not changed.
+    """
     table = node.table
     if node.kind == DECISION:
         return "decision", []

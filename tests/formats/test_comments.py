@@ -79,3 +79,27 @@ def test_row_labels_follow_edits(suffix, mark, parse, written):
     text = written(suffix, net)
     assert f"(0.2{',' * (suffix == 'dne')} 0.8))\t{mark} dry\n" in text and "yes" not in text
     assert f"{mark} up  down  {mark}  A\n" in text
+
+
+@pytest.mark.parametrize(
+    ("suffix", "old", "new", "comment"),
+    [
+        ("dne", "// guessed for B", "// no?", "// no?"),
+        ("dne", "for B\n};", 'for B\ntitle = "T"; // down\n};', "// down\n"),
+        ("net", "% A=yes", "% A=yes!", "% A=yes!"),
+        ("net", "for B\n}", "for B\n% yes\n}", "% yes\n    data"),
+    ],
+)
+def test_a_remark_made_of_labels_is_no_row_label(suffix, old, new, comment, parse, written):
+    assert comment in written(suffix, parse(suffix, TEXTS[suffix].replace(old, new)))
+
+
+@pytest.mark.parametrize("kind", ["BAYES", "MARKOV"])
+def test_comments_in_uai_files_get_a_notice(kind, parse, caplog):
+    parse("uai", f"{kind} 1 2 1\n1 0 # Rain\n#\n2 .5 .5\nc from the survey\n")
+    assert "has 2, starting with '# Rain'" in caplog.text
+
+
+def test_the_note_of_a_uai_file_is_no_comment(parse, written, caplog):
+    net = js.Network([js.Node("0", [0, 1], table=[0.5, 0.5])], helpers=["0"])
+    assert parse("uai", written("uai", net)).helpers == {"0"} and not caplog.text
