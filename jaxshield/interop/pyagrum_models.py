@@ -162,7 +162,8 @@ def to_pyagrum(
 
     Example:
         >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
-        >>> js.to_pyagrum(js.Network([rain])).cpt("Rain").tolist()
+        >>> bn = js.to_pyagrum(js.Network([rain]))
+        >>> bn.cpt("Rain").tolist()
         [0.2, 0.8]
     """
     gum = _pyagrum("to_pyagrum")

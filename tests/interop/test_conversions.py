@@ -1,4 +1,6 @@
+import importlib.util
 import itertools
+import subprocess
 import sys
 import warnings
 
@@ -184,3 +186,10 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyagrum", None)
     with pytest.raises(ImportError, match="pip install pyagrum"):
         js.to_pyagrum(mixed())
+
+
+def test_pyagrum_is_imported_safely_where_warnings_are_errors():
+    if importlib.util.find_spec("pyagrum") is None:
+        pytest.skip("needs pyAgrum")
+    code = "import jaxshield as js; js.to_pyagrum(js.Network([js.Node('A', [0, 1], table=[1, 0])]))"
+    assert subprocess.run([sys.executable, "-W", "error", "-c", code]).returncode == 0
