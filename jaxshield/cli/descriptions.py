@@ -6,7 +6,7 @@ from typing import Any
 import jaxshield.api as js
 from jaxshield.cli.output import Report
 from jaxshield.display import aligned, some
-from jaxshield.formats.stand_ins import CHANCE, UTILITY, as_network, kind_of
+from jaxshield.formats.common.diagrams import CHANCE, UTILITY, as_network, kind_of
 from jaxshield.model.labels import Label
 
 _HEADER = ["node", "states", "parents", ""]

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxshield.errors import ModelError, TooLarge, listing
-from jaxshield.formats import agrum
-from jaxshield.formats.export import Rules
-from jaxshield.formats.levels import Numbers, rising, with_numbers
-from jaxshield.formats.problems import MAX_ENTRIES
-from jaxshield.formats.stand_ins import CHANCE, DECISION, UTILITY, UTILITY_STATES
-from jaxshield.interop.handover import hand_over, handed_factors, take_back, take_back_markov
+from jaxshield.formats.common import agrum
+from jaxshield.formats.common.diagrams import CHANCE, DECISION, UTILITY, UTILITY_STATES
+from jaxshield.formats.common.levels import Levels, rising, with_numbers
+from jaxshield.formats.common.limits import MAX_ENTRIES
+from jaxshield.formats.writing.rules import FormatRules
+from jaxshield.interop.conversion import export_for, merged_factors, restore, restore_markov
 from jaxshield.model.bands import bands_of, given_values
 from jaxshield.model.details import Details
 from jaxshield.model.diagram import InfluenceDiagram
@@ -27,18 +27,26 @@ from jaxshield.optional import need
 from jaxshield.text import tell
 
 _NO_NAME = ("no_name", "fastPrototype")
+"""What pyAgrum calls a model that was given no name."""
 
 
 def from_pyagrum(model: Any) -> Network | Any:
     """The `Network` of a pyAgrum `BayesNet`, or the `MarkovNetwork` of a `MarkovRandomField`.
 
-    Its `InfluenceDiagram` gives ours. pyAgrum solves one as `decide(..., memory="limited")` does.
+    An `InfluenceDiagram` is converted too. pyAgrum solves one as `decide(..., memory="limited")`.
 
     Range and integer variables get integer states, and all others their labels as text.
     Discretised variables get `Bands`, and numerical ones `values`.
     Descriptions become titles. Noisy and aggregator nodes become plain tables.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> bn = js.to_pyagrum(js.Network([rain]))
+        >>> bn.cpt("Rain")[:] = [0.3, 0.7]
+        >>> js.from_pyagrum(bn)["Rain"].table.tolist()
+        [0.3, 0.7]
     """
-    gum = need("pyagrum", "from_pyagrum", "pyagrum")
+    gum = _pyagrum("from_pyagrum")
     kinds = ("BayesNet", "MarkovRandomField", "InfluenceDiagram")
     if not (kind := next((k for k in kinds if isinstance(model, _class(gum, k))), None)):
         raise ModelError(
@@ -50,7 +58,7 @@ def from_pyagrum(model: Any) -> Network | Any:
     if kind == "MarkovRandomField":
         tensors = [model.factor(scope) for scope in sorted(model.factors(), key=sorted)]
         factors = [(tensor.names[::-1], tensor.toarray()) for tensor in tensors]
-        return take_back_markov({v.name(): _states(gum, v) for v in variables}, factors, properties)
+        return restore_markov({v.name(): _states(gum, v) for v in variables}, factors, properties)
     nodes, roles, diagram = [], {}, kind == "InfluenceDiagram"
     for variable in variables:
         name, title = variable.name(), variable.description()
@@ -78,16 +86,23 @@ def from_pyagrum(model: Any) -> Network | Any:
         nodes.append(Node(name, states, tensor.names[:0:-1], table, title=title))
     name = properties.get("name")
     details = Details(name=name) if name and name not in _NO_NAME else None
-    return take_back(Network(nodes, details=details), properties, roles)
+    return restore(Network(nodes, details=details), properties, roles)
+
+
+def _pyagrum(caller: str) -> Any:
+    """The package. Its import warns of a deprecation, and crashes if warnings are errors."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return need("pyagrum", caller, "pyagrum")
 
 
 def _class(gum: Any, name: str) -> Any:
-    """pyAgrum imports some on first use, and later crashes if a warning was an error just then."""
+    """A class of pyAgrum, by name. Some are imported on first use, with the same danger."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return getattr(gum, name)
 
 
 def _states(gum: Any, variable: Any) -> tuple[Label, ...]:
+    """The labels of a pyAgrum variable, with its bands or values."""
     kind, labels = variable.varType(), variable.labels()
     if kind in (gum.VarType_RANGE, gum.VarType_INTEGER):
         return tuple(map(int, labels))
@@ -98,7 +113,7 @@ def _states(gum: Any, variable: Any) -> tuple[Label, ...]:
 
 
 def _numeric(gum: Any, states: Sequence[Label]) -> Any:
-    """A variable without a name for states that pyAgrum can take as numbers, or else None."""
+    """A numeric pyAgrum variable, named "x", for these states. None if they must stay labels."""
     whole = [label for label in states if type(label) is int and abs(label) < 2**31]
     if len(whole) == len(states) > 1 and rising(whole) and not bands_of(states):
         if whole[-1] - whole[0] < len(whole):
@@ -112,22 +127,24 @@ def _numeric(gum: Any, states: Sequence[Label]) -> Any:
     )
 
 
-def _rules(gum: Any) -> Rules:
-    def numbers(node: Node) -> Numbers:
+def _rules(gum: Any) -> FormatRules:
+    """What a pyAgrum model can hold. Levels and labels are found by making the variable."""
+
+    def numbers(node: Node) -> Levels:
         variable = _numeric(gum, node.states)
         states = () if variable is None else _states(gum, variable)
         return bands.edges if (bands := bands_of(states)) else None, given_values(states)
 
-    def own_labels(node: Node) -> Sequence[str] | None:
+    def implied_labels(node: Node) -> Sequence[str] | None:
         return None if (variable := _numeric(gum, node.states)) is None else variable.labels()
 
-    return Rules(
+    return FormatRules(
         str.isprintable,
         str.isprintable,
-        decisions=True,
+        holds_decisions=True,
         fields={"name"},
         numbers=numbers,
-        own_labels=own_labels,
+        implied_labels=implied_labels,
     )
 
 
@@ -142,9 +159,15 @@ def to_pyagrum(
 
     Args:
         allow_underflow: as in `save`.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> bn = js.to_pyagrum(js.Network([rain]))
+        >>> bn.cpt("Rain").tolist()
+        [0.2, 0.8]
     """
-    gum = need("pyagrum", "to_pyagrum", "pyagrum")
-    export = hand_over(net, "pyAgrum", _rules(gum), allow_underflow)
+    gum = _pyagrum("to_pyagrum")
+    export = export_for(net, "pyAgrum", _rules(gum), allow_underflow)
     if export.renamed:
         tell("The pyAgrum model spells some names otherwise: %s.", listing(export.renamed))
     if isinstance(net, InfluenceDiagram):
@@ -163,14 +186,14 @@ def to_pyagrum(
         elif node.named:
             variable = gum.LabelizedVariable(name, "", list(node.states))
         else:
-            variable = _numeric(gum, node.source.states)
+            variable = _numeric(gum, node.original.states)
             variable.setName(name)
         variable.setDescription(node.title or name)
         add[node.kind](variable)
     if export.details.name:
         model.setProperty("name", export.details.name)
     if isinstance(net, MarkovNetwork):
-        for names, table in handed_factors(net, export):
+        for names, table in merged_factors(net, export):
             model.addFactor(list(names[::-1])).fillWith(table.ravel().tolist())
     else:
         for name, node in export.nodes.items():

@@ -58,9 +58,8 @@ def plot(
 
     Args:
         net: a `Network`, `MarkovNetwork` or `InfluenceDiagram`, or the result of `shield`,
-            `side_effects`,
-            `sensitivity`, `mutual_information`, `impact`, `uncertainty`, `evaluate`, `fit`,
-            `update`, `calibrate`, `learn.dependence` or `learn.arc_strength`.
+            `side_effects`, `sensitivity`, `mutual_information`, `impact`, `uncertainty`,
+            `evaluate`, `fit`, `update`, `calibrate`, `learn.dependence` or `learn.arc_strength`.
         evidence: one case, for a network. With sequences, a `DynamicNetwork` gives its beliefs over
             time, as do the results of its `marginals` and `forecast`.
         nodes: the nodes to draw a network around, or those to keep in a chart.
@@ -77,16 +76,23 @@ def plot(
 
     Returns:
         A Matplotlib figure, which shows itself in a notebook. Pyplot does not hold on to it.
+
+    Example:
+        >>> rain = js.Node("Rain", ["yes", "no"], table=[0.2, 0.8])
+        >>> wet = js.Node("Wet", ["yes", "no"], ["Rain"], [[0.9, 0.1], [0.1, 0.9]])
+        >>> figure = js.plot(js.Network([rain, wet]), {"Wet": "yes"}, path="rain.svg")
+        >>> [text.get_text() for text in figure.axes[0].texts[:5]]
+        ['Rain', 'yes', '0.692', 'no', '0.308']
     """
     need("matplotlib", "plot", _EXTRA)
-    from jaxshield.plot import canvas, charts, judging, over_time, strengths
+    from jaxshield.plot import canvas, charts, diagnostics, over_time
 
-    check_whole("depth", depth, 0)
-    check_whole("top", top, 1)
+    depth, top = check_whole("depth", depth, 0), check_whole("top", top, 1)
     if path is not None:
         canvas.check_format(path)
     if isinstance(evidence, str | PathLike) and canvas.is_picture(evidence):
         raise OptionError(f"The second argument is the evidence. Write path={str(evidence)!r}.")
+    # Other results that hold a network, such as that of `shield`, are drawn as that network.
     subject = (
         net if isinstance(net, Fit | Calibration | ArcStrength) else getattr(net, "network", net)
     )
@@ -95,9 +101,11 @@ def plot(
             raise OptionError("conditioned=True is not for a dynamic network. Use its unroll().")
         if evidence is None or not bars:
             need("pygraphviz", "plot", _EXTRA)
-            figure = over_time.one_step(
-                subject.checked(), nodes, depth, evidence is None and options
-            )
+            if evidence is None and options:
+                raise OptionError(
+                    f"{next(iter(options))} applies to beliefs over time. Give the data too."
+                )
+            figure = over_time.one_step(subject.checked(), nodes, depth)
         else:
             figure = over_time.of_data(subject, evidence, nodes, top, options)
     elif isinstance(subject, InfluenceDiagram):
@@ -113,7 +121,8 @@ def plot(
         need("pygraphviz", "plot", _EXTRA)
         from jaxshield.plot.drawing import draw
 
-        scene = compose(subject.checked(), evidence, nodes, depth, bars, conditioned, options)
+        model = subject.checked()
+        scene = compose(model, evidence, nodes, depth, options, bars=bars, conditioned=conditioned)
         figure = draw(scene, positions)
     elif evidence is not None or options:
         raise OptionError(
@@ -124,19 +133,19 @@ def plot(
     elif isinstance(subject, SideEffects):
         figure = charts.shifts(subject, nodes, top)
     elif isinstance(subject, Sensitivity):
-        figure = judging.swings(subject, nodes, top, change)
+        figure = diagnostics.swings(subject, nodes, top, change)
     elif isinstance(subject, Impact):
-        figure = judging.impacts(subject, nodes, top)
+        figure = diagnostics.impacts(subject, nodes, top)
     elif isinstance(subject, Uncertainty):
-        figure = judging.intervals(subject, nodes, top, level)
+        figure = diagnostics.intervals(subject, nodes, top, level)
     elif isinstance(subject, Evaluation):
-        figure = judging.calibration(subject)
+        figure = diagnostics.calibration(subject)
     elif isinstance(subject, Update):
-        figure = judging.changes(subject, nodes, top)
+        figure = diagnostics.changes(subject, nodes, top)
     elif isinstance(subject, Fit | Calibration):
         figure = charts.history(subject)
     elif isinstance(subject, ArcStrength):
-        figure = strengths.strengths(subject, nodes, top)
+        figure = charts.strengths(subject, nodes, top)
     elif isinstance(subject, Dependence):
         figure = charts.matrix(subject, nodes)
     elif isinstance(subject, Mapping) and not isinstance(subject, Marginals):

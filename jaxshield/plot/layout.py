@@ -11,36 +11,46 @@ import pygraphviz
 from jaxshield.plot.scene import Scene
 
 _INCH, _GAP, _WIDE = 72, 22, 1400
+"""In points: an inch, the least space between boxes, and the width past which layers may not do."""
 _MOST_ROUTED = 250
 """With more links than this they are straight, as routing them around the boxes is slow."""
 _MOST_SPARSE = 25
-"""Stored positions are passed over if the picture would be this many times its boxes' area."""
+"""Stored positions are ignored if the picture would be this many times its boxes' area."""
 
 
-class Route(NamedTuple):
+class Curve(NamedTuple):
     """The control points of a chain of cubic curves, and the tip of its arrow if it has one."""
 
     points: np.ndarray
     tip: np.ndarray | None
 
 
-def arrange(scene: Scene, sizes: np.ndarray, stored: bool) -> tuple[np.ndarray, list[Route]]:
-    """The centre of each card, (cards, 2) with y upwards, and the route of each link."""
+def arrange(scene: Scene, sizes: np.ndarray, stored: bool) -> tuple[np.ndarray, list[Curve]]:
+    """The centre of each card, (cards, 2) with y upwards, and the curve of each link.
+
+    Args:
+        sizes: the width and height of each card, (cards, 2).
+        stored: whether to use the cards' own positions, where those make a good picture.
+    """
     routed = not scene.overview and len(scene.links) <= _MOST_ROUTED
     if stored and (centres := _stored_centres(scene, sizes)) is not None:
         return _run("nop", scene, sizes, routed, centres)
     if routed and scene.directed:
-        centres, routes = _run("dot", scene, sizes, routed)
+        centres, curves = _run("dot", scene, sizes, routed)
         width, height = np.ptp(centres, axis=0) + sizes.max(axis=0)
         # Dozens of siblings in one layer make a ribbon that no screen can show.
         if width <= max(_WIDE, 3 * height):
-            return centres, routes
+            return centres, curves
     return _run("neato", scene, sizes, routed)
 
 
 def _run(
     engine: str, scene: Scene, sizes: np.ndarray, routed: bool, centres: Any = ()
-) -> tuple[np.ndarray, list[Route]]:
+) -> tuple[np.ndarray, list[Curve]]:
+    """Lay out with a Graphviz engine: "dot" in layers, "neato" by springs, "nop" at `centres`.
+
+    With `routed`, links bend around the boxes.
+    """
     graph = pygraphviz.AGraph(directed=True, splines="true" if routed else "line")
     graph.graph_attr.update(nodesep="0.22", ranksep="0.42")
     graph.graph_attr.update(overlap="vpsc", sep="+12", maxiter="100", pack="true")
@@ -57,17 +67,18 @@ def _run(
         graph.add_edge(tail, head, dir="forward" if arrow else "none")
     graph.layout(engine)
     centres = np.array([_point(graph.get_node(n).attr["pos"]) for n in range(len(sizes))])
-    return centres, [_route(graph.get_edge(*link).attr["pos"]) for link in scene.links]
+    return centres, [_curve(graph.get_edge(*link).attr["pos"]) for link in scene.links]
 
 
 def _point(text: str) -> list[float]:
     return [float(part) for part in text.split(",")[-2:]]
 
 
-def _route(text: Any) -> Route:
+def _curve(text: Any) -> Curve:
+    """The curve in an edge's `pos`, which starts with "e,x,y" if there is an arrow."""
     words = text.split()
     tip = np.array(_point(words.pop(0))) if words[0].startswith("e,") else None
-    return Route(np.array([_point(word) for word in words]), tip)
+    return Curve(np.array([_point(word) for word in words]), tip)
 
 
 def _stored_centres(scene: Scene, sizes: np.ndarray) -> np.ndarray | None:
@@ -92,7 +103,7 @@ def _stored_centres(scene: Scene, sizes: np.ndarray) -> np.ndarray | None:
 
 
 def _stretched(points: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The points, with each axis scaled so that the boxes are clear in the least area."""
+    """The points, scaled so that no boxes touch, at the one of a few aspects with least area."""
     one, other = np.triu_indices(len(points), 1)
     apart = abs(points[one] - points[other]) / ((sizes[one] + sizes[other]) / 2 + _GAP)
     aspects = [np.array([ratio, 1.0]) for ratio in (1, 1.5, 2 / 3, 2, 0.5, 3)]

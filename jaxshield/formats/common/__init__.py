@@ -1,0 +1,1 @@
+"""What both the reading and the writing of model files need."""
