@@ -70,7 +70,7 @@ from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import noisy_max, noisy_or
 from jaxshield.optional import MissingPackage
-from jaxshield.plot import plot
+from jaxshield.pictures import plot
 from jaxshield.shielding.export.account import GroupAccount, Shielded
 from jaxshield.shielding.export.batch import ShieldedBatch
 from jaxshield.shielding.export.conditioning import as_constraint, condition

@@ -7,7 +7,7 @@ from jaxshield.errors import OptionError
 
 logger = logging.getLogger("jaxshield")
 
-tell = logger.warning
+notify = logger.warning
 """Log a notice. It is no Python warning, as it is about the data and not about the program."""
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -34,7 +34,7 @@ def _detected(data: bytes) -> str | None:
 
     found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
     if found and codecs.lookup(found).name == "cp1252":
-        tell("The file is not UTF-8, and is read as Windows-1252. encoding= names another.")
+        notify("The file is not UTF-8, and is read as Windows-1252. encoding= names another.")
     return found
 
 

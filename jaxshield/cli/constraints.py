@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.words import given, node_names, node_states
 from jaxshield.errors import ModelError, OptionError

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.output import Report
 from jaxshield.display import aligned, some
 from jaxshield.formats.common.diagrams import CHANCE, UTILITY, as_network, kind_of

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.columns import id_columns, named_columns, without
 from jaxshield.cli.words import flags_used, given, split_evidence
 from jaxshield.errors import FormatError, ModelError, OptionError, listing
@@ -13,7 +13,7 @@ from jaxshield.evidence.frames import Table
 from jaxshield.evidence.reading import Reading
 from jaxshield.model.findings import shown_findings
 from jaxshield.model.variables import Variables
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 _DYNAMIC_FLAGS = ("sequence", "time", "every", "filtered", "forecast", "only", "unroll")
@@ -37,7 +37,7 @@ def load_model(args: Namespace) -> Any:
         # `load` has announced the unconfirmed ones.
         others = net.findings.keys() - net.helpers - net.unconfirmed
         if others:
-            tell("%s has the findings %s.", args.path, shown_findings(net, others))
+            notify("%s has the findings %s.", args.path, shown_findings(net, others))
     return model
 
 

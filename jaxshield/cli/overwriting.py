@@ -54,7 +54,7 @@ def check_outputs(args: Namespace) -> None:
     for path, kind in outputs:
         if path is not None and kind == PICTURE:
             need("matplotlib", "plot", '"jaxshield[plot]"')
-            from jaxshield.plot.canvas import check_format
+            from jaxshield.pictures.canvas import check_format
 
             check_format(path)
 

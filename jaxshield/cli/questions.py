@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli import output
 from jaxshield.cli.answers import Columns, write_columns
 from jaxshield.cli.case_files import Answer, answer_chunks

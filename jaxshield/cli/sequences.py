@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.answers import Answers, write_rows
 from jaxshield.cli.columns import id_columns, named_columns, with_case, without
 from jaxshield.cli.inputs import reading

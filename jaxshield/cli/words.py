@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.overwriting import suffix
 from jaxshield.errors import EvidenceError, ModelError, OptionError
 from jaxshield.model.labels import Label, LabelIndex

@@ -19,7 +19,7 @@ from jaxshield.evidence.cases import BLANK, Cases
 from jaxshield.evidence.frames import Column, Table, typed_numbers
 from jaxshield.evidence.numeric import column_numbers, encode_numbers, encode_numerals
 from jaxshield.model.labels import LabelIndex, is_one_word, one_or_many
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def _encode_labels(
         fault = ambiguities.get(place) or f"{states.fault(column.values[place], name)} {remedy}"
         raise EvidenceError(f"In {where}, {column.values[place]!r} {fault}")
     if named is None:
-        tell_blanks(name, column, [place for place, code in enumerate(lookup) if code == BLANK])
+        notify_blanks(name, column, [place for place, code in enumerate(lookup) if code == BLANK])
     return np.array([*lookup, BLANK], code_type([len(states.labels)]))[column.positions]
 
 
@@ -162,17 +162,17 @@ def _case_ambiguities(
     return ambiguities
 
 
-def tell_blanks(name: Any, column: Column, places: list[int]) -> None:
+def notify_blanks(name: Any, column: Column, places: list[int]) -> None:
     """Give notice of the marks at `places` that were read as blanks, except for "?"."""
     words = [
         p for p in places if is_blank_word(column.values[p]) and column.values[p].strip() != "?"
     ]
     if words and (counts := column.counts())[words].any():
         cells = ", ".join(f"{counts[p]:,} of {column.values[p]!r}" for p in words if counts[p])
-        tell("In %r, these cells are read as blank: %s. blanks= names the blanks.", name, cells)
+        notify("In %r, these cells are read as blank: %s. blanks= names the blanks.", name, cells)
 
 
-def own_weights(data: Any, ignore: Any = ()) -> np.ndarray | None:
+def stored_weights(data: Any, ignore: Any = ()) -> np.ndarray | None:
     """(rows,): the weights that `Cases` or a Netica case file hold. None if absent or ignored."""
     if isinstance(data, Cases):
         return None if data.weights is None else concrete(data.weights)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxshield.errors import EvidenceError, ModelError, listing, way_to_network
 from jaxshield.evidence.blanks import blanks_by_column
 from jaxshield.evidence.cases import BLANK, Cases
-from jaxshield.evidence.columns import code_type, encode_column, own_weights, row_labels
+from jaxshield.evidence.columns import code_type, encode_column, row_labels, stored_weights
 from jaxshield.evidence.files.reader import read_file
 from jaxshield.evidence.frames import Table, read_frame
 from jaxshield.evidence.mappings import from_mapping
@@ -123,7 +123,7 @@ def encode(
     variables = net.variables
     data = open_evidence(variables, data, reading)
     seen = observe(variables, data, ignore)
-    weights = own_weights(data, ignore)
+    weights = stored_weights(data, ignore)
     return Cases(
         [variables.names[number] for number in seen.columns],
         seen.codes,

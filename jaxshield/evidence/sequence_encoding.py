@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxshield.errors import EvidenceError, OptionError
 from jaxshield.evidence.cases import BLANK, Cases
-from jaxshield.evidence.columns import column_of_weights, own_weights
+from jaxshield.evidence.columns import column_of_weights, stored_weights
 from jaxshield.evidence.encoding import observe, open_evidence, read_table
 from jaxshield.evidence.frames import Table
 from jaxshield.evidence.likelihood import Likelihood, OneOf
@@ -199,7 +199,7 @@ def gathered(
             raise
         hint = "If it gives the sequence or the time of a row, name it with sequence= or time=."
         raise EvidenceError(f"{error} {hint}") from None
-    by_row = own_weights(table, ignore) if weights is None else column_of_weights(table, weights)
+    by_row = stored_weights(table, ignore) if weights is None else column_of_weights(table, weights)
     return Sequences(
         [variables.names[number] for number in seen.columns],
         rows.gather(concrete(seen.codes), BLANK),

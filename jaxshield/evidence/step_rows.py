@@ -16,7 +16,7 @@ from jaxshield.evidence.times import as_ticks, is_dated, read_times, step_size
 from jaxshield.model.labels import LabelIndex, as_label, is_one_word, text_key
 from jaxshield.model.variables import Variables
 from jaxshield.segments import starts_of
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 MOST_BLANK_STEPS = 2_000_000
 """Gaps may add this many steps to any table, or `_BLANKS_A_ROW` for each row of a large one."""
@@ -183,7 +183,7 @@ def _normalised_labels(texts: list[str], name: Any) -> list[Any]:
     varied = [sorted(spellings) for spellings in alike.values() if len(spellings) > 1]
     usual = {text: group[-1] for group in varied if is_one_word(group) for text in group}
     if apart := [group for group in varied if group[0] not in usual]:
-        tell("In %r, %s are taken as different sequences.", name, listing(apart[0]))
+        notify("In %r, %s are taken as different sequences.", name, listing(apart[0]))
     return [usual.get(text, text) for text in texts]
 
 
@@ -293,7 +293,7 @@ class _TimeOrder:
         """Tell the user of uneven gaps between times that only order the rows."""
         gaps = (self.times[1:] - self.times[:-1])[self.follows]
         if len(gaps) and gaps.max() > 1.5 * gaps.min():
-            tell(
+            notify(
                 "The times in %r are from %s to %s apart, and each row is taken as the next step. "
                 "To make blank steps of the gaps, give the time between steps with every=.",
                 *(self.key.name, as_label(gaps.min()), as_label(gaps.max())),
@@ -303,7 +303,7 @@ class _TimeOrder:
         """Tell the user if whole-number times are never consecutive: `every=` may be missing."""
         gaps = np.diff(steps)[self.follows]
         if len(gaps) > 1 and gaps.min() > 1:
-            tell(
+            notify(
                 "The times in %r are at least %s apart, and each whole number between them is a "
                 "blank step. If a step is longer than 1, say so with every=.",
                 *(self.key.name, gaps.min()),

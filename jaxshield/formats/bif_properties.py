@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxshield.formats.syntax.words import point
 from jaxshield.formats.writing.exported import ExportedModel, ExportedNode
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _POSITION = re.compile(r"position\s*=\s*\(([^(),]*),([^(),]*)\)")
 
@@ -18,7 +18,7 @@ def position_property(text: str) -> tuple[float, float] | None:
 def warn_of_observed(name: str, text: str) -> None:
     """Give notice of the property in which JavaBayes keeps the last case that it was shown."""
     if match := re.fullmatch(r"observed\s+(\S+)", text):
-        tell(
+        notify(
             "The file marks %r as observed at %r. To use that, give it as evidence.", name, match[1]
         )
 

@@ -23,7 +23,7 @@ from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.findings import left_entered
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
-from jaxshield.text import find_encoding, tell
+from jaxshield.text import find_encoding, notify
 
 FilePath = str | os.PathLike[str]
 
@@ -101,7 +101,7 @@ def load(
         model = model.replace(findings=kept, unconfirmed=())
     if model.unconfirmed:
         net = model if isinstance(model, Network) else model.skeleton
-        tell("%s: %s", path, left_entered(net, "and every answer is given them"))
+        notify("%s: %s", path, left_entered(net, "and every answer is given them"))
     try:
         return model.checked()
     except ShieldError as error:
@@ -171,10 +171,10 @@ def save(
     if isinstance(model, InfluenceDiagram):
         warn_of_missing_memory_arcs(model, path)
     if export.renamed:
-        tell("%s spells some names and labels otherwise: %s.", path, listing(export.renamed))
+        notify("%s spells some names and labels otherwise: %s.", path, listing(export.renamed))
     findings = {n.name: n.finding for n in export.nodes.values() if n.finding is not None}
     if findings and not module.RULES.holds_findings:
-        tell("After opening %s in another tool, enter the findings %s.", path, _listed(findings))
+        notify("After opening %s in another tool, enter the findings %s.", path, _listed(findings))
 
 
 def _listed(findings: dict[str, str]) -> str:

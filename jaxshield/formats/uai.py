@@ -22,7 +22,7 @@ from jaxshield.model.bands import given_values
 from jaxshield.model.details import details_of
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 # Solvers take a comment from "#", or from the word "c" as in DIMACS files, to the end of its line.
 _COMMENT = re.compile(r"#[^\n]*+|c(?<!\Sc)(?!\S)[^\n]*+")
@@ -88,7 +88,7 @@ def read(text: str) -> Network | MarkovNetwork:
 def _warn_of_comments(comments: list[str]) -> None:
     """Say that comments are dropped: they may hold the only names that the variables have."""
     if dropped := [text for text in comments if text[1:].strip() and not _PROPERTY.match(text)]:
-        tell(
+        notify(
             "Comments in a UAI file are not kept, so a saved copy will lack them. This one has "
             "%d, starting with %s.",
             len(dropped),
@@ -198,7 +198,9 @@ def write(model: Network | MarkovNetwork) -> Iterator[str]:
         name != str(number) or repr(states) != repr(tuple(range(len(states))))
         for number, (name, states) in enumerate(variables.items())
     ):
-        tell("UAI has no names: variables and states are numbered from 0 in their declared order.")
+        notify(
+            "UAI has no names: variables and states are numbered from 0 in their declared order."
+        )
     if isinstance(model, Network):
         _omissions(model).warn("UAI")
     yield "BAYES" if isinstance(model, Network) else "MARKOV"
@@ -244,7 +246,9 @@ def _note(net: Network) -> dict[str, str]:
     findings = {str(number[n]): net.variables.code(number[n], x) for n, x in net.findings.items()}
     if findings:
         pairs = " ".join(f"{variable} {state}" for variable, state in findings.items())
-        tell("In other tools, give the findings as this evidence file: %s %s", len(findings), pairs)
+        notify(
+            "In other tools, give the findings as this evidence file: %s %s", len(findings), pairs
+        )
     helpers = [str(number[name]) for name in net.names if name in net.helpers]
     entered = [str(number[name]) for name in net.names if name in net.unconfirmed]
     note = {"findings": findings, "unconfirmed": entered, "helpers": helpers}

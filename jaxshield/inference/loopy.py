@@ -23,7 +23,7 @@ from jaxshield.model.network import Network
 from jaxshield.reductions import relative_weights
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.problem import Problem, log_table
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import Array, is_traced, namespace
 
 MOST_GROUP_STATES = 2**20
@@ -95,7 +95,7 @@ def loopy_marginals(
     values = found.values if whole else found.values[np.array(places, int)]
     values = query.possible_values(Result(found.log_mass, values), impossible)
     if not is_traced(found.converged) and not found.converged.all():
-        tell(
+        notify(
             "Loopy propagation did not converge in %d of %d cases: see .converged. "
             "More damping= or max_iterations= may help.",
             (~found.converged).sum(),

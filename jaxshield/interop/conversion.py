@@ -20,7 +20,7 @@ from jaxshield.model.labels import Label
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 Factors = list[tuple[tuple[str, ...], np.ndarray]]
 """The names and the table of each factor of a Markov network."""
@@ -54,7 +54,7 @@ def export_for(
         warn_of_missing_memory_arcs(net, f"The {library} model")
     if net.findings:
         pairs = [f"{n.name}={n.finding}" for n in export.nodes.values() if n.finding is not None]
-        tell(
+        notify(
             "%s models hold no findings. Give every query the evidence %s.", library, listing(pairs)
         )
     return export

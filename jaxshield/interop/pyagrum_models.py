@@ -24,7 +24,7 @@ from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.optional import need
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _NO_NAME = ("no_name", "fastPrototype")
 """What pyAgrum calls a model that was given no name."""
@@ -169,7 +169,7 @@ def to_pyagrum(
     gum = _pyagrum("to_pyagrum")
     export = export_for(net, "pyAgrum", _rules(gum), allow_underflow)
     if export.renamed:
-        tell("The pyAgrum model spells some names otherwise: %s.", listing(export.renamed))
+        notify("The pyAgrum model spells some names otherwise: %s.", listing(export.renamed))
     if isinstance(net, InfluenceDiagram):
         model = _class(gum, "InfluenceDiagram")()
         add = {

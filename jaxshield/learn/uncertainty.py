@@ -19,7 +19,7 @@ from jaxshield.learn.fitting.experience import TableExperience
 from jaxshield.learn.fitting.parameters import Parameters
 from jaxshield.model.findings import given_findings
 from jaxshield.model.network import Network
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import concrete
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ def _report_shared_arrays(net: Network, nodes: list[int]) -> None:
         table = net.tables[node]
         sharing.setdefault(id(getattr(table, "leak", table)), []).append(net.names[node])
     if len(names := max(sharing.values(), key=len, default=[])) > 1:
-        tell(
+        notify(
             "%s share one array, but their tables are drawn apart. If they are one table, list "
             "them in tied=; tied=[] confirms that they are not.",
             listing(names, 4),

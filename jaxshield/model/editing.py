@@ -24,7 +24,7 @@ from jaxshield.model.network import Network, reach
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 from jaxshield.model.records import Mask, Seal, ShieldRecord
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import Array, is_traced, namespace
 
 
@@ -169,7 +169,7 @@ def with_arc(net: Network, parent: str, child: str) -> Network:
 def _with_gate_notice(new: Node) -> Node:
     """The node itself. For a gate, a notice says that an edit to its arcs changes no votes."""
     if isinstance(new.table, KOfN):
-        tell(
+        notify(
             "%r keeps its distribution, as %r. To change which parents vote, use with_node with "
             "node.replace(parents=...).",
             new.name,
@@ -253,7 +253,7 @@ def _absorbing_parent(net: Network, node: Node, axis: int) -> Callable[[Any], An
 def _written_out(net: Network, node: Node, remedy: str) -> Node:
     """A noisy node or a gate with an ordinary table."""
     table = full_table(node, net.variables, remedy)
-    tell("The table of %r was %r, and is now written out in full.", node.name, node.table)
+    notify("The table of %r was %r, and is now written out in full.", node.name, node.table)
     # A full row mixes the links, so the counts of those say nothing about it.
     experience = None if by_link(node.experience, node.table) else node.experience
     return node.replace(table=table, experience=experience)
@@ -287,7 +287,7 @@ def with_row(net: Network, name: str, given: Any, probabilities: Any) -> Network
         refuse_large(node.name, math.prod(shape), "Give it a noisy table or k_of_n.")
         node = node.replace(table=np.full(shape, 1 / shape[-1]), experience=node.experience)
         if node.parents:
-            tell("%r had no table, so its other rows are uniform.", node.name)
+            notify("%r had no table, so its other rows are uniform.", node.name)
     chosen = np.zeros(shape, bool)
     chosen[rows] = True
     return edited(net, [rebuilt(node, lambda t: namespace(t, row).where(chosen, row, t))])

@@ -28,7 +28,7 @@ from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 from jaxshield.model.records import Seal
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import Array, is_traced, namespace
 
 
@@ -53,7 +53,7 @@ def with_states(net: Network, name: str, states: Any) -> Network:
     )
     if change.added.any() and net[name].table is not None:
         uniform = [child.name for child in children if hasattr(child.table, "shape")]
-        tell(
+        notify(
             "In %r, the new states %s have probability 0%s. with_row and fit can change that.",
             name,
             listing(np.array(change.new, object)[change.added]),

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.constraints import load_constrained
 from jaxshield.cli.words import given
 from jaxshield.errors import OptionError

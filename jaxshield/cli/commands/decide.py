@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.answers import Columns
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.output import Report
@@ -20,7 +20,7 @@ from jaxshield.evidence.frames import Column
 from jaxshield.inference.decisions.strategy import Strategy
 from jaxshield.inference.decisions.tables import utility_text
 from jaxshield.model.labels import Label
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _MOST_ROWS = 40
 """Of each policy in the report for people."""
@@ -42,7 +42,7 @@ def run(args: Namespace) -> None:
     def ask(evidence: Any, **more: Any) -> Answer:
         strategy = js.decide(model, evidence, **options, **more)
         if not strategy.exact:
-            tell("These policies may not be the best: changing several at once might do better.")
+            notify("These policies may not be the best: changing several at once might do better.")
         worth = partial(js.value_of_information, model, before=before, evidence=evidence)
         return strategy, {name: worth(name, **options, **more) for name in observed}
 

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.advice import with_flags
 from jaxshield.cli.constraints import load_constrained
 from jaxshield.cli.inputs import read_data

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.answers import Columns
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.output import Report

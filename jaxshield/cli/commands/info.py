@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.advice import for_command
 from jaxshield.cli.descriptions import describe
 from jaxshield.cli.inputs import load_model

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.descriptions import describe
 from jaxshield.cli.inputs import reading
 from jaxshield.cli.output import report

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli import sequences
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.words import LIMITS, given, node_names, node_states, read_evidence

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import starmap
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli import output, sequences
 from jaxshield.cli.answers import Answers, bars, records, write_rows
 from jaxshield.cli.case_files import answer_chunks
@@ -16,7 +16,7 @@ from jaxshield.cli.words import LIMITS, given, node_names
 from jaxshield.errors import OptionError
 from jaxshield.inference.query import own_nodes
 from jaxshield.inference.results.beliefs import Marginals
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _METHOD_OF = {
     "samples": "sampling",
@@ -57,7 +57,7 @@ def _check_options(args: Namespace, question: Question) -> None:
 def _marginals(model: Any, evidence: Any, **options: Any) -> Marginals:
     beliefs = js.marginals(model, evidence, **options)
     if not beliefs.exact:
-        tell("These beliefs are approximate.")
+        notify("These beliefs are approximate.")
     return beliefs
 
 

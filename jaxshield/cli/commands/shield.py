@@ -3,14 +3,14 @@
 from argparse import Namespace
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.advice import for_command
 from jaxshield.cli.answers import Answers, records
 from jaxshield.cli.constraints import load_constrained
 from jaxshield.cli.output import findings_facts, report
 from jaxshield.cli.words import LIMITS, given
 from jaxshield.errors import ModelError, TooLarge
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _GROUP_FACTS = ("nodes", "absorbed", "shield", "helpers", "method", "error", "certified")
 
@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
     try:
         effects = js.side_effects(net, **given(args, *LIMITS))
     except TooLarge as error:  # The shield is still worth writing.
-        tell("The side effects are not shown. %s", for_command(error, args))
+        notify("The side effects are not shown. %s", for_command(error, args))
     else:
         text += f"\n\nSide effects of plain constraint nodes, which the shield removes\n{effects}"
         facts["side_effects"] = {"largest": effects.largest, "shifts": effects.shifts} | {

@@ -4,7 +4,7 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
-import jaxshield.api as js
+import jaxshield as js
 from jaxshield.cli.answers import Columns
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.output import Report

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from jaxshield.errors import EvidenceError, listing
 from jaxshield.model.variables import Variables
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 SPACES = " "
 """The separator that stands for any run of spaces and tabs."""
@@ -126,7 +126,7 @@ def _choose(path: Any, layouts: dict[str, CsvLayout], netica: bool) -> CsvLayout
         ):
             return commas
         if spaced.width == 2 and all("  " not in row[0].strip() for row in commas.rows):
-            tell('%s is read as one column. If spaces part its cells, pass separator=" ".', path)
+            notify('%s is read as one column. If spaces part its cells, pass separator=" ".', path)
             return commas
         found = [spaced, commas]
     else:

@@ -25,7 +25,7 @@ from jaxshield.evidence.files.csv_layout import find_layout, read_rows
 from jaxshield.evidence.reading import Reading
 from jaxshield.evidence.texts import Texts, plain_cells
 from jaxshield.model.variables import Variables
-from jaxshield.text import find_encoding, tell
+from jaxshield.text import find_encoding, notify
 
 MAX_LINE = 2**24
 """The most characters in one line."""
@@ -187,7 +187,7 @@ class CsvFile:
             if (batch := self._parsed()).lines.size:
                 yield batch
         if self._empty_lines and width > 1:
-            tell(
+            notify(
                 "Skipped %d empty rows at the end of %s. For a last case with nothing observed, "
                 "write ? in a cell.",
                 len(self._empty_lines),

@@ -28,7 +28,7 @@ from jaxshield.evidence.reading import Reading, check_reading, refuse_options
 from jaxshield.evidence.texts import as_lines
 from jaxshield.evidence.totals import refuse_totals
 from jaxshield.model.variables import Variables
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 
 def read_file(
@@ -43,7 +43,7 @@ def read_file(
     """
     (table,) = read_chunks(path, variables, rows=None, **reading)
     if (index := table.column("")) is not None and len(index.values) < table.rows:
-        tell("The first column of %s has no name, and is skipped. To use it, name it.", path)
+        notify("The first column of %s has no name, and is skipped. To use it, name it.", path)
     return table._replace(columns=[(name, read) for name, read in table.columns if name])
 
 
@@ -79,7 +79,7 @@ def _workbook_chunks(
     reading = reading | {"separator": "\t", "decimal": sheet.decimal}
     file = CsvFile(f"the sheet {sheet.name!r} of {path}", sheet.text, variables, reading, "row")
     if (gaps := [row for row in sheet.gaps if row > file.header_line]) and len(file.names) > 1:
-        tell(
+        notify(
             "Skipped the empty rows %s of %s. For a case with nothing observed, write ? in a cell.",
             listing(gaps, 5),
             file.path,

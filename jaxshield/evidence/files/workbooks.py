@@ -16,7 +16,7 @@ from jaxshield.evidence.files.csv_layout import MOST_TITLES
 from jaxshield.model.labels import LabelIndex, as_label
 from jaxshield.model.variables import Variables
 from jaxshield.optional import need
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 SUFFIXES = (".xlsx", ".xlsm")
 
@@ -87,7 +87,7 @@ def _choose(path: Any, sheets: list[Any], wanted: Any, variables: Variables | No
         # A sheet that explains the columns names one node a row.
         found = [s for s, n in zip(found, named, strict=True) if n >= min(max(named), 2)]
         if len(found) == 1:
-            tell("Reading the sheet %r of %s. sheet= names another.", found[0].title, path)
+            notify("Reading the sheet %r of %s. sheet= names another.", found[0].title, path)
     if len(found) > 1:
         titles = listing(sheet.title for sheet in found)
         raise EvidenceError(f"{path} has the sheets {titles}. Say which has the cases with sheet=.")

@@ -14,7 +14,7 @@ from itertools import pairwise
 from jaxshield.formats.common.levels import Levels, rising
 from jaxshield.model.bands import Bands, bands_of, given_values, number_text, values_of
 from jaxshield.model.labels import Label
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _DOMAIN = re.compile(r"(\+?)\[([^,\]]+(?:,[^,\]]+){2,})\]$|\{([^}]+)\}$")
 _START = re.compile(r"[\[(]?([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)", re.ASCII)
@@ -95,7 +95,7 @@ def _ticks(edges: tuple[float, ...], ends: str) -> tuple[float, ...]:
 
 def warn_of_axis_order() -> None:
     """Give notice of a file whose tables are not read as its format prescribes."""
-    tell(
+    notify(
         "pyAgrum wrote this file, and orders the axes of its tables against the format. They are "
         "read in pyAgrum's order. To be sure of them, convert the model with from_pyagrum."
     )

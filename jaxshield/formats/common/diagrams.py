@@ -12,7 +12,7 @@ import numpy as np
 from jaxshield.model.diagram import AnyNode, Decision, InfluenceDiagram, Utility
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import concrete
 
 CHANCE, DECISION, UTILITY = "chance", "decision", "utility"
@@ -48,7 +48,7 @@ def as_network(model: Network | InfluenceDiagram) -> tuple[Network, Roles]:
 def as_diagram(net: Network, roles: Roles) -> InfluenceDiagram:
     """The reverse of `as_network`."""
     if net.structure.shielded is not None:
-        tell(
+        notify(
             "Decisions or utilities were added to a shielded network. Its helper nodes are read "
             "as plain ones, with no guarantee. Give the diagram the constraints in their place."
         )

@@ -19,7 +19,7 @@ from jaxshield.model.binding import Cover, bind
 from jaxshield.model.expansion import expand_noisy
 from jaxshield.model.network import Network, reach
 from jaxshield.model.records import Binding, ShieldRecord
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _SHIELD_PREFIXES = ("shield_", "clone_", "worth_", "forced_", "satisfiable_")
 """How the names of the helpers start that have shield nodes among their parents."""
@@ -67,7 +67,7 @@ def check_and_bind(net: Network, record: ShieldRecord) -> ShieldRecord:
         if holds is False and whole:
             return record.bound(Binding(fault="a table or a finding that it covers has changed"))
         if not holds or all(net.names[node].startswith("satisfiable_") for node in found):
-            tell(
+            notify(
                 "The file's shield cannot be confirmed from its tables, so it is not certified. "
                 "Shield its source again, and save the result, to renew it."
             )

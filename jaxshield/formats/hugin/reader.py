@@ -20,7 +20,7 @@ from jaxshield.model.arrays import beyond_rounding
 from jaxshield.model.details import TABLE_REMARK, Part
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.network import Network
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _READ = frozenset(["label", "position", "states", "hr_desc"])
 """The fields of a node that are always read into the model, and so are no extras."""
@@ -157,7 +157,7 @@ def _check_counts(draft: Draft, drafts: Drafts) -> None:
     draft.table = np.where(empty[:, None], 1.0, rows).ravel()
     fractions = np.flatnonzero(~empty & ((rows >= 0) & (rows < 1)).all(axis=1))
     if off := fractions[beyond_rounding(rows[fractions])].tolist():
-        tell(
+        notify(
             "The numbers in %s do not sum to 1. They are scaled as counts, as in Hugin.",
             describe_rows(drafts.nodes, draft, off),
         )

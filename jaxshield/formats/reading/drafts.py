@@ -39,7 +39,7 @@ from jaxshield.model.labels import Label, check_distinct
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.sharing import seal
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 
 class Drafts:
@@ -81,7 +81,7 @@ class Drafts:
             if key not in self._numeric:
                 self._numeric[key] = with_numbers(*key)
         except ValueError:
-            tell(
+            notify(
                 "The levels of %r, %s, do not fit its %d states, which are read as labels alone.",
                 draft.name,
                 listing(edges or values),
@@ -106,7 +106,7 @@ class Drafts:
         except (ParseError, ValueError):
             counts = np.array(np.nan)
         if not 0 <= counts.min() <= counts.max() < np.inf:
-            tell("The experience of %r is not used: it needs a count for each row.", draft.name)
+            notify("The experience of %r is not used: it needs a count for each row.", draft.name)
             return False
         draft.experience = Experience._trusted(counts=seal(counts), states=None, labelled=False)
         self._experience[text, shape] = draft.experience

@@ -17,7 +17,7 @@ from jaxshield.model.network import Network
 from jaxshield.model.sharing import seal
 from jaxshield.model.support import possible_rows
 from jaxshield.segments import starts_of
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _ROWS_SHOWN = 3
 ROUND_OFF = 1e-6
@@ -122,7 +122,7 @@ def check_impossible_rows(nodes: Mapping[str, Draft], net: Network) -> None:
                 f"{verdict}. Enter probabilities there.",
                 draft.at,
             )
-        tell(
+        notify(
             "The file rightly marks %s as impossible. If an edit or an intervention makes "
             "that possible, all states are equally likely there.",
             describe_rows(nodes, draft, draft.impossible),
@@ -135,14 +135,14 @@ def warn_of_undefined_rows(nodes: Mapping[str, Draft]) -> None:
     for draft in nodes.values():
         if draft.undefined and draft.kind == UTILITY:
             rows = describe_rows(nodes, draft, draft.undefined)
-            tell("The file has no utilities for %s. They are taken as 0.", rows)
+            notify("The file has no utilities for %s. They are taken as 0.", rows)
         if not draft.undefined or len(draft.states) == 1:
             continue
         if len(draft.undefined) == math.prod(draft.shape[:-1]):
             whole.append(draft.name)
         else:
             rows = describe_rows(nodes, draft, draft.undefined)
-            tell("The file has no probabilities for %s. They are taken as uniform.", rows)
+            notify("The file has no probabilities for %s. They are taken as uniform.", rows)
     if whole:
         names = listing(whole, len(whole))
-        tell("The file has no probabilities for %s. They are taken as uniform.", names)
+        notify("The file has no probabilities for %s. They are taken as uniform.", names)

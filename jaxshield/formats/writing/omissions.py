@@ -7,7 +7,7 @@ from jaxshield.formats.common.extras import describe_parts
 from jaxshield.model.details import details_of
 from jaxshield.model.diagram import Decision, InfluenceDiagram
 from jaxshield.model.network import Network
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _Owners = dict[str, dict[str, None]]
 """For each kind of thing, the names of the nodes that have it, in order. The network is ""."""
@@ -44,13 +44,13 @@ class Omissions:
         """Give the notices. `target` is the file or model that they speak of."""
         if self._outdated:
             what = _listed(self._outdated, most=None)
-            tell("%s leaves out what edits have made out of date: %s.", target, what)
+            notify("%s leaves out what edits have made out of date: %s.", target, what)
         if self._unsupported:
             what = _listed(self._unsupported)
-            tell("%s cannot hold, and leaves out: %s. A .json file holds all.", target, what)
+            notify("%s cannot hold, and leaves out: %s. A .json file holds all.", target, what)
         if self._in_note:
             what = _listed(self._in_note)
-            tell("%s holds in a note, which other tools do not read: %s.", target, what)
+            notify("%s holds in a note, which other tools do not read: %s.", target, what)
 
 
 def warn_of_missing_memory_arcs(diagram: InfluenceDiagram, target: object) -> None:
@@ -65,7 +65,7 @@ def warn_of_missing_memory_arcs(diagram: InfluenceDiagram, target: object) -> No
                 forgetful.append(name)
             known.update([name, *decision.parents])
     if forgetful:
-        tell(
+        notify(
             "%s has no arcs to %s from all that other decisions chose and knew. Netica and GeNIe "
             "assume that the past is remembered, but Hugin and pyAgrum do not.",
             target,

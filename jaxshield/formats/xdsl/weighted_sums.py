@@ -19,7 +19,7 @@ from jaxshield.formats.reading.drafts import Drafts
 from jaxshield.formats.syntax.xml import XmlDocument
 from jaxshield.formats.writing.exported import ExportedModel, ExportedNode
 from jaxshield.model.details import Part
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 SUM = "mau"
 _UNWEIGHTED = "unweighted"
@@ -55,7 +55,7 @@ def fold_sums(document: XmlDocument, sums: Sequence[Element], drafts: Drafts) ->
                 draft.fill(draft.table * weights[name])
             scaled.append(f"{name} by {weights[name]:g}")
     if scaled:
-        tell("The utilities are multiplied by their weights in the file: %s.", ", ".join(scaled))
+        notify("The utilities are multiplied by their weights in the file: %s.", ", ".join(scaled))
     icons = {icon.get("id"): icon for icon in document.root.findall("extensions/genie//node")}
     for name in filter(elements.__contains__, reversed(weights)):
         found = [elements[name], *([icons[name]] if name in icons else [])]

@@ -23,7 +23,7 @@ from jaxshield.progress import progress_bar
 from jaxshield.reductions import log_of
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.room import room
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import Array, concrete, is_traced
 
 _FEW_SAMPLES = 50
@@ -102,7 +102,7 @@ def sampled_marginals(
         packed[missed], log_evidence[missed] = exact
         stderr[missed] = 0 * packed[missed]  # NaN in an impossible row.
     if len(few := np.flatnonzero((effective > 0) & (effective < min(_FEW_SAMPLES, samples / 10)))):
-        tell(
+        notify(
             f"The samples of {len(few)} of {count} cases are worth fewer than {_FEW_SAMPLES} "
             "unweighted ones, so their estimates and standard errors are rough. Raise samples=."
         )

@@ -29,7 +29,7 @@ from jaxshield.model.labels import Label
 from jaxshield.model.network import Network
 from jaxshield.progress import progress_bar
 from jaxshield.reductions import log_of
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _ROUNDS = 40  # The most updates of the multipliers.
 _MOST_PENALTY = 1e12  # The weight of the quadratic penalty at which the targets are given up.
@@ -165,7 +165,7 @@ def calibrate(
         if not abs(got - goal) <= tolerance:
             unmet.setdefault(name, {})[net.variables[name][state]] = float(goal), float(got)
     if unmet:
-        tell(
+        notify(
             f"calibrate did not meet the targets of {listing(unmet)}: see .unmet. They may "
             "conflict with each other, or with constraints, findings, zeros or frozen tables."
         )

@@ -9,7 +9,7 @@ from jaxshield.engine.runtime.chunks import merge_repeats
 from jaxshield.engine.types import Rows
 from jaxshield.errors import EvidenceError
 from jaxshield.evidence.cases import check_row_weights
-from jaxshield.evidence.columns import column_of_weights, own_weights
+from jaxshield.evidence.columns import column_of_weights, stored_weights
 from jaxshield.evidence.encoding import observe, open_evidence
 from jaxshield.evidence.frames import Table
 from jaxshield.evidence.reading import Reading
@@ -108,7 +108,7 @@ def all_weights(data: Any, ignore: Any, weights: Any, rows: int, index: Any) -> 
     """The caller's weights times the data's own, (rows,), or None if there are neither."""
     if weights is not None:
         weights = check_row_weights(weights, rows, index)
-    if (own := own_weights(data, ignore)) is None:
+    if (own := stored_weights(data, ignore)) is None:
         return weights
     return np.atleast_1d(own) * (1.0 if weights is None else weights)
 

@@ -26,7 +26,7 @@ from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
 from jaxshield.segments import chunk_slices, split
 from jaxshield.shielding.groups.membership import dependencies_of
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import concrete
 
 _ENTRIES_AT_ONCE = 1 << 22  # Numbers in the posteriors of one batch of cases.
@@ -73,7 +73,7 @@ class TableExperience:
                 "experience. Pass a number such as experience=10, for each row of each table."
             )
         if self.kept:
-            tell("%s keeps the tables of %s: they have no experience.", what, listing(self.kept))
+            notify("%s keeps the tables of %s: they have no experience.", what, listing(self.kept))
         self._check_ties()
 
     def prior(self, node: int) -> np.ndarray:

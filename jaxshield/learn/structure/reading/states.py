@@ -44,7 +44,7 @@ from jaxshield.model.labels import (
 )
 from jaxshield.model.network import Network
 from jaxshield.model.variables import Variables
-from jaxshield.text import tell
+from jaxshield.text import notify
 from jaxshield.tracing import is_traced
 
 MOST_STATES = 1000
@@ -229,7 +229,7 @@ def read_cases(
 def _report_choices(ids: list[str], measured: Mapping[str, Sequence[Label]]) -> None:
     """Give notice of the columns that were left out as ids, and of those cut into bands."""
     if ids:
-        tell(
+        notify(
             "Left out as an id: %s. Skip it in queries with ignore=%r, or keep it by declaring its "
             "states with learn.read_cases(data, states=...).",
             listing(ids),
@@ -237,7 +237,7 @@ def _report_choices(ids: list[str], measured: Mapping[str, Sequence[Label]]) -> 
         )
     if measured:
         shown = [f"{name!r} ({', '.join(map(str, own))})" for name, own in measured.items()]
-        tell(
+        notify(
             "Cut into bands, as measurements: %s. Choose others with bands=, or declare the "
             "states with learn.read_cases(data, states=...).",
             "; ".join([*shown[:6], *[f"{len(shown) - 6} more"] * (len(shown) > 6)]),
@@ -336,7 +336,7 @@ def _distinct(name: str, column: Column, weights: np.ndarray | None) -> tuple[La
                 "with bands=, or declare its states with learn.read_cases(data, states=...)."
             )
     if not column.values:
-        tell("The column %r is blank in every row. Its one state is %r.", name, _NEVER_SEEN)
+        notify("The column %r is blank in every row. Its one state is %r.", name, _NEVER_SEEN)
         return (_NEVER_SEEN,)
     values = list(map(as_label, column.values))
     # A frame's " a" and "a", or 1 and "1", are one state, as they are in a CSV file.
@@ -344,7 +344,7 @@ def _distinct(name: str, column: Column, weights: np.ndarray | None) -> tuple[La
     others = {str(label): label for label in values if not isinstance(label, str)}
     labels = sorted((texts | others).values(), key=_rank)
     if alike := [pair for pair in pairwise(labels) if text_key(pair[0]) == text_key(pair[1])]:
-        tell(
+        notify(
             "The column %r has both %r and %r, which are kept as two states. If they mean the "
             "same, spell them alike.",
             name,

@@ -15,11 +15,11 @@ import numpy as np
 
 from jaxshield.errors import EvidenceError, listing
 from jaxshield.evidence.blanks import is_blank_word, is_empty, is_named, may_be_state
-from jaxshield.evidence.columns import tell_blanks
+from jaxshield.evidence.columns import notify_blanks
 from jaxshield.evidence.frames import Column, Table
 from jaxshield.evidence.totals import TOTAL
 from jaxshield.model.labels import Label, is_one_word
-from jaxshield.text import tell
+from jaxshield.text import notify
 
 _WHOLE = re.compile(r"-?\d+(\.0)?")
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?%?", re.IGNORECASE)
@@ -43,7 +43,7 @@ def without_blanks(table: Table, name: Any, column: Column) -> Column:
     values = [value for value, gone in zip(column.values, blank, strict=True) if not gone]
     if named is None:
         _refuse_doubtful_blanks(name, column, places, values)
-        tell_blanks(name, column, places)
+        notify_blanks(name, column, places)
     codes = np.append(np.where(blank, -1, np.cumsum(np.logical_not(blank)) - 1), -1)
     return Column(values, codes[column.positions])
 
@@ -82,7 +82,7 @@ def one_spelling(name: Any, column: Column) -> Column:
     varied = [group for group in groups.values() if len(group) > 1]
     if varied and len(groups) > 1 and all(map(is_one_word, varied)):
         commonest = {text: group[0] for group in varied for text in group[1:]}
-        tell("In %r, read as other spellings of its values: %s.", name, listing(commonest))
+        notify("In %r, read as other spellings of its values: %s.", name, listing(commonest))
         texts = [commonest.get(text, text) for text in texts]
     tidied: dict[str, int] = defaultdict(count().__next__)
     codes = [tidied[text] for text in texts]
@@ -105,7 +105,7 @@ def check_totals(table: Table, name: Any, column: Column) -> None:
         )
         if word.startswith("grand"):
             raise EvidenceError(message)
-        tell("%s", message)
+        notify("%s", message)
 
 
 def report_header_below_title(
@@ -124,7 +124,7 @@ def report_header_below_title(
             return
         first.append(label)
     if len(first) > 1 and min(map(len, states.values())) < table.rows:
-        tell(
+        notify(
             "In %s, no value occurs again: %s. It is read as a case. If these are the columns' "
             "names, below a title, read the file with header=.",
             table.describe_row(0),

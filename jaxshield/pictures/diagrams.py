@@ -9,7 +9,7 @@ from jaxshield.inference.decisions.queries import decide
 from jaxshield.inference.joint import joint
 from jaxshield.inference.query import refuse_traced
 from jaxshield.model.diagram import InfluenceDiagram
-from jaxshield.plot.scene import Scene, compose
+from jaxshield.pictures.scene import Scene, compose
 
 _SHAPES = {"decision": "rectangle", "utility": "diamond"}
 

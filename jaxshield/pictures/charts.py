@@ -13,7 +13,7 @@ from jaxshield.learn.fitting.calibrate import Calibration
 from jaxshield.learn.fitting.result import Fit
 from jaxshield.learn.structure.measures import Dependence
 from jaxshield.learn.structure.searching.strength import ArcStrength
-from jaxshield.plot.axes import (
+from jaxshield.pictures.axes import (
     BAR_LABEL,
     LEGEND,
     bar_chart,
@@ -21,7 +21,7 @@ from jaxshield.plot.axes import (
     paired_probabilities,
     select_names,
 )
-from jaxshield.plot.canvas import BLUE, LITERAL, ORANGE, Picture, text_width
+from jaxshield.pictures.canvas import BLUE, LITERAL, ORANGE, Picture, text_width
 
 _MOST_NAMED = 80
 """The most columns whose names a dependence matrix shows."""

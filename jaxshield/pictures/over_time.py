@@ -14,9 +14,9 @@ from jaxshield.evidence.sequence_encoding import as_sequences, take_sequence_rea
 from jaxshield.evidence.timeline import Timeline
 from jaxshield.inference.marginals import marginals
 from jaxshield.model.dynamic import DynamicNetwork
-from jaxshield.plot.axes import select_names
-from jaxshield.plot.canvas import BLUE, GREY, INK, LITERAL, ORANGE, Picture, new_picture
-from jaxshield.plot.scene import compose
+from jaxshield.pictures.axes import select_names
+from jaxshield.pictures.canvas import BLUE, GREY, INK, LITERAL, ORANGE, Picture, new_picture
+from jaxshield.pictures.scene import compose
 
 _MOST_SEQUENCES = 4
 _MOST_NODES = 60
@@ -27,7 +27,7 @@ _COLOURS = (BLUE, ORANGE, "#b83a4b", "#3c8a4b", "#5b4b9a", "#7cc4b8", "#c9d1da",
 
 def one_step(net: DynamicNetwork, nodes: Any, depth: int) -> Picture:
     """The arcs of a later step, with the nodes of the step before that it looks back at."""
-    from jaxshield.plot.drawing import draw
+    from jaxshield.pictures.drawing import draw
 
     step = net.transition
     titled = [

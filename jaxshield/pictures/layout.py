@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pygraphviz
 
-from jaxshield.plot.scene import Scene
+from jaxshield.pictures.scene import Scene
 
 _INCH, _GAP, _WIDE = 72, 22, 1400
 """In points: an inch, the least space between boxes, and the width past which layers may not do."""

@@ -24,7 +24,7 @@ from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.markov import MarkovNetwork
 from jaxshield.model.network import Network
 from jaxshield.optional import need
-from jaxshield.plot.scene import compose
+from jaxshield.pictures.scene import compose
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -85,7 +85,7 @@ def plot(
         ['Rain', 'yes', '0.692', 'no', '0.308']
     """
     need("matplotlib", "plot", _EXTRA)
-    from jaxshield.plot import canvas, charts, diagnostics, over_time
+    from jaxshield.pictures import canvas, charts, diagnostics, over_time
 
     depth, top = check_whole("depth", depth, 0), check_whole("top", top, 1)
     if path is not None:
@@ -112,14 +112,14 @@ def plot(
         if conditioned:
             raise OptionError("conditioned=True is not for a diagram. Print its side_effects.")
         need("pygraphviz", "plot", _EXTRA)
-        from jaxshield.plot.diagrams import compose_diagram
-        from jaxshield.plot.drawing import draw
+        from jaxshield.pictures.diagrams import compose_diagram
+        from jaxshield.pictures.drawing import draw
 
         scene = compose_diagram(subject.checked(), evidence, nodes, depth, bars, memory, options)
         figure = draw(scene, positions)
     elif isinstance(subject, Network | MarkovNetwork):
         need("pygraphviz", "plot", _EXTRA)
-        from jaxshield.plot.drawing import draw
+        from jaxshield.pictures.drawing import draw
 
         model = subject.checked()
         scene = compose(model, evidence, nodes, depth, options, bars=bars, conditioned=conditioned)

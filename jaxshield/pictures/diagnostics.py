@@ -12,7 +12,7 @@ from jaxshield.inference.swings import Sensitivity
 from jaxshield.learn.evaluation import Evaluation
 from jaxshield.learn.fitting.update import Update
 from jaxshield.learn.uncertainty import Uncertainty
-from jaxshield.plot.axes import (
+from jaxshield.pictures.axes import (
     BAR_LABEL,
     LEGEND,
     bar_chart,
@@ -21,7 +21,16 @@ from jaxshield.plot.axes import (
     paired_probabilities,
     select_names,
 )
-from jaxshield.plot.canvas import BLUE, GREY, INK, LITERAL, ORANGE, TRACK, Picture, ordered_colours
+from jaxshield.pictures.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    LITERAL,
+    ORANGE,
+    TRACK,
+    Picture,
+    ordered_colours,
+)
 
 _RARE = 1e-3
 """If a probability is below this, the axis of a chart of intervals is logarithmic."""

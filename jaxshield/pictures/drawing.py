@@ -10,7 +10,7 @@ from matplotlib.patches import Ellipse, FancyBboxPatch, Polygon, Rectangle
 from matplotlib.path import Path
 
 from jaxshield.display import clip, probability_text
-from jaxshield.plot.canvas import (
+from jaxshield.pictures.canvas import (
     BLUE,
     GREY,
     INK,
@@ -21,8 +21,8 @@ from jaxshield.plot.canvas import (
     new_picture,
     text_width,
 )
-from jaxshield.plot.layout import Curve, arrange
-from jaxshield.plot.scene import Card, Scene
+from jaxshield.pictures.layout import Curve, arrange
+from jaxshield.pictures.scene import Card, Scene
 
 
 class BoxStyle(NamedTuple):

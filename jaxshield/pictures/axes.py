@@ -9,7 +9,16 @@ from matplotlib.axes import Axes
 from jaxshield.display import probability_text
 from jaxshield.errors import ModelError, TooLarge
 from jaxshield.model.variables import Variables
-from jaxshield.plot.canvas import BLUE, GREY, INK, LITERAL, ORANGE, Picture, new_picture, text_width
+from jaxshield.pictures.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    LITERAL,
+    ORANGE,
+    Picture,
+    new_picture,
+    text_width,
+)
 
 BAR_LABEL: dict[str, Any] = {"padding": 3, "size": 7.5, "color": INK}
 """The look of the number at the end of a bar."""

@@ -1,5 +1,5 @@
 """Pictures of networks and results. Matplotlib and Graphviz are imported on first use."""
 
-from jaxshield.plot.dispatch import plot
+from jaxshield.pictures.dispatch import plot
 
 __all__ = ["plot"]
