@@ -1,6 +1,7 @@
 """The errors that jaxshield raises. Each message gives the cause and what to do about it."""
 
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any
@@ -69,6 +70,23 @@ class OptionError(JaxShieldError, ValueError):
     """An option has a value that the call does not take."""
 
 
+in_command = ContextVar("in_command", default=False)
+"""Whether the `jaxshield` command is running, whose users cannot follow advice in Python."""
+
+
+def spelled(python: str, command: str) -> str:
+    """A part of a remedy, as a Python caller or as the user of a command would follow it.
+
+    A keyword argument needs no such pair: the command turns `name=value` into its flag by itself.
+    """
+    return command if in_command.get() else python
+
+
+def unrolled() -> str:
+    """For a remedy: some steps of a dynamic network, as an ordinary one."""
+    return spelled("net.unroll(steps)", "the result of `jaxshield convert --unroll N`")
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Quote items for a message, cutting a long list short."""
     shown = [repr(item) for item in islice(items, most + 1)]
@@ -99,7 +117,7 @@ def way_to_network(model: object) -> str:
     """For a call that was given `model` in place of a `Network`: a sentence, if one helps."""
     ways = {
         "network": " Pass its .network.",
-        "unroll": " Give it net.unroll(steps).",
+        "unroll": f" Give it {unrolled()}.",
         "decisions": " Pass decide(model).network.",
     }
     return "".join(way for attribute, way in ways.items() if hasattr(model, attribute))

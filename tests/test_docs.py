@@ -39,7 +39,8 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 def anchors(page):
     titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+    names = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    return {*names, *(f"{name}-1" for name in names if names.count(name) > 1)}
 
 
 def test_each_page_and_example_is_listed():

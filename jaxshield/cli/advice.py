@@ -7,24 +7,6 @@ from argparse import Namespace
 
 from jaxshield.errors import Intractable, JaxShieldError
 
-_PHRASES = {
-    "Use shield(net).network": "Write the result of `jaxshield shield`",
-    "js.shield(net, tolerance=0.1).network": "from `jaxshield shield --tolerance 0.1`",
-    "on net.unroll(steps)": "on the result of `convert --unroll N`",
-    "build the network with unsatisfiable": "pass unsatisfiable",
-    "save net.unroll(steps) in this format": "write some steps of it with `convert --unroll N`",
-    "Give it net.unroll(steps)": "Give it the result of `convert --unroll N`",
-    "save decide(diagram).network, which": "pass --follow for the network that",
-    "Use shield(decide(diagram).network).network, which": (
-        "`convert --follow` to .json and then `jaxshield shield` give a network that"
-    ),
-    ", or diagram.replace(constraints=[]) to do without them": "",
-    "keep_zeros=False": "--free-zeros",
-    "bars=False": "--no-bars",
-    "Raise memory_limit": "Raise --memory-limit",
-    '.replace(shielded=None), or for a file load(path, shield="drop")': "--shield drop",
-    "see .unseen": "see --format json",
-}
 _TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _LIST = rf"\[(?:{_TEXT}(?:, {_TEXT})*)?\]"
 _KEYWORD = re.compile(
@@ -44,15 +26,13 @@ def for_command(error: JaxShieldError, args: Namespace) -> JaxShieldError:
 
 
 def with_flags(message: str, args: Namespace) -> str:
-    """A message of the library, with its remedies spelled as the options of this command."""
+    """A message of the library, with its keyword arguments spelled as flags of this command."""
 
     def flag(match: re.Match[str]) -> str:
         if match[1] not in args:
             return match[0]
         return " ".join([f"--{match[1].replace('_', '-')}", *_words(match[2])])
 
-    for phrase, spelled in _PHRASES.items():
-        message = message.replace(phrase, spelled)
     return _KEYWORD.sub(flag, message)
 
 

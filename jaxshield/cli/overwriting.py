@@ -53,7 +53,7 @@ def check_outputs(args: Namespace) -> None:
         raise OptionError(f"The output is redirected to the input {path}. Write to another file.")
     for path, kind in outputs:
         if path is not None and kind == PICTURE:
-            need("matplotlib", "plot", '"jaxshield[plot]"')
+            need("matplotlib", "plot", "matplotlib pygraphviz")
             from jaxshield.pictures.canvas import check_format
 
             check_format(path)

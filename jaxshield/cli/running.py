@@ -12,13 +12,14 @@ from importlib import import_module
 from jaxshield.cli.advice import for_command, with_flags
 from jaxshield.cli.output import printable
 from jaxshield.cli.overwriting import check_outputs
-from jaxshield.errors import JaxShieldError
+from jaxshield.errors import JaxShieldError, in_command
 
 _BROKEN_PIPE = 141
 
 
 def run(args: Namespace) -> int:
     """Run the command that `args` names, and return the exit code."""
+    outside = in_command.set(True)
     try:
         with _notices(args), _exit_when_terminated():
             check_outputs(args)
@@ -35,6 +36,8 @@ def run(args: Namespace) -> int:
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
     except MemoryError:
         message = "The machine is out of memory. Ask for fewer nodes, or free some."
+    finally:
+        in_command.reset(outside)
     _complain(f"error: {message}", args)
     return 1
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxshield.collector import collector_paused
-from jaxshield.errors import FormatError, ModelError, ShieldError, check_choice, listing
+from jaxshield.errors import FormatError, ModelError, ShieldError, check_choice, listing, spelled
 from jaxshield.formats.atomic import replacing
 from jaxshield.formats.common.limits import MAX_BYTES, MAX_ENTRIES, ParseError, check_limit
 from jaxshield.formats.writing.omissions import warn_of_missing_memory_arcs
@@ -190,15 +190,16 @@ def _check_exportable(model: Any, path: FilePath, format: str, allow_underflow: 
     """Refuse a model that a format other than JSON cannot hold without changing its meaning."""
     if isinstance(model, InfluenceDiagram) and format in ("bif", "uai"):
         names = [node.name for node in (*model.decisions, *model.utilities)]
+        follow = spelled("save decide(diagram).network", "pass --follow for a network")
         raise FormatError(
             f"{path} cannot hold decisions and utilities ({listing(names)}). Save the diagram as "
-            ".dne, .xdsl, .net, .xmlbif or .json, or save decide(diagram).network, which follows "
-            "the best policy."
+            f".dne, .xdsl, .net, .xmlbif or .json, or {follow}, which follows the best policy."
         )
     if isinstance(model, DynamicNetwork):
+        steps = spelled("net.unroll(steps)", "some steps of it, with `convert --unroll N`,")
         raise FormatError(
-            f"{path} cannot be written from a dynamic network. Save it as .json, or save "
-            "net.unroll(steps) in this format."
+            f"{path} cannot be written from a dynamic network. Save it as .json, or save {steps} "
+            "in this format."
         )
     if sum(table.size for table in jax.tree.leaves(model)) > MAX_ENTRIES:
         raise FormatError(f"{path} would be past the {MAX_ENTRIES:,} numbers that load accepts.")

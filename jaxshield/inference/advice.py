@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxshield.errors import Intractable
+from jaxshield.errors import Intractable, unrolled
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.tracing import is_traced
@@ -53,7 +53,7 @@ def advises(**remedies: Remedy) -> Callable[[Callable[P, T]], Callable[P, T]]:
                 specific = {k: x for k, x in error.remedies.items() if general.get(k, x)}
                 if isinstance(given.get("net"), DynamicNetwork):
                     specific |= {
-                        k: f"{specific[k]} on net.unroll(steps)"
+                        k: f"{specific[k]} on {unrolled()}"
                         for k in _NEED_UNROLLING
                         if k in specific
                     }
@@ -94,7 +94,7 @@ def approximate(given: Mapping[str, Any]) -> str | None:
     if isinstance(net, InfluenceDiagram):
         return None
     if isinstance(net, DynamicNetwork):
-        return 'approximate with method="loopy" on net.unroll(steps)'
+        return f'approximate with method="loopy" on {unrolled()}'
     arrays = jax.tree.leaves(given.get("evidence"))
     # Loopy propagation would undo a saved shield, and needs each group as one table.
     plain = not (getattr(net, "shielded", None) or getattr(net, "constraints", None))

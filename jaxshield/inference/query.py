@@ -19,6 +19,7 @@ from jaxshield.errors import (
     OptionError,
     TooLarge,
     check_choice,
+    unrolled,
     way_to_network,
 )
 from jaxshield.evidence.encoding import observe
@@ -42,7 +43,7 @@ def check_model(model: Any) -> Model:
     if not isinstance(model, Network | MarkovNetwork):
         if isinstance(model, DynamicNetwork):
             raise ModelError(
-                "This call does not take a DynamicNetwork. Give it net.unroll(steps), whose nodes "
+                f"This call does not take a DynamicNetwork. Give it {unrolled()}, whose nodes "
                 f"are named like {at_step(model.names[0], 0)!r}."
             )
         hint = way_to_network(model)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxshield.display import MOST_ITEMS, Sheet, clip, more, probability_text
 from jaxshield.engine.options import Options
 from jaxshield.engine.types import Task
-from jaxshield.errors import EvidenceError, ModelError, check_choice, check_whole, listing
+from jaxshield.errors import EvidenceError, ModelError, check_choice, check_whole, listing, spelled
 from jaxshield.evidence.reading import take_reading
 from jaxshield.inference.advice import advises
 from jaxshield.inference.conflicts import counted_rows, impossible_error
@@ -174,7 +174,8 @@ class Evaluation(Shown):
             [label, *(f"{count:.10g}" for count in counts[:MOST_ITEMS])]
             for label, counts in zip(labels, self._confusion, strict=False)
         ]
-        notes = more(len(self.states), "states: see .confusion", MOST_ITEMS)
+        where = spelled(".confusion", "--format json")
+        notes = more(len(self.states), f"states: see {where}", MOST_ITEMS)
         notes += [f"Rows left out as the target is blank: {self.blank:,}"] * bool(self.blank)
         missed = self.rows[self._true_probabilities == 0].tolist()
         listed = {

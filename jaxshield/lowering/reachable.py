@@ -73,7 +73,7 @@ def _dynamic_advice(opening: str) -> Iterator[None]:
     try:
         yield
     except ShieldError as error:
-        advice = r", or build the network with unsatisfiable=.*"
+        advice = r", or give the network unsatisfiable=.*"
         raise ShieldError(opening + re.sub(advice, ".", str(error))) from None
 
 

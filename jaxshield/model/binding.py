@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from jaxshield.errors import ShieldError, listing
+from jaxshield.errors import ShieldError, listing, spelled
 from jaxshield.model.checksums import checksums, length, unchanged
 from jaxshield.model.expansion import expand_noisy, has_compact
 from jaxshield.model.gates import KOfN
@@ -121,11 +121,13 @@ def _without_derivative(array: Array) -> Array:
 
 
 def _refuse(cause: str) -> NoReturn:
+    drop = spelled(
+        '.replace(shielded=None), or for a file load(path, shield="drop")', "--shield drop"
+    )
     raise ShieldError(
         f"The network's shield is stale: {cause}. To renew it, make the change in the source "
         "network, which has the constraints, and shield that again. To take this one as a plain "
-        "network, whose causes are no longer shielded, use .replace(shielded=None), or for a file "
-        'load(path, shield="drop").'
+        f"network, whose causes are no longer shielded, use {drop}."
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Unpack
 
-from jaxshield.errors import ModelError, OptionError, check_whole
+from jaxshield.errors import ModelError, OptionError, check_whole, spelled
 from jaxshield.inference.advice import OBSERVE, advises, approximate
 from jaxshield.inference.impact import Impact
 from jaxshield.inference.options import MarginalsOptions
@@ -29,11 +29,11 @@ from jaxshield.pictures.scene import compose
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_EXTRA = '"jaxshield[plot]"'
+_PACKAGES = "matplotlib pygraphviz"
 
 
 @advises(
-    no_bars="draw the structure alone with bars=False",
+    no_bars=lambda _: f"draw the structure alone with {spelled('bars=False', '--no-bars')}",
     nodes="draw fewer nodes with nodes=",
     evidence=OBSERVE,
     method=approximate,
@@ -54,7 +54,7 @@ def plot(
     memory: str = "full",
     **options: Unpack[MarginalsOptions],
 ) -> "Figure":
-    """Draw a network with its beliefs, or a result. Needs the extra `jaxshield[plot]`.
+    """Draw a network with its beliefs, or a result. Needs the extra `plot`.
 
     Args:
         net: a `Network`, `MarkovNetwork` or `InfluenceDiagram`, or the result of `shield`,
@@ -84,7 +84,7 @@ def plot(
         >>> [text.get_text() for text in figure.axes[0].texts[:5]]
         ['Rain', 'yes', '0.692', 'no', '0.308']
     """
-    need("matplotlib", "plot", _EXTRA)
+    need("matplotlib", "plot", _PACKAGES)
     from jaxshield.pictures import canvas, charts, diagnostics, over_time
 
     depth, top = check_whole("depth", depth, 0), check_whole("top", top, 1)
@@ -100,7 +100,7 @@ def plot(
         if conditioned:
             raise OptionError("conditioned=True is not for a dynamic network. Use its unroll().")
         if evidence is None or not bars:
-            need("pygraphviz", "plot", _EXTRA)
+            need("pygraphviz", "plot", _PACKAGES)
             if evidence is None and options:
                 raise OptionError(
                     f"{next(iter(options))} applies to beliefs over time. Give the data too."
@@ -111,14 +111,14 @@ def plot(
     elif isinstance(subject, InfluenceDiagram):
         if conditioned:
             raise OptionError("conditioned=True is not for a diagram. Print its side_effects.")
-        need("pygraphviz", "plot", _EXTRA)
+        need("pygraphviz", "plot", _PACKAGES)
         from jaxshield.pictures.diagrams import compose_diagram
         from jaxshield.pictures.drawing import draw
 
         scene = compose_diagram(subject.checked(), evidence, nodes, depth, bars, memory, options)
         figure = draw(scene, positions)
     elif isinstance(subject, Network | MarkovNetwork):
-        need("pygraphviz", "plot", _EXTRA)
+        need("pygraphviz", "plot", _PACKAGES)
         from jaxshield.pictures.drawing import draw
 
         model = subject.checked()

@@ -116,7 +116,7 @@ def _checked(net: Network, method: str, tolerance: float) -> Shields:
         return Shields.of(net, for_rows=fits and net.unsatisfiable == "exclude")
     except Undecided as error:
         error.args = (
-            f'{error} To rule such states out, build the network with unsatisfiable="exclude" and '
+            f'{error} To rule such states out, give the network unsatisfiable="exclude" and '
             "fit a shield, with shield(net, tolerance=0.1).",
         )
         raise

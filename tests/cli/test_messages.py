@@ -1,32 +1,19 @@
 """The library's remedies, respelled as options."""
 
-import ast
 import re
 from pathlib import Path
 
 import pytest
 
 import jaxshield as js
-from jaxshield.cli.advice import _PHRASES
-
-
-def test_each_respelled_phrase_is_still_in_a_message_of_the_library():
-    texts = []
-    for path in Path(js.__file__).parent.rglob("*.py"):
-        if "cli" not in path.parts:
-            nodes = list(ast.walk(ast.parse(path.read_bytes())))
-            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-            texts += [
-                str(node.value)
-                for node in nodes
-                if isinstance(node, ast.Constant) and node not in docstrings
-            ]
-    assert [phrase for phrase in _PHRASES if not any(phrase in text for text in texts)] == []
 
 
 def test_a_remedy_is_a_command(fail):
     error = fail("convert course.bif out.net --at-least-one T_A,T_B=yes")
     assert "`jaxshield shield`" in error and "shield(net)" not in error
+    net = js.load("course.bif").replace(constraints=[js.at_least_one(["T_A", "T_B"], "yes")])
+    with pytest.raises(js.FormatError, match=r"shield\(net\)"):  # Back in Python.
+        js.save(net, "out.net")
 
 
 def test_the_case_numbers_of_netica_are_copied(succeed):

@@ -41,4 +41,4 @@ def test_mistakes_get_one_line(fail, monkeypatch):
     assert "names no picture" in fail("plot course.bif -o picture.txt")
     assert "one case" in fail("plot course.bif course.bif -o picture.png")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "jaxshield[plot]" in fail("plot course.bif -o picture.png")
+    assert "pip install matplotlib" in fail("plot course.bif -o picture.png")

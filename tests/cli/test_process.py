@@ -38,8 +38,8 @@ def test_help_loads_neither_jax_nor_numpy(tmp_path):
 
 
 def test_another_script_of_the_commands_name_gets_the_public_names(tmp_path):
-    text = "import jaxshield as js; print(js.Node.__name__, js.learn.search)"
-    assert script_named_jaxshield(tmp_path, text)[0].startswith(b"Node <function search")
+    text = "import jaxshield as js; print(js.Node.__name__, js.plot.__name__, js.learn.search)"
+    assert script_named_jaxshield(tmp_path, text)[0].startswith(b"Node plot <function search")
 
 
 def test_bars_on_a_terminal_without_unicode(course):

@@ -231,7 +231,8 @@ def test_a_netica_case_counts_as_often_as_it_says(by, file):
         for found, wanted in zip(learn(path).tables, learn(listed).tables, strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-4)
     found, wanted = (js.learn.dependence(data, "Z") for data in (path, listed))
-    np.testing.assert_allclose(found.sums, wanted.sums, atol=1e-9)
+    np.testing.assert_allclose(found.values, wanted.values, atol=1e-9)
+    np.testing.assert_allclose(found.rows, wanted.rows)
     assert js.marginals(net, path).to_frame().index.tolist() == [10, 11, 12, 13, 14]
 
 

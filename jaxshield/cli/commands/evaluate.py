@@ -21,8 +21,4 @@ def run(args: Namespace) -> None:
     facts = {key: getattr(result, key) for key in _FACTS} | findings_facts(model)
     facts |= {"states": list(result.states), "rows": len(result.rows)}
     facts["confusion"] = result.confusion.to_numpy().tolist()
-    report(
-        args.format,
-        with_flags(str(result).replace("see .confusion", "see --format json"), args),
-        facts,
-    )
+    report(args.format, with_flags(str(result), args), facts)

@@ -174,7 +174,7 @@ def _chunking(terms: int, rows: int, options: Options, compiled: bool) -> tuple[
     if not fitting:
         raise TooLarge(
             f"Loopy propagation needs {terms * _BYTES_A_TERM:.3g} bytes for one case, and the "
-            f"limit is {memory:.3g}. Raise memory_limit."
+            f"limit is {memory:.3g}. Raise memory_limit=."
         )
     roomy = 128 * terms <= _TERMS_AT_ONCE or (compiled and default_platform() != "cpu")
     width = 128 if rows >= 128 and roomy else 8 if rows >= 4 else 1

@@ -18,7 +18,7 @@ def read_parquet(
     path: str | PathLike[str], variables: Variables | None, rows: int | None, reading: Reading
 ) -> Iterator[Table]:
     """The file as tables of at most `rows` rows. There is at least one. Values keep their types."""
-    arrow = need("pyarrow", "Reading a Parquet file", '"jaxshield[parquet]"')
+    arrow = need("pyarrow", "Reading a Parquet file", "pyarrow")
     from pyarrow import parquet
 
     with open(path, "rb") as stream:

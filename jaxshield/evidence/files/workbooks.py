@@ -47,7 +47,7 @@ def read_sheet(
     Args:
         decimal: the mark of numbers that are stored as text, which the others then get too.
     """
-    openpyxl = need("openpyxl", "Reading a workbook", '"jaxshield[excel]"')
+    openpyxl = need("openpyxl", "Reading a workbook", "openpyxl")
     with open(path, "rb") as file, warnings.catch_warnings():
         # Its warnings are about styles and extensions, which hold no cases.
         warnings.filterwarnings("ignore", module="openpyxl")

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxshield.errors import listing
+from jaxshield.errors import listing, spelled
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
@@ -18,15 +18,20 @@ def refusal(net: Network | InfluenceDiagram, target: object, allow_underflow: bo
     """Why `target`, a file or a library, cannot take the model, and the remedy. None if it can."""
     plain = isinstance(net, Network)
     if plain and net.constraints:
+        shielded = spelled("shield(net).network", "the result of `jaxshield shield`")
         return (
-            f"{target} cannot hold constraints. Use shield(net).network, which has the same "
-            "distribution in ordinary nodes."
+            f"{target} cannot hold constraints. Use {shielded}, which has the same distribution "
+            "in ordinary nodes."
         )
     if net.constraints:
+        remedy = spelled(
+            "Use shield(decide(diagram).network).network, which follows the best policy, or "
+            "diagram.replace(constraints=[]) to do without them.",
+            "`convert --follow` to .json and then `jaxshield shield` give a network that follows "
+            "the best policy.",
+        )
         return (
-            f"{target} cannot hold constraints, and other tools would decide without them. Use "
-            "shield(decide(diagram).network).network, which follows the best policy, or "
-            "diagram.replace(constraints=[]) to do without them."
+            f"{target} cannot hold constraints, and other tools would decide without them. {remedy}"
         )
     if empty := [node.name for node in net.nodes if isinstance(node, Node) and node.table is None]:
         return f"{target} needs a table for {listing(empty)}. Fit the network first."

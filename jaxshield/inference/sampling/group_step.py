@@ -73,7 +73,7 @@ class GroupStep:
             case = listing(f"{names[n]}={indexes[n].labels[codes[n]]}" for n in self.parents)
             raise ShieldError(
                 f"No shield exists for {self.problem}: it cannot hold given {case or 'nothing'}. "
-                'Loosen it, or build the network with unsatisfiable="exclude".'
+                'Loosen it, or give the network unsatisfiable="exclude".'
             )
         batch.log_weights[failed] = -np.inf
 

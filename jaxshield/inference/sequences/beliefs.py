@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxshield.errors import ModelError, OptionError, check_choice, check_whole
+from jaxshield.errors import ModelError, OptionError, check_choice, check_whole, unrolled
 from jaxshield.evidence.sequence_encoding import ObservedSequences
 from jaxshield.evidence.timeline import Timeline
 from jaxshield.inference.advice import advises, fewer_nodes
@@ -36,7 +36,7 @@ def sequence_marginals(
     """`marginals` for a dynamic network. `data` may be `ObservedSequences`."""
     if method != "exact":
         raise OptionError(
-            f"method={method!r} does not take a DynamicNetwork. Query net.unroll(steps) with it."
+            f"method={method!r} does not take a DynamicNetwork. Query {unrolled()} with it."
         )
     check_choice("filtered", filtered, (False, True))
     query = SequenceQuery(net, data, options, after)

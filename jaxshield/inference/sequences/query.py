@@ -14,7 +14,14 @@ from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.engine.scan.solve import scan
 from jaxshield.engine.scan.types import PATHS, ScanEvidence, ScanKind, ScanResult, Slice
 from jaxshield.engine.types import Scope
-from jaxshield.errors import ImpossibleEvidence, OptionError, TooLarge, check_choice, listing
+from jaxshield.errors import (
+    ImpossibleEvidence,
+    OptionError,
+    TooLarge,
+    check_choice,
+    listing,
+    unrolled,
+)
 from jaxshield.evidence.cases import BLANK
 from jaxshield.evidence.sequence_encoding import (
     ObservedSequences,
@@ -194,7 +201,7 @@ class SequenceQuery:
         if summed := [net.names[node] for node in component.hidden if node not in asked]:
             raise OptionError(
                 f"Summing out {listing(summed)} would tie all steps together, as the next step "
-                "looks back at them. Add them to nodes=, or query net.unroll(steps)."
+                f"looks back at them. Add them to nodes=, or query {unrolled()}."
             )
         for (graph, roles), place in zip(component.slices, component.places, strict=True):
             nodes = [variable for node, variable in place.items() if node < len(net)]

@@ -42,7 +42,7 @@ def reserve(net: Network, copies: int, options: Options) -> Options:
         fewer = " Fewer restarts need less." if copies > vectors("gradient", 1) else ""
         raise TooLarge(
             f"Fitting {total:,} entries needs about {needed:,} bytes, above the limit of "
-            f"{limit:,.0f}. Raise memory_limit, or give {largest!r}, which has the largest table, "
+            f"{limit:,.0f}. Raise memory_limit=, or give {largest!r}, which has the largest table, "
             f"fewer parents or a noisy_or or noisy_max table to start from.{fewer}"
         )
     return replace(options, memory_limit=limit - needed) if options.memory_limit else options

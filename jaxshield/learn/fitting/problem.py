@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxshield.engine.options import Options
 from jaxshield.engine.types import NO_EVIDENCE, Rows
-from jaxshield.errors import ImpossibleEvidence
+from jaxshield.errors import ImpossibleEvidence, spelled
 from jaxshield.inference.conflicts import counted_rows, impossible_error
 from jaxshield.learn.fitting.counts import count, countable
 from jaxshield.learn.fitting.data import Data
@@ -201,11 +201,11 @@ class FitProblem:
         return impossible_error(net, first, self.options, cause, remedy, self.dropped)
 
     def _impossible_cause(self) -> str:
-        net = self.net
+        net, free = self.net, spelled("keep_zeros=False", "--free-zeros")
         causes = {
             "break a constraint": net.constraints,
             "contradict a finding": net.findings,
-            "meet a zero in a table (keep_zeros=False lets tables lose theirs)": any(
+            f"meet a zero in a table ({free} lets tables lose theirs)": any(
                 not np.all(leaf)
                 for leaf, block in zip(self.parameters.leaves, self.parameters.blocks, strict=True)
                 if block.node is not None

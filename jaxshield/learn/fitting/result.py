@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from jaxshield.display import Sheet, clip, more, some
-from jaxshield.errors import listing
+from jaxshield.errors import listing, spelled
 from jaxshield.inference.results.shown import Shown
 from jaxshield.model.dynamic import DynamicNetwork
 from jaxshield.model.findings import given_findings, shown_findings
@@ -75,7 +75,8 @@ class Fit(Shown, Generic[Fitted]):
             parents, rows = self._tables[name].parents, self._unseen_rows(name)
             given = f" given ({some(parents)}) = {listing(rows, 4)}" if parents else ""
             notes.append(f"no data for {clip(name)}{given}")
-        notes += more(len(self._unseen), "nodes with such rows: see .unseen", _MOST_NOTES)
+        where = spelled(".unseen", "--format json")
+        notes += more(len(self._unseen), f"nodes with such rows: see {where}", _MOST_NOTES)
         if self.dropped:
             rows = "rows" if self._tables is self.network else "sequences"
             notes.append(f"{len(self.dropped)} impossible {rows} left out: {listing(self.dropped)}")

@@ -321,7 +321,7 @@ class Shields:
         if (needed := 8 * entries * seen.length) > (limit := _row_limit(options)):
             raise TooLarge(
                 f"The shield of {piece} has {entries:,} entries for each of {seen.length:,} rows: "
-                f"{needed:.3g} bytes, above the limit of {limit:.3g}. Raise memory_limit, query "
+                f"{needed:.3g} bytes, above the limit of {limit:.3g}. Raise memory_limit=, query "
                 "fewer rows at a time, or observe more of its shield nodes in every row."
             )
 

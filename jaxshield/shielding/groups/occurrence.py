@@ -48,7 +48,7 @@ def refuse(base: Base, problem: Problem, obstacle: Obstacle) -> Array | float:
     if not is_traced(log_mass) and log_mass != -np.inf:
         raise ShieldError(
             f"No shield exists for {problem}: it cannot hold{_witness(base, problem, graph, place)}"
-            ". Change the tables or the constraint, or build the network with "
+            ". Change the tables or the constraint, or give the network "
             'unsatisfiable="exclude" to rule out such states of the parents.'
         )
     return namespace(log_mass).where(log_mass == -np.inf, 0.0, np.nan) if graph.traced else 0.0

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from jaxshield.errors import Intractable
+from jaxshield.errors import Intractable, spelled
 
 
 def no_exact_shield(cause: str, limits: Sequence[str] = ()) -> Intractable:
     """For a group whose f is within reach for each state of its causes, but not for all."""
     error = Intractable(cause, limits)
     error.futile = ("nodes",)
+    fitted = spelled(
+        "js.shield(net, tolerance=0.1).network", "from `jaxshield shield --tolerance 0.1`"
+    )
     error.remedies = {
-        "fitted": "query the fitted shield js.shield(net, tolerance=0.1).network",
+        "fitted": f"query the fitted shield {fitted}",
         "method": 'estimate marginals with method="sampling"',
         "evidence": "observe more of the causes",
         "condition": "allow the side effect with js.condition(net)",
