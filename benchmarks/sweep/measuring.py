@@ -4,22 +4,18 @@ import gc
 import io
 import logging
 import multiprocessing
-import os
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.measuring import CLOCK, timed
 from benchmarks.sweep.entries import ENTRIES
 
-BUSY_MACHINE = os.environ.get("SWEEP_CLOCK") == "processor"
-CLOCK = time.process_time if BUSY_MACHINE else time.perf_counter
-
-PATIENCE = 300 if BUSY_MACHINE else 100
+PATIENCE = 300 if CLOCK == "processor" else 100
 """Seconds of wall time after which a process is ended, and its entry has failed."""
 
 
@@ -44,9 +40,7 @@ def measure(call: Callable[[], Any]) -> Reading:
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    start = CLOCK()
-    result = call()
-    seconds = CLOCK() - start
+    seconds, result = timed(call)
     done.set()
     watcher.join()
     peak = max(*seen, resident())
@@ -69,7 +63,8 @@ def readings(number: int) -> list[Reading]:
         return [measure(entry.prepare(size)) for size in entry.sizes]
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_forked_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The result from a copy of a process that has imported the libraries, and run nothing."""
     with multiprocessing.get_context("forkserver").Pool(1) as pool:
         result = pool.apply_async(function, arguments).get(PATIENCE)
         pool.close()

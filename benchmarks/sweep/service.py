@@ -4,7 +4,7 @@ import gc
 
 import jaxshield as js
 from benchmarks.sweep.inputs import band, blanked
-from benchmarks.sweep.measuring import in_new_process, resident
+from benchmarks.sweep.measuring import in_forked_process, resident
 
 SERVICES = [("numpy", 1500, 1), ("auto", 4, 1500), ("jax", 80, 1)]
 """The backend; and in each of two halves, the networks and the patterns of evidence for each."""
@@ -35,7 +35,7 @@ def print_services() -> list[str]:
     print("|---|--:|--:|--:|--:|")
     failures = []
     for backend, networks, patterns in SERVICES:
-        half, end = in_new_process(serve, backend, networks, patterns)
+        half, end = in_forked_process(serve, backend, networks, patterns)
         counts = f"{2 * networks:,} | {2 * networks * patterns:,}"
         print(f"| {backend} | {counts} | {half:.0f} | {end:.0f} |", flush=True)
         if end - half > SLACK_MB:

@@ -30,6 +30,7 @@ class RunOptions(TypedDict, total=False):
 class Options:
     """How a query is run. None of these changes an exact answer beyond rounding.
 
+    Every query takes these as keyword arguments; the class checks them and holds their defaults.
     Among best states that tie, and among samples, the options can change which are given.
 
     Args:
@@ -42,6 +43,13 @@ class Options:
         progress: whether to show a bar. By default long work shows one on a terminal.
         distributed: share the rows among the processes of `jax.distributed`. Each must make the
             same call, and each gets the whole result.
+
+    Example:
+        >>> js.Options().backend
+        'auto'
+        >>> net = js.Network([js.Node("Rain", ["yes", "no"], table=[0.25, 0.75])])
+        >>> js.marginals(net, backend="numpy", memory_limit=1e8)["Rain"].tolist()
+        [0.25, 0.75]
     """
 
     backend: str = "auto"

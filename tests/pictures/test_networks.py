@@ -154,9 +154,9 @@ def test_bad_arguments(options, error, words):
 
 
 @pytest.mark.parametrize("package", ["matplotlib", "pygraphviz"])
-def test_a_missing_package_names_the_extra(package, monkeypatch):
+def test_a_missing_package_says_what_to_install(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(js.MissingPackage, match=r"jaxshield\[plot\]"):
+    with pytest.raises(js.MissingPackage, match="pip install matplotlib pygraphviz"):
         js.plot(tree(3))
 
 
