@@ -162,7 +162,7 @@ def test_an_impossible_row_leaves_the_others_right(device, routes):
     check_marginals(net, found.packed[kept], found.log_evidence[kept], expected[:3] + expected[4:])
 
 
-def test_the_gradient_under_jit_is_the_expected_counts(device, routes):
+def test_the_gradient_under_jit_is_the_expected_counts(device, routes, optimised):
     net = layers()
     cases, expected = table_of(net)
 

@@ -39,14 +39,14 @@ def kernel(request, monkeypatch):
 class Problem:
     """A network with zeros, a column without blanks, one with, and two kinds of likelihood."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, rows=ROWS):
         rng = np.random.default_rng(seed)
         self.net = net = oracle.random_network(seed, nodes=6, zeros=0.3)
-        self.codes = np.array(js.sample(net, ROWS, seed=seed).codes[:, :2])
-        self.codes[rng.random(ROWS) < 0.5, 1] = -1
+        self.codes = np.array(js.sample(net, rows, seed=seed).codes[:, :2])
+        self.codes[rng.random(rows) < 0.5, 1] = -1
         sizes = net.variables.sizes
-        self.soft = rng.random((ROWS, sizes[2])) + 0.1, rng.normal(size=(ROWS, sizes[3]))
-        self.weights = rng.normal(size=ROWS), rng.normal(size=(ROWS, sizes[4]))
+        self.soft = rng.random((rows, sizes[2])) + 0.1, rng.normal(size=(rows, sizes[3]))
+        self.weights = rng.normal(size=rows), rng.normal(size=(rows, sizes[4]))
         self.rng = rng
 
     def model(self, tables, as_logits):
@@ -85,7 +85,7 @@ class Problem:
         total = jnp.log(mass) @ self.weights[0]
         return total + (joint / mass[:, None] * self.weights[1]).sum() if posterior else total
 
-    def check(self, transform, as_logits, posterior, kernel):
+    def check(self, transform, as_logits, posterior, kernel, quick=True):
         """`transform` takes a function, a point and a direction."""
         soft = kernel != "numpy"  # NumPy gives the gradient of the mass by the tables alone.
         point = (self.start(as_logits), self.soft) if soft else (self.start(as_logits),)
@@ -98,7 +98,8 @@ class Problem:
             whole = jax.jit(lambda point: transform(at, point, direction), compiler_options=options)
             return jax.tree.leaves(whole(point))
 
-        queried = of(self.queried, QUICKEST if "tiled" in kernel else QUICK)
+        options = QUICKEST if "tiled" in kernel else QUICK
+        queried = of(self.queried, options if quick else None)
         for found, expected in zip(queried, of(self.enumerated, QUICKEST), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
@@ -130,6 +131,12 @@ def reverse_over_reverse(function, point, direction):
 def test_values_and_gradients(kernel, as_logits):
     problem = Problem(KERNELS.index(kernel) + 10 * as_logits)
     problem.check(gradient, as_logits, posterior=kernel != "numpy", kernel=kernel)
+
+
+def test_gradients_on_full_vectors_under_the_compiler_options_of_users(optimised):
+    """Nothing is forced: 150 rows are two overlapping blocks of the widest loops."""
+    with jax.enable_x64(True):
+        Problem(40, rows=150).check(gradient, True, posterior=True, kernel="serial", quick=False)
 
 
 @pytest.mark.parametrize("kernel", KERNELS[:-1], indirect=True)

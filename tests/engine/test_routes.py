@@ -196,6 +196,7 @@ OTHERS = {
     "traced": traced,
 }
 ROUTES = UNCOMPILED | CIRCUITS | ROW_BY_ROW | OTHERS
+COMPILED_FOR_A_CPU = [*[x for x in CIRCUITS if "serial" in x], *ROW_BY_ROW, *OTHERS]
 MARGINALS = Task("marginals", (*((v,) for v in range(9)), (7, 2)))
 
 
@@ -211,15 +212,20 @@ def problems(route, turn):
 
 @pytest.fixture
 def unoptimised_serial(monkeypatch):
-    """`test_marginals` runs each of a CPU's kernels under its real options. The others need not."""
+    """The serial kernel sets its own level of optimisation, which only one test need keep."""
     for name, value in QUICK.items():
         monkeypatch.setitem(COMPILER_OPTIONS, name, value)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", [x for x in ROUTES if x not in COMPILED_FOR_A_CPU])
 def test_marginals(route):
     for problem in problems(route, 0):
         problem.check_marginals(MARGINALS, ROUTES[route](problem, MARGINALS))
+
+
+@pytest.mark.parametrize("route", COMPILED_FOR_A_CPU)
+def test_marginals_under_the_compiler_options_of_users(route, optimised):
+    test_marginals(route)
 
 
 @pytest.mark.parametrize("route", UNCOMPILED | CIRCUITS | ROW_BY_ROW)
