@@ -17,11 +17,12 @@ from jaxshield.display import clip
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.plan.pruning import needed_factors
+from jaxshield.engine.seen import always_seen
 from jaxshield.engine.types import Result, Rows, Task
 from jaxshield.errors import ImpossibleEvidence, JaxShieldError, TooLarge, listing
 from jaxshield.inference.omission import omitting
 from jaxshield.lowering.graphs import Model, lower_apart
-from jaxshield.lowering.parts import always_seen, quick_cost
+from jaxshield.lowering.parts import quick_cost
 from jaxshield.model.findings import blame_findings
 from jaxshield.model.labels import Label
 from jaxshield.model.network import Network

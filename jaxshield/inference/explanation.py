@@ -28,7 +28,7 @@ from jaxshield.inference.maximising import max_task
 from jaxshield.inference.options import QueryOptions, SequenceOptions
 from jaxshield.inference.query import Query, check_model, own_nodes
 from jaxshield.inference.results.labels import labels_of
-from jaxshield.inference.results.pytree import result, static
+from jaxshield.inference.results.pytree import has_values, result, static
 from jaxshield.inference.sequences.paths import most_probable_paths
 from jaxshield.inference.sequences.results import SequenceExplanation
 from jaxshield.inference.wide_count import best_under_count
@@ -42,7 +42,7 @@ from jaxshield.model.network import Network
 from jaxshield.model.variables import Variables
 from jaxshield.modes import numpy_rules
 from jaxshield.progress import progress_bar
-from jaxshield.tracing import Array, is_traced
+from jaxshield.tracing import Array
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,7 +91,7 @@ class Explanation:
         return Sheet(self._title(), notes=given_findings(self._findings)).text()
 
     def _title(self) -> str:
-        if np.ndim(self.codes) != 1 or is_traced(self.codes):
+        if np.ndim(self.codes) != 1 or not has_values(self.codes):
             return f"Explanation(rows: {np.size(self.log_probability)}, nodes: {len(self.names)})"
         states = listing(f"{name}={label}" for name, label in self.states.items())
         return f"Explanation({states}; log probability: {self.log_probability:.6g})"

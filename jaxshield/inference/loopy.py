@@ -157,7 +157,7 @@ def _merge_groups(base: Base, problems: list[Problem], excluding: bool) -> Facto
     factors, fixed = dict(enumerate(graph.factors)), dict(graph.fixed)
     for problem in problems:
         if problem.inputs:
-            members = problem.numbers[problem.inputs :]
+            members = problem.member_nodes
             for member in members:
                 del factors[member]
             fixed |= {helper: 0 for helper in members if helper >= len(base.net)}
@@ -168,7 +168,7 @@ def _merge_groups(base: Base, problems: list[Problem], excluding: bool) -> Facto
 def _group_table(problem: Problem, node_count: int, excluding: bool) -> Factor:
     """P(members | shield nodes, the constraints hold), with helper variables summed out."""
     kept = tuple([v for v, number in enumerate(problem.numbers) if number < node_count])
-    if (volume := math.prod([problem.sizes[v] for v in kept])) > MOST_GROUP_STATES:
+    if (volume := problem.volume_of(kept)) > MOST_GROUP_STATES:
         raise ShieldError(
             f"To keep the shield of {problem}, loopy propagation needs one table over those nodes "
             f"and their parents. It would have about 2^{math.log2(volume):.0f} entries, and the "

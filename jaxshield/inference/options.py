@@ -3,8 +3,7 @@
 from typing import Any
 
 from jaxshield.engine.options import RunOptions
-from jaxshield.evidence.reading import Reading
-from jaxshield.evidence.sequence_encoding import SequenceReading
+from jaxshield.evidence.reading import Reading, SequenceReading
 
 
 class QueryOptions(RunOptions, Reading, total=False):

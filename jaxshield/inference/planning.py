@@ -89,7 +89,7 @@ def plan(
     query = Query(model, evidence, selection.numbers, options).hardest_part()
     graph, rows, task, settings = query.graph, query.rows, selection.task, query.options
     names, notes, link_cost = _named(dict(enumerate(model.names)), graph), [], 0
-    # The steps below narrow the graph, rows and task to the dearest piece that the call would run.
+    # The steps below narrow the graph, rows and task to the costliest piece of the call.
     if (leaves := query.lowered.leaves) is not None and rows.length:
         rest = query.lowered.rest(leaves)
         row = rows.take(dearest_first(rest, rows)[0])

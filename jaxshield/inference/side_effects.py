@@ -11,9 +11,10 @@ from jaxshield.display import Bar, Sheet, clip, first, more, probability_text
 from jaxshield.errors import ModelError, OptionError, listing
 from jaxshield.inference.advice import OBSERVE, advises, approximate, fewer_nodes
 from jaxshield.inference.decisions.queries import DecisionEffects, decision_effects
-from jaxshield.inference.marginals import Marginals, marginals
+from jaxshield.inference.marginals import marginals
 from jaxshield.inference.options import EffectOptions, MarginalsOptions, QueryOptions
 from jaxshield.inference.query import own_nodes
+from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.inference.results.shown import Shown
 from jaxshield.model.diagram import InfluenceDiagram
 from jaxshield.model.findings import given_findings

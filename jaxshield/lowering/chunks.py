@@ -40,9 +40,7 @@ def in_first_chunk(rows: Rows, chunks: Chunks) -> Rows:
 
 
 def for_a_chunk(options: Options) -> Options:
-    """The options for one chunk. Its values are used once and are many, so compiling would not
-    pay.
-    """
+    """The options for one chunk. Its large table is used once, so compiling would not pay."""
     backend = "numpy" if options.backend == "auto" else options.backend
     return replace(options, backend=backend, progress=False, distributed=False)
 

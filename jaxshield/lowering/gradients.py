@@ -324,7 +324,7 @@ def _enumerated(
     for number in groups:
         group, problem = base.groups[number], base.problems[number]
         numbers, factors = problem.numbers, list(problem.tables)
-        copied = {i: tables[n] for i, n in enumerate(numbers[problem.inputs :]) if n in tables}
+        copied = {i: tables[n] for i, n in enumerate(problem.member_nodes) if n in tables}
         # Weights that move become plain factors. The other rules are enforced as in a query.
         moving = [rule for rule in problem.rules if weights_move and isinstance(rule, Factor)]
         for rule, position in zip(moving, filter(weights.get, group.rules), strict=weights_move):

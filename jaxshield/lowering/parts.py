@@ -27,6 +27,8 @@ _PLANNING_A_FACTOR = 1e4
 """Multiply-adds that take about as long as planning one factor. A part may grow by so much work."""
 _MOST_NODES = 64
 """The most outputs that a part is made for, unless more variables than that are observed."""
+_SECONDS_A_GROUP = 0.02
+"""The estimated time for a group of rows, which decides whether a progress bar is shown."""
 HOPELESS = 40
 """The variables in a clique past which no search for a better elimination order is worth its
 time.
@@ -193,8 +195,9 @@ def is_crowded(graph: FactorGraph, rows: Rows, task: Task) -> bool:
 
 
 def _families(structure: GraphStructure, task: Task) -> set[frozenset[int]]:
-    """The parents of each childless node of a task. Empty if they are not hopeless without
-    evidence.
+    """The parents of each childless node that a task asks for, if they make it hopeless.
+
+    The set is empty if the treewidth is within `HOPELESS` even without evidence.
     """
     scopes = [scope for scope in structure.scopes if len(scope) > 2]
     asked = set[int]().union(*task.outputs).difference(*[scope[:-1] for scope in structure.scopes])
@@ -268,7 +271,7 @@ def solve_by_rows(
 
     def run_all(rows: Rows) -> Result:
         parts, logs, values = groups(rows), [], []
-        progress = options.progress, 0.02 * len(parts)
+        progress = options.progress, _SECONDS_A_GROUP * len(parts)
         for log_mass, found in each_part(
             lambda _, part: run(part, quiet), rows, parts, 1, progress
         ):

@@ -25,7 +25,7 @@ DISEASES = [f"D{i}" for i in range(5)]
 def by_case(monkeypatch):
     """Take the leaves out of even the smallest network, and never go back to one graph."""
     monkeypatch.setattr(leaves, "_FEW_LINKS", 0)
-    monkeypatch.setattr(leaves, "_tangled", lambda *_: True)
+    monkeypatch.setattr(leaves, "_raise_the_cost", lambda *_: True)
     monkeypatch.setattr(leaves, "HOPELESS", -1)
 
 

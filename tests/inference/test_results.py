@@ -71,7 +71,12 @@ def test_a_result_keeps_all_its_parts_through_jax_and_pickle(ask):
         assert copy.to_frame().equals(result.to_frame())
     printed = []
     traced = jax.eval_shape(lambda inside: printed.append(repr(inside)) or inside, result)
-    assert type(traced) is type(result) and printed[0]
+    assert type(traced) is type(result) and printed[0] and repr(traced)
+
+
+def test_the_shapes_of_a_best_state_can_be_printed():
+    shapes = jax.eval_shape(lambda inside: inside, js.most_probable(NET, {"N0": 1}))
+    assert repr(shapes) == f"Explanation(rows: 1, nodes: {len(NET)})"
 
 
 def test_whole_floats_serve_as_counts():

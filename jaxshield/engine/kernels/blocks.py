@@ -135,7 +135,7 @@ class CircuitKernel:
         redo: bool = False,
     ) -> None:
         (circuit, choices), self.plan, self.precision, self.redo = built, plan, precision, redo
-        self.machine = tiled if in_tiles else serial
+        self.backend = tiled if in_tiles else serial
         allocation = Allocation(_with_few_stages(circuit, precision.wide), choices is not None)
         forms = 2 if redo or precision.wide else 4  # Loops with exponents are slow to compile.
         program = tiled.encode(allocation) if in_tiles else serial.encode(allocation, forms)
@@ -155,7 +155,7 @@ class CircuitKernel:
             shared: the operands, of which only those without an axis of rows are read.
         """
         results, lanes = self.circuit.results, rows.lanes
-        first = _Evaluation(self, code, shared, self.precision)
+        first = _CircuitRun(self, code, shared, self.precision)
         zeros = [jnp.zeros(x.length, self.precision.dtype) for x in results if not x.by_row]
 
         def block(state: Any, operands: list[Any], live: Array) -> tuple[Any, list[Array]]:
@@ -165,7 +165,7 @@ class CircuitKernel:
             unsure = jnp.isnan(parts[0][0])
 
             def redo(sums: list[Array]) -> Any:
-                again = _Evaluation(self, code, shared, self.precision._replace(wide=True))
+                again = _CircuitRun(self, code, shared, self.precision._replace(wide=True))
                 state_again, more = again.block((again.start(lanes), sums), operands, unsure & live)
                 pairs = zip(more, parts, strict=True)
                 return again.finish(*state_again), [jnp.where(unsure, *pair) for pair in pairs]
@@ -193,7 +193,7 @@ def _with_few_stages(circuit: Circuit, always: bool) -> Circuit:
     )
 
 
-class _Evaluation:
+class _CircuitRun:
     """The parts of a `CircuitKernel` in one precision: `start`, each `block`, and `finish`.
 
     The state that passes between them has the lines, (lines, lanes), and the sums over the rows.
@@ -218,7 +218,7 @@ class _Evaluation:
         if not (description := self.kernel.stages[stage]):
             return lines
         code = self.instructions[stage]
-        return self.kernel.machine.run(lines, self.constants, code, description, stage == Stage.MAX)
+        return self.kernel.backend.run(lines, self.constants, code, description, stage == Stage.MAX)
 
     def _zero_unless(self, kept: Array, value: Any) -> Any:
         return jax.tree.map(partial(jnp.where, kept), value, filled(self.arithmetic, []))
@@ -323,7 +323,7 @@ class _Evaluation:
         chosen, labels = first_entries(choices, codes.shape[1], settled)
         tree = choices._replace(firsts=None, outputs=None, states=None, handover=None)
         tree = jax.tree.map(jnp.asarray, tree)
-        if self.kernel.machine is serial and len(tree.steps):
+        if self.kernel.backend is serial and len(tree.steps):
             call = partial(as_one_function, call)
         known = jnp.concatenate([codes[: len(self.kernel.plan.columns)], labels], dtype=np.int32)
         return states_of(choices, call(tree, lines, chosen, drawn), known)

@@ -79,12 +79,15 @@ class ScanRates(NamedTuple):
     """The costs of a slice that is repeated over time, in seconds unless said otherwise."""
 
     call: float = 3e-6
-    """For one operation of one pass on NumPy. Rescaling and looping count as `own_operations`."""
+    """For one operation of one pass on NumPy."""
     own_operations: int = 5
+    """Rescaling and looping add so many operations to each step."""
     term: float = 1e-9
+    """For one multiply-add on NumPy."""
     wide: float = 4
     """How many times as long a pass takes with exponents."""
     compile: float = 0.2
+    """To compile the loop, with `compile_an_operation` more for each operation of the slice."""
     compile_an_operation: float = 0.015
     noticed: float = 0.01
     repeats: int = 20
@@ -92,6 +95,7 @@ class ScanRates(NamedTuple):
     gain: float = 10
     """How many times as fast compiled code is, roughly."""
     start_a_thread: float = 3e-4
+    """The compiled work that repays one more thread."""
     gpu_terms: float = 2e5
     """Multiply-adds a step, below which launching a GPU's kernels takes longer than a CPU does."""
 

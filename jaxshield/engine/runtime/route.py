@@ -377,9 +377,8 @@ class _NewCode:
     def _terms_as_slow_as(self, rival: Route) -> float:
         """The forward terms at which a circuit without a core takes as long as `rival`."""
         large = rival.setup._replace(core=None, terms=10**7, slots=10**7)
-        running = (
-            2 * large.seconds(self.call.passes, self.machine.cores) / large.terms
-        )  # Two passes.
+        seconds = large.seconds(self.call.passes, self.machine.cores)
+        running = 2 * seconds / large.terms  # Each forward term has one in the backward pass.
         return self._seconds_a_call(rival) / (running + costs.BUILD_A_TERM / self.calls)
 
     def _fitted(self, setup: Setup, reason: str, memory: float) -> Route | None:

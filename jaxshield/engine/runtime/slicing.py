@@ -30,8 +30,10 @@ Pieces = Callable[[], Iterator[tuple[np.ndarray, Rows]]]
 
 _ROWS_AT_ONCE = 4096
 """The most pieces in one run."""
-_MOST_CUTS = 40  # More variables than this have too many joint states to run.
-_BYTES_A_TERM = 48  # About the most that a step holds, for each of its multiply-adds.
+_MOST_CUTS = 40
+"""A cut of more variables than this has too many joint states to run."""
+_BYTES_A_TERM = 48
+"""About the most bytes that a step holds, for each of its multiply-adds."""
 _STACKS_SHARE = 0.7
 """A plan whose stacks need more than this share of the memory runs step by step instead."""
 
@@ -80,10 +82,10 @@ def fit_memory(plan: Plan, wide: bool, memory: float, limit: float, barred: set[
             for variable in (tree.scopes[step.result] | step.dropped) - barred:
                 size = 0 if variable in step.dropped else tree.volumes[step.result]
                 gains[variable] += cost + size**2
-        # More slices may still be cheaper than recomputing.
+        # A plan that fits does not end the search: more slices may be cheaper than recomputing.
         if not gains or work >= least or pieces * smaller.tree.cost > limit:
             break
-        # Memory that is spread over very many small tensors hardly falls with each slice.
+        # Give up if the memory falls too slowly, as when very many small tensors hold it.
         gain = max(before - peak, _BYTES_A_TERM * max(tree.step_costs))
         if _MOST_CUTS * gain < peak - memory:
             break
@@ -178,7 +180,7 @@ def row_seeds(random: np.random.Generator, rows: int) -> np.ndarray:
 
 
 def _draw(plan: Plan, pieces: Pieces, rows: Rows, run: Run, log_mass: np.ndarray) -> np.ndarray:
-    """Samples: each piece takes over each draw, with its share of the mass so far as chance."""
+    """Reservoir sampling: a piece replaces each draw with its share of the mass so far."""
     random = np.random.default_rng([*concrete(rows.seeds).ravel(), 1])
     states = np.zeros((len(plan.task.outputs), rows.draws, rows.length), np.int32)
     for origins, piece in pieces():

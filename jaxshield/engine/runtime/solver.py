@@ -203,9 +203,7 @@ class Solver:
             return executable
 
     def without_choosing(self, rows: Rows) -> Executable | None:
-        """The code that one or two such rows took before, if a new choice would take longer than
-        it.
-        """
+        """The code that last ran one or two such rows, if it is too fast to be worth a choice."""
         if rows.length > 2 or forked():
             return None
         observable = max(rows.columns, default=0) < self.planner.structure.observable
@@ -273,12 +271,12 @@ _SOLVERS: Cache[Solver] = Cache(64, room=2**31)
 
 
 def solvers() -> list[Solver]:
-    """The shared solvers, the one used last at the end."""
+    """The shared solvers, the one used last at the end. For inspection, as in tests."""
     return _SOLVERS.values()
 
 
 def forget() -> None:
-    """Drop the shared plans and compiled code. A graph keeps those that it has used."""
+    """Drop the shared plans and code, as tests of routes must. A graph keeps those it has used."""
     _SOLVERS.clear()
 
 
@@ -286,3 +284,8 @@ def solver_for(graph: FactorGraph, task: Task, optimize: Any) -> Solver:
     """The solver that all graphs with this structure share."""
     key = graph.structure, task, optimize
     return graph.memo.fetch(key[1:], _SOLVERS.fetch, key, Solver, *key)
+
+
+def use_solver(graph: FactorGraph, solver: Solver) -> None:
+    """Make `solver_for` give this solver for a graph, even if the shared cache has dropped it."""
+    graph.memo.put((solver.planner.task, solver.planner.optimize), solver)

@@ -14,7 +14,14 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 
+from jaxshield.tracing import is_traced
+
 _Class = TypeVar("_Class", bound=type)
+
+
+def has_values(leaf: Any) -> bool:
+    """Whether a leaf can be printed: it is no tracer, and no mere shape from `jax.eval_shape`."""
+    return not (is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct))
 
 
 def static(*, default: Any = MISSING) -> Any:

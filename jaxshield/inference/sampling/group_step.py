@@ -45,7 +45,7 @@ class GroupStep:
         local = range(problem.inputs, len(problem.sizes))
         self.members = tuple([v for v in local if problem.numbers[v] < len(net)])
         self.nodes = tuple([problem.numbers[variable] for variable in self.members])
-        self.parents = problem.numbers[: problem.inputs]
+        self.parents = problem.shield_nodes
         self.shape = [problem.sizes[variable] for variable in self.members]
         entries = problem.volume * math.prod(self.shape)
         self.small = entries <= _MOST_ENTRIES and len(self.shape) <= 32

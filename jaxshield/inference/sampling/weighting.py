@@ -14,7 +14,7 @@ from jaxshield.errors import TooLarge, check_choice, check_whole, listing
 from jaxshield.inference.options import QueryOptions
 from jaxshield.inference.query import Query, refuse_traced
 from jaxshield.inference.results.beliefs import Marginals, Selection
-from jaxshield.inference.results.pytree import result
+from jaxshield.inference.results.pytree import has_values, result
 from jaxshield.inference.sampling.batch import LogLikelihoods, generator
 from jaxshield.inference.sampling.estimate import Estimate, estimate
 from jaxshield.lowering.graphs import Model, lower_apart, solve_model
@@ -24,7 +24,7 @@ from jaxshield.reductions import log_of
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.room import room
 from jaxshield.text import notify
-from jaxshield.tracing import Array, concrete, is_traced
+from jaxshield.tracing import Array, concrete
 
 _FEW_SAMPLES = 50
 """Below this effective sample size, a notice says that the estimates are rough."""
@@ -50,7 +50,7 @@ class SampledMarginals(Marginals):
     effective_samples: Array
 
     def _facts(self) -> dict[str, Any]:
-        if is_traced(self.effective_samples):
+        if not has_values(self.effective_samples):
             return super()._facts()
         least = np.min(self.effective_samples, initial=np.inf)
         return {**super()._facts(), "effective samples": f"{least:.0f}"}

@@ -15,9 +15,10 @@ from jaxshield.errors import Intractable
 from jaxshield.lowering.noisy.links import Links, end_to_end
 from jaxshield.lowering.parts import HOPELESS, quick_cost, wider_than
 from jaxshield.model.entries import with_parts
-from jaxshield.model.network import Network, Structure, reach
+from jaxshield.model.network import Network, reach
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
+from jaxshield.model.structure import Structure
 from jaxshield.tracing import is_traced
 
 Nodes = tuple[int, ...]
@@ -119,7 +120,7 @@ def leaves_for(
         )
         needed |= reach(net.variables.select(net.findings), net.structure.parents)
         used = frozenset(needed.intersection(nodes))
-        if not _tangled(net.structure, noisy, used, always_seen(rows)):
+        if not _raise_the_cost(net.structure, noisy, used, always_seen(rows)):
             return None
     if staying := set(kept).union(*rows.soft_scopes):
         nodes = tuple([node for node in nodes if node not in staying])
@@ -143,13 +144,13 @@ def _candidates(net: Network) -> tuple[frozenset[int], Nodes, int]:
             net.variables.numbers[name] for rule in net.constraints for name in rule.nodes
         ]
         leaves = frozenset([n for n in noisy.difference(constrained) if not structure.children[n]])
-        tangled = links > _FEW_LINKS and _tangled(structure, noisy, leaves, frozenset())
-        net.memo["noisy leaves"] = noisy, tuple(sorted(leaves)) if tangled else (), links
+        costly = links > _FEW_LINKS and _raise_the_cost(structure, noisy, leaves, frozenset())
+        net.memo["noisy leaves"] = noisy, tuple(sorted(leaves)) if costly else (), links
     return net.memo["noisy leaves"]
 
 
 @lru_cache(maxsize=16)
-def _tangled(
+def _raise_the_cost(
     structure: Structure, noisy: frozenset[int], leaves: frozenset[int], known: frozenset[int]
 ) -> bool:
     """Whether these leaves make a plan much costlier than that of their ancestors alone.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from jaxshield.engine.graph import FactorGraph
-from jaxshield.engine.runtime.solver import solver_for
+from jaxshield.engine.runtime.solver import solver_for, use_solver
 from jaxshield.engine.types import Task
 
 T = TypeVar("T")
@@ -33,13 +33,12 @@ class Reused:
         return value
 
     def lend_solver(self, graph: FactorGraph, task: Task, optimize: Any) -> None:
-        """Give a new graph the solver that is kept for its structure, so that it is not planned
-        again.
-        """
+        """Give a new graph the solver kept for its structure, which saves planning it again."""
         if self._values or self._room:
             solver = self.fetch(
                 (graph.structure, task, optimize),
                 lambda: solver_for(graph, task, optimize),
+                # A solver without plans is about to make one, which doubles its size.
                 lambda solver: solver.nbytes * (1 if len(solver.planner.plans) else 2),
             )
-            graph.memo.put((task, optimize), solver)
+            use_solver(graph, solver)

@@ -30,7 +30,7 @@ from jaxshield.engine.types import Result, Rows, Task
 from jaxshield.lowering.parts import Subgraph, solve_by_nodes
 from jaxshield.lowering.star.arms import ArmEvidence, Star, Stars
 from jaxshield.progress import progress_bar
-from jaxshield.segments import chunk_slices, starts_of
+from jaxshield.segments import chunk_slices, split, starts_of
 from jaxshield.shielding.exact.shields import WideCount
 from jaxshield.tracing import concrete
 
@@ -169,13 +169,14 @@ def _in_star(
     # the log factor less that, the term of x, its square, and whether a is 0.
     sums = np.zeros((4 * hubs + 1, rows.length))
     for patterns in evidence:
-        for terms in _arm_masses(star, patterns, 1, room):
-            logs = np.log(terms.norm).clip(min=_IMPOSSIBLE)
-            top = logs.max(axis=2, keepdims=True)  # Summed apart, it costs the others no digits.
-            x = terms.odds if star.high else np.log1p(terms.odds)
-            parts = [top, logs - top, x, x * x, terms.forced][: 4 + terms.forced.any()]
+        for masses in _arm_masses(star, patterns, 1, room):
+            logs = np.log(masses.norm).clip(min=_IMPOSSIBLE)
+            # The largest is summed apart, so that the differences from it keep their digits.
+            top = logs.max(axis=2, keepdims=True)
+            x = masses.odds if star.high else np.log1p(masses.odds)
+            parts = [top, logs - top, x, x * x, masses.forced][: 4 + masses.forced.any()]
             table = np.concatenate(parts, axis=2).reshape(-1, 1 + (len(parts) - 1) * hubs)
-            sums[: table.shape[1]] += table.T @ terms.chosen.reshape(len(table), -1).astype(float)
+            sums[: table.shape[1]] += table.T @ masses.chosen.reshape(len(table), -1).astype(float)
     logs, x, squares, forced = sums[1:].reshape(4, hubs, -1)
     # `whole` is the factor after the product in the formulas above; `slope` is its derivative by x.
     free = forced == 0
@@ -228,11 +229,8 @@ def _marginals(
         table /= np.tile(np.where(norm > 0, norm, 1), 2)[:, :, None]
         every = (table.reshape(-1, len(weights)) @ weights).reshape(shape)
         found = np.einsum("aper,apr->aer", every, chosen.astype(float))
-        for local, marginal in zip(
-            asked, np.split(found, np.cumsum(sizes)[:-1], axis=1), strict=True
-        ):
-            marginal /= marginal.sum(
-                axis=1, keepdims=True
-            )  # Which makes a certain state exactly 1.
+        for local, by_state in zip(asked, split(found.swapaxes(0, 1), sizes), strict=True):
+            # Normalising again makes a certain state exactly 1.
+            marginal = (by_state / by_state.sum(axis=0)).swapaxes(0, 1)
             wanted = slice(None) if (first := places[part, local]).min() >= 0 else first >= 0
             values[first[wanted, None] + np.arange(marginal.shape[1])] = marginal[wanted]

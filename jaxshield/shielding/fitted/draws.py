@@ -21,13 +21,17 @@ _MAIN_DIRECTIONS = 8
 def from_prior(
     base: Base, nodes: Sequence[int], length: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Forward samples of some nodes, (length, nodes), ignoring all findings and constraints."""
+    """Forward samples of some nodes, (length, nodes), ignoring all findings and constraints.
+
+    The cumulative sums are taken once for each table. `reductions.inverse_cdf` would take them for
+    each sample, which is slower.
+    """
     structure, needed = base.plain.structure, base.above(nodes)
     drawn: dict[int, np.ndarray] = {}
     for node in filter(needed.__contains__, structure.order):
-        below = concrete(base.factors[node].table).cumsum(axis=-1)[..., :-1]
-        read = below[tuple([drawn[parent] for parent in structure.parents[node]])]
-        drawn[node] = (read <= rng.random((length, 1))).sum(axis=1, dtype=np.int32)
+        cdf = concrete(base.factors[node].table).cumsum(axis=-1)[..., :-1]
+        by_sample = cdf[tuple([drawn[parent] for parent in structure.parents[node]])]
+        drawn[node] = (by_sample <= rng.random((length, 1))).sum(axis=1, dtype=np.int32)
     return np.array([drawn[node] for node in nodes]).T
 
 
@@ -92,6 +96,7 @@ class StateSampler:
         states, pushed, rng = self.prior(length), np.zeros(length), self._rng
         chosen = np.arange(every - 1, length, every)
         ends = self._ends(len(chosen))
+        # A few states go all the way: some by chance, and the first ones, whose ends are unblended.
         pushed[chosen] = np.minimum(rng.uniform(0, 1.03, len(chosen)), 1)
         pushed[chosen[: 4 + 2 * len(self._effects)]] = 1
         moved = rng.random(ends.shape) < pushed[chosen, None]

@@ -48,7 +48,7 @@ class WideParts(NamedTuple):
         return gadget
 
 
-class Score(NamedTuple):
+class FitError(NamedTuple):
     """How far f g is from constant on some states."""
 
     loss: float
@@ -112,9 +112,9 @@ class WeightedStates:
         self.weights = self.weights / (1 + misses**2)
         return True
 
-    def score(self, parts: WideParts) -> Score:
+    def score(self, parts: WideParts) -> FitError:
         targets = self.targets_left_by(parts, parts.on_features)
         logs, before = targets.log_f, self.draw.log_f[self.typical]
         varies = len(before) and np.ptp(before) > 1e-12
         left = float(logs[self.typical].std() / before.std()) if varies else 0.0
-        return Score(float(np.linalg.norm(targets.centred(logs))), float(np.ptp(logs)), left)
+        return FitError(float(np.linalg.norm(targets.centred(logs))), float(np.ptp(logs)), left)

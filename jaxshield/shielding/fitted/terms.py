@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.engine.types import Scope
+from jaxshield.segments import chunk_slices
 from jaxshield.shielding.fitted.descent import Limits, Targets, fit_one
 from jaxshield.shielding.fitted.features import Features, ParentSets
 from jaxshield.shielding.groups.gadget import Gadget
@@ -39,11 +40,12 @@ def neighbours(parent_sets: ParentSets) -> list[set[int]]:
     Members without shield nodes as parents pass a tie on.
     """
     problem = parent_sets.problem
-    family_of = {member: ~member for member in range(len(problem.sizes))} | parent_sets.of_member
+    # A member without a parent set stands in `ties` as the negative number ~member.
+    set_of = {member: ~member for member in range(len(problem.sizes))} | parent_sets.of_member
     arcs = [[v for v in table.scope if v >= problem.inputs] for table in problem.tables]
     ties: dict[int, set[int]] = defaultdict(set)
     for scope in [*arcs, *[rule.scope for rule in problem.rules]]:
-        if len(tied := {family_of[member] for member in scope}) <= _MOST_TIED:
+        if len(tied := {set_of[member] for member in scope}) <= _MOST_TIED:
             for one in tied:
                 ties[one] |= tied - {one}
     for member in [one for one in ties if one < 0]:
@@ -87,8 +89,7 @@ class LocalTerms(NamedTuple):
     def log_g(self, values: np.ndarray) -> np.ndarray:
         """ln g, (states,), from the features' `values`, (features, states)."""
         total = np.zeros(values.shape[1])
-        for start in range(0, len(self.terms), _AT_ONCE):
-            some = slice(start, start + _AT_ONCE)
+        for some in chunk_slices(len(self.terms), _AT_ONCE):
             total += self.coefficients[some] @ _products(self.terms[some], values)
         return total
 
@@ -112,9 +113,8 @@ class LocalTerms(NamedTuple):
         length = max(256, 2 ** math.ceil(math.log2(count)))
         length = 3 * length // 4 if 1024 < count <= 3 * length // 4 else length
         products = np.zeros((values.shape[1], length), np.float32)
-        for start in range(0, count, _AT_ONCE):
-            some = self.terms[start : start + _AT_ONCE]
-            products[:, start : start + len(some)] = _products(some, values).T
+        for some in chunk_slices(count, _AT_ONCE):
+            products[:, some] = _products(self.terms[some], values).T
         # Only the change is fitted, so that float32 rounds what is small.
         log_f = targets.log_f + self.log_g(targets.states)
         rest, limits = Targets(products, log_f, targets.weights), Limits(np.array(2))
@@ -128,17 +128,19 @@ class LocalTerms(NamedTuple):
         with the residuals. The weakest, which together promise 0.5% of the gain, are left out.
         """
         parent_set, parent_sets = self.features.parent_set, self.features.parent_sets
+        # `pull` is the derivative of the loss by ln g at each state, up to a constant factor.
         pull = targets.weights * targets.centred(targets.log_f + self.log_g(targets.states))
         values, known, gains = targets.states.astype(np.float32), set(self.terms), {}
         pull, ordered = (pull / (np.abs(pull).max() or 1)).astype(np.float32), sorted(self.terms)
-        for start in range(0, len(ordered), _AT_ONCE):
-            some = ordered[start : start + _AT_ONCE]
+        for span in chunk_slices(len(ordered), _AT_ONCE):
+            some = ordered[span]
             allowed = np.zeros((len(some), len(near)), bool)
             for row, term in zip(allowed, some, strict=True):
                 sets = parent_set[list(term)]
                 row[list(set().union(*[near[f] for f in sets]).difference(sets))] = True
             columns = np.flatnonzero(np.take(allowed.any(axis=0), parent_set))
             left, right = _products(some, values) * pull, values[columns].T
+            # For each new term, its squared gradient, and what that would be by chance alone.
             sums, noise = (left @ right) ** 2, left**2 @ right**2
             real = allowed[:, parent_set[columns]] & (sums > _SIGNIFICANT**2 * noise)
             for row, column in np.argwhere(real):

@@ -200,8 +200,8 @@ class _WideFit:
         """Take the parts if they leave less than `share` of the held-out loss. Returns whether so.
 
         Args:
-            most_left: the limit on their `Score.left`. A stressed fit has its own, which keeps it
-                from trading the usual states for the extreme ones.
+            most_left: the limit on their `FitError.left`. A stressed fit has its own, which keeps
+                it from trading the usual states for the extreme ones.
         """
         score = self.held_out.score(parts)
         most_left = max(self.score.left, 1 / _LEAST_CUT) if self.stressed else most_left

@@ -91,9 +91,8 @@ def add_sweep(gadget: Gadget, tallies: Sequence[Tally], order: Sequence[int], wi
     sweep, earlier, latest = _Sweep(gadget, tallies, clusters), set[int](), set[int]()
     for variables, steps in _runs(gadget.sizes, tallies, clusters, order, width):
         moving = set[int]().union(*steps)
-        if moving & earlier or (
-            moving & latest and len(steps) > 1
-        ):  # A cluster moves again, so a new round of them starts.
+        # If a cluster moves again, a new round of the clusters starts.
+        if moving & earlier or (moving & latest and len(steps) > 1):
             sweep.tie()
             earlier, latest = set[int](), set[int]()
         for step in steps:
@@ -196,6 +195,7 @@ def _runs(
 
     A variable in many clusters takes several steps, and neighbours in the same clusters share one.
     """
+    # The most entries of a step past one variable, and of one that several variables share.
     most = max(_STEP_ENTRIES, min(4 * width, 2 * _STEP_ENTRIES), width)
     shared = min(most, 32 * max(width, 16))  # Each row of a table pays for a step's entries.
     squares = [_states(tallies, cluster) ** 2 for cluster in clusters]
@@ -206,6 +206,7 @@ def _runs(
                 clusters_of[variable][number] = None
 
     def parts(variable: int) -> Iterator[tuple[list[int], int]]:
+        """The clusters of each step past a variable, with the entries of that step's table."""
         part, entries = [], sizes[variable]
         for cluster in clusters_of[variable]:
             if part and entries * squares[cluster] > most:
@@ -231,7 +232,10 @@ def _runs(
 def _tables(
     shape: tuple[int, ...], before: tuple[Values, ...], changes: tuple[tuple[_Change, ...], ...]
 ) -> _StepTables:
-    """The step of some clusters past variables of this `shape`. One of one state has no axis."""
+    """The step of some clusters past variables of this `shape`.
+
+    A cluster with a single state has no axis in the tables.
+    """
     after, targets = zip(*map(_advance, [shape] * len(before), before, changes), strict=True)
     starts, ends = [len(values) for values in before], [len(values) for values in after]
     _reserve(2 * math.prod([*starts, *shape, *ends]))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxshield.segments import chunk_slices
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.gadget import ShieldForm
 from jaxshield.shielding.groups.problem import Problem
@@ -21,7 +22,7 @@ _MOST_KEPT = 64
 """Shield states, up to which each problem's f is kept. A larger one is computed again on demand."""
 
 
-class _Group(NamedTuple):
+class _GroupArrays(NamedTuple):
     """What is kept of one group in one chunk."""
 
     log_f: np.ndarray | None
@@ -41,7 +42,7 @@ class StackedShields:
     def __init__(
         self, stack: TableStack, fit: "Callable[[Problem, np.ndarray], AntiNetworks] | None"
     ) -> None:
-        self._stack, self._fit, self._chunks = stack, fit, list[list[_Group]]()
+        self._stack, self._fit, self._chunks = stack, fit, list[list[_GroupArrays]]()
         entries = sum(table[0].size for table in stack.tables.values())
         entries += sum(problem.volume for problem in Base.of(stack.net).problems)
         # Chunks are of one length, so that they share their compiled code.
@@ -60,21 +61,20 @@ class StackedShields:
             doubtful problems, which may have no shield and must be tried on their own.
         """
         base, count = Base.of(self._stack.net), self._stack.problems
-        for start in range(0, count, self._length):
-            rows = slice(start, min(start + self._length, count))
+        for rows in chunk_slices(count, self._length):
             tables = {node: stack[rows] for node, stack in self._stack.tables.items()}
             found = [log_f_of(problem, tables) for problem in base.problems]
             doubtful = unshieldable(base, tables, [log_f for log_f, _ in found])
-            groups: list[_Group] = []
+            groups: list[_GroupArrays] = []
             for number, (log_f, extreme) in enumerate(found):
                 problem = base.problems[number]
                 varies = not tables.keys().isdisjoint(base.groups[number].members)
-                if start and not varies:
+                if rows.start and not varies:
                     groups.append(self._chunks[0][number])
                 else:
                     fits = self._fit and self._fit(problem, log_f)
                     kept = log_f if problem.volume <= _MOST_KEPT else None
-                    groups.append(_Group(kept, fits, varies))
+                    groups.append(_GroupArrays(kept, fits, varies))
                 doubtful |= extreme & careful
                 doubtful |= fits.failed if (fits := groups[-1].fits) else False
             self._chunks.append(groups)
@@ -93,7 +93,7 @@ class StackedShields:
         pairs = zip(base.problems, self._groups(number), strict=True)
         return [group.fits.form(row, problem) for problem, (group, row) in pairs if group.fits]
 
-    def _groups(self, number: int) -> list[tuple[_Group, int]]:
+    def _groups(self, number: int) -> list[tuple[_GroupArrays, int]]:
         """For one problem, each group's arrays and the problem's row in them."""
         chunk, row = divmod(number, self._length)
         return [(group, row * group.varies) for group in self._chunks[chunk]]
