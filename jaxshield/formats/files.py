@@ -87,6 +87,15 @@ def load(
         >>> coin.states, coin.table.tolist()
         (('heads', 'tails'), [0.6, 0.4])
     """
+    model = read_model(path, findings, encoding, shield)
+    announce_unconfirmed(path, model)
+    return model
+
+
+def read_model(
+    path: FilePath, findings: str | None = None, encoding: str | None = None, shield: str = "keep"
+) -> Any:
+    """`load`, without the notice about unconfirmed findings."""
     if findings is not None:
         check_choice("findings", findings, ("keep", "drop"))
     check_choice("shield", shield, ("keep", "drop"))
@@ -99,13 +108,17 @@ def load(
     if findings is not None and model.findings:
         kept = {n: x for n, x in model.findings.items() if findings == "keep" or n in model.helpers}
         model = model.replace(findings=kept, unconfirmed=())
-    if model.unconfirmed:
-        net = model if isinstance(model, Network) else model.skeleton
-        notify("%s: %s", path, left_entered(net, "and every answer is given them"))
     try:
         return model.checked()
     except ShieldError as error:
         raise ShieldError(f"{path}: {error}") from None
+
+
+def announce_unconfirmed(path: FilePath, model: Any) -> None:
+    """Give a notice of the findings that the file at `path` left entered, if the model has any."""
+    if isinstance(model, Network | InfluenceDiagram) and model.unconfirmed:
+        net = model if isinstance(model, Network) else model.skeleton
+        notify("%s: %s", path, left_entered(net, "and every answer is given them"))
 
 
 def load_evidence(path: FilePath) -> dict[str, int]:
