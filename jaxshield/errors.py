@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from itertools import islice
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any
 
 
@@ -87,6 +88,14 @@ def unrolled() -> str:
     return spelled("net.unroll(steps)", "the result of `jaxshield convert --unroll N`")
 
 
+def excluding() -> str:
+    """For a remedy: how to rule out the causes' states under which a constraint cannot hold."""
+    return spelled(
+        'give the network unsatisfiable="exclude"',
+        "pass --unsatisfiable exclude (to `shield`, `fit` or `convert`)",
+    )
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Quote items for a message, cutting a long list short."""
     shown = [repr(item) for item in islice(items, most + 1)]
@@ -115,6 +124,8 @@ def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
 
 def way_to_network(model: object) -> str:
     """For a call that was given `model` in place of a `Network`: a sentence, if one helps."""
+    if isinstance(model, str | PathLike):
+        return " Read a file with load(path) first."
     ways = {
         "network": " Pass its .network.",
         "unroll": f" Give it {unrolled()}.",

@@ -18,7 +18,7 @@ from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, RowFactors, Scope, Task
-from jaxshield.errors import ShieldError, TooLarge
+from jaxshield.errors import ShieldError, TooLarge, excluding
 from jaxshield.lowering.graphs import lower
 from jaxshield.model.constraints import Constraint
 from jaxshield.model.dynamic import DynamicNetwork, previous
@@ -73,7 +73,7 @@ def _dynamic_advice(opening: str) -> Iterator[None]:
     try:
         yield
     except ShieldError as error:
-        advice = r", or give the network unsatisfiable=.*"
+        advice = f", or {re.escape(excluding())}.*"
         raise ShieldError(opening + re.sub(advice, ".", str(error))) from None
 
 

@@ -13,6 +13,8 @@ from jaxshield.errors import (
     ModelError,
     ShieldError,
     TooLarge,
+    excluding,
+    spelled,
 )
 from jaxshield.model.network import Network
 from jaxshield.model.records import ShieldRecord
@@ -115,9 +117,9 @@ def _checked(net: Network, method: str, tolerance: float) -> Shields:
     try:
         return Shields.of(net, for_rows=fits and net.unsatisfiable == "exclude")
     except Undecided as error:
+        fitted = spelled("shield(net, tolerance=0.1)", "`jaxshield shield --tolerance 0.1`")
         error.args = (
-            f'{error} To rule such states out, give the network unsatisfiable="exclude" and '
-            "fit a shield, with shield(net, tolerance=0.1).",
+            f"{error} To rule such states out, {excluding()} and fit a shield, with {fitted}.",
         )
         raise
 

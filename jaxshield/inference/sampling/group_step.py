@@ -11,7 +11,7 @@ from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.runtime.slicing import row_seeds
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import Rows, Scope, Task
-from jaxshield.errors import ShieldError, listing
+from jaxshield.errors import ShieldError, excluding, listing
 from jaxshield.inference.sampling.batch import SampleBatch
 from jaxshield.inference.sampling.categorical import Categorical, TableDraw, row_numbers
 from jaxshield.model.network import Network
@@ -73,7 +73,7 @@ class GroupStep:
             case = listing(f"{names[n]}={indexes[n].labels[codes[n]]}" for n in self.parents)
             raise ShieldError(
                 f"No shield exists for {self.problem}: it cannot hold given {case or 'nothing'}. "
-                'Loosen it, or give the network unsatisfiable="exclude".'
+                f"Loosen it, or {excluding()}."
             )
         batch.log_weights[failed] = -np.inf
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import MASS, NO_EVIDENCE, Task
-from jaxshield.errors import ShieldError, listing
+from jaxshield.errors import ShieldError, excluding, listing
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.problem import UNCOMPILED, Problem
 from jaxshield.shielding.groups.zeros import Obstacle, moving_nodes
@@ -48,8 +48,8 @@ def refuse(base: Base, problem: Problem, obstacle: Obstacle) -> Array | float:
     if not is_traced(log_mass) and log_mass != -np.inf:
         raise ShieldError(
             f"No shield exists for {problem}: it cannot hold{_witness(base, problem, graph, place)}"
-            ". Change the tables or the constraint, or give the network "
-            'unsatisfiable="exclude" to rule out such states of the parents.'
+            f". Change the tables or the constraint, or {excluding()} to rule out such states of "
+            "the parents."
         )
     return namespace(log_mass).where(log_mass == -np.inf, 0.0, np.nan) if graph.traced else 0.0
 
