@@ -16,5 +16,5 @@ if TYPE_CHECKING or _program not in ("jaxshield", "jaxshield.exe"):
 
 
 def __getattr__(name: str) -> type:
-    """A public name that has not been imported yet."""
+    """A public name that is loaded late: `NetworkClassifier`, or any name in the command."""
     return getattr(import_module("jaxshield.api"), name)

@@ -14,13 +14,16 @@ _KEYWORD = re.compile(
 )
 """A keyword argument in a message, and its value if it has one."""
 
+_WITHOUT_VALUE = re.compile(r"(?<= )((?:memory|work)_limit)(?=[ ,.;])|(?<= )([a-z_]+)=\[\.\.\.\]")
+"""The other ways in which a message names a keyword: a bare limit, or as in `nodes=[...]`."""
+
 
 def for_command(error: JaxShieldError, args: Namespace) -> JaxShieldError:
     """The error without the remedies that need an argument which this command lacks."""
     if isinstance(error, Intractable):
         # Only a query's --method is that of inference.
         options = vars(args).keys() - ({"method"} if args.command != "query" else set())
-        usable = options | {"model", "fitted"}  # These two remedies need no option.
+        usable = options | {"model", "fitted"}  # To change the model or fit a shield needs none.
         error.remedies = {name: text for name, text in error.remedies.items() if name in usable}
     return error
 
@@ -33,7 +36,11 @@ def with_flags(message: str, args: Namespace) -> str:
             return match[0]
         return " ".join([f"--{match[1].replace('_', '-')}", *_words(match[2])])
 
-    return _KEYWORD.sub(flag, message)
+    def bare_flag(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        return f"--{name.replace('_', '-')}" if name in args else match[0]
+
+    return _WITHOUT_VALUE.sub(bare_flag, _KEYWORD.sub(flag, message))
 
 
 def _words(literal: str) -> list[str]:

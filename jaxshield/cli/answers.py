@@ -34,8 +34,8 @@ class Columns(NamedTuple):
     numbers: np.ndarray
     texts: TextColumns
 
-    def after(self, texts: TextColumns) -> "Columns":
-        """The same, with more columns of text in front."""
+    def preceded_by(self, texts: TextColumns) -> "Columns":
+        """The same rows, with more columns of text in front."""
         return self._replace(texts=texts + self.texts)
 
 
@@ -47,7 +47,7 @@ class Answers(NamedTuple):
 
 
 def bars(beliefs: Marginals, notes: Mapping[str, str], decimals: int, encoding: str) -> str:
-    """One case for people, with a note beside some nodes."""
+    """The beliefs of one case as text, with a bar a state. `notes` go beside nodes' names."""
     full, half = ("█", "▌") if encoding.lower().startswith("utf") else ("#", "")
     rows, footers, errors = [], {}, getattr(beliefs, "stderr", None)
     for name in beliefs:

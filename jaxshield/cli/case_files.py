@@ -35,7 +35,7 @@ def answer_chunks(
     """For each chunk of a file's rows, the answer and the columns to copy beside it.
 
     Args:
-        numbers: how many the answer holds for each row.
+        numbers: how many numbers the answer holds for each row.
         case: evidence that all rows have too.
     """
     rows = min(_CHUNK_NUMBERS // (numbers + len(model.names) + 1) + 1, _CHUNK_ROWS)

@@ -40,7 +40,7 @@ def without(table: Table, names: Sequence[str]) -> Table:
 
 
 def with_case(table: Table, case: Mapping[str, Label]) -> Table:
-    """The table with a column for each finding of `case`, which so holds in every row."""
+    """The table with a column for each finding of `case`, so that it holds in every row."""
     fixed = [(name, partial(constant_column, label, table)) for name, label in case.items()]
     return table._replace(columns=table.columns + fixed)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jaxshield as js
-from jaxshield.cli.inputs import load_model
+from jaxshield.cli.inputs import announced, read_quietly
 from jaxshield.cli.words import given, node_names, node_states
 from jaxshield.errors import ModelError, OptionError
 from jaxshield.model.constraints import Count
@@ -15,7 +15,11 @@ from jaxshield.model.variables import Variables
 
 def load_constrained(args: Namespace) -> Any:
     """The model at `args.path`, with the constraints of the flags."""
-    model = load_model(args)
+    # The findings are announced last, since --constraint-node turns some into constraints.
+    return announced(_constrained(read_quietly(args), args), args)
+
+
+def _constrained(model: Any, args: Namespace) -> Any:
     variables = model.variables
     rules = [
         *[js.at_least_one(_counted(words, variables)) for words in args.at_least_one],
@@ -43,7 +47,7 @@ def load_constrained(args: Namespace) -> Any:
 
 
 def _counted(words: Sequence[str], variables: Variables) -> dict[str, list[Label]]:
-    """A node that is named with several states counts in any of them."""
+    """`{node: the states that count}`. A node may be named with several states."""
     counted: dict[str, list[Label]] = {}
     for name, label in node_states(words, variables):
         counted.setdefault(name, []).append(label)
@@ -59,7 +63,7 @@ def _between(words: Sequence[str], variables: Variables) -> Count:
 
 
 def _observed(word: str, net: js.Network) -> list[tuple[str, Label]]:
-    """Constraint nodes and their states, which a node with a finding need not be given."""
+    """The nodes and states in a word of --constraint-node. A bare name takes its finding."""
     if "=" in word and word not in net:
         return node_states([word], net.variables)
     names = node_names([word], net.variables)

@@ -125,7 +125,7 @@ def limits(parser: ArgumentParser) -> None:
 
 
 def constraints(parser: ArgumentParser) -> None:
-    """Not for commands that take evidence, whose NAME=STATE a flag would take for its own."""
+    """The flags that add constraints. Commands with evidence lack them: they would swallow it."""
     about = "Each flag adds one to the model. A,B,C=yes is short for A=yes B=yes C=yes."
     add = parser.add_argument_group("constraints", about).add_argument
     each: dict[str, Any] = {"nargs": "+", "action": "append", "default": []}

@@ -11,6 +11,7 @@ from jaxshield.errors import FormatError, ModelError, OptionError, listing
 from jaxshield.evidence.files.reader import read_file
 from jaxshield.evidence.frames import Table
 from jaxshield.evidence.reading import Reading
+from jaxshield.formats.files import announce_unconfirmed, read_model
 from jaxshield.model.findings import shown_findings
 from jaxshield.model.variables import Variables
 from jaxshield.text import notify
@@ -23,18 +24,28 @@ _DIAGRAM_COMMANDS = ("decide", "info", "convert", "plot")
 
 
 def load_model(args: Namespace) -> Any:
-    """The model at `args.path`. Its findings are announced, as they bear on whatever follows."""
+    """The model at `args.path`, with a notice of its findings, which bear on whatever follows."""
+    return announced(read_quietly(args), args)
+
+
+def read_quietly(args: Namespace) -> Any:
+    """The model at `args.path`, without a notice of its findings."""
     # --encoding is that of the table, where a command has one.
     has_table = "data" in args or bool(split_evidence(vars(args).get("evidence", ()))[1])
     encoding = vars(args).get("model_encoding") or (None if has_table else args.encoding)
     try:
-        model = js.load(args.path, encoding=encoding, **given(args, "findings", "shield"))
+        model = read_model(args.path, encoding=encoding, **given(args, "findings", "shield"))
     except FormatError as error:
         flag = "--model-encoding" if has_table else "--encoding"
         raise FormatError(str(error).replace("with encoding=", f"with {flag}")) from None
     _check_kind(model, args)
+    return model
+
+
+def announced(model: Any, args: Namespace) -> Any:
+    """The model, after a notice of its findings other than those of helper nodes."""
+    announce_unconfirmed(args.path, model)
     if isinstance(net := getattr(model, "skeleton", model), js.Network):
-        # `load` has announced the unconfirmed ones.
         others = net.findings.keys() - net.helpers - net.unconfirmed
         if others:
             notify("%s has the findings %s.", args.path, shown_findings(net, others))

@@ -1,6 +1,7 @@
 """The commands and their arguments. An option is named as the keyword that it is passed to."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -17,13 +18,33 @@ LEARNED_MODELS = (
 )
 
 
+_CONSTRAINT_FLAG = re.compile(
+    r"unrecognized arguments:.* "
+    r"(--(?:(?:at-least|at-most|exactly)-one|count-between|all-equal|all-different|constraint-node))"
+)
+
+
 class Parser(argparse.ArgumentParser):
+    """A parser whose errors are single lines."""
+
     def error(self, message: str) -> NoReturn:
+        reads_model = self.get_default("command") not in (None, "learn")
+        if reads_model and (flag := _CONSTRAINT_FLAG.match(message)):
+            message = (
+                f"this command takes no {flag[1]}. Add the constraint with `jaxshield convert "
+                f"MODEL new.json {flag[1]} ...`, and give it new.json"
+            )
         self.exit(2, f"{self.prog}: error: {' '.join(message.split())}. See {self.prog} --help.\n")
 
 
 class Command(NamedTuple):
-    """A function that declares a command's arguments, what it does, and an example's arguments."""
+    """A command, as the parser and its help need it.
+
+    Attributes:
+        declare: adds its arguments to a parser.
+        summary: what it does, in one line.
+        example: the arguments of the example in its help.
+    """
 
     declare: Callable[[Parser], None]
     summary: str

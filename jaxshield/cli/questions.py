@@ -85,4 +85,4 @@ def answer(
             return output.report(kind, text, facts | output.findings_facts(model), args.output)
         chunks = [(result, [])]
     with output.open_output(args.output) as file:
-        write_columns(file, (columns(result).after(carried) for result, carried in chunks))
+        write_columns(file, (columns(result).preceded_by(carried) for result, carried in chunks))

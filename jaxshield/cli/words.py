@@ -58,7 +58,7 @@ def node_states(words: Iterable[str], variables: Variables) -> list[tuple[str, L
 
 
 def experience_options(args: Namespace, variables: Variables) -> dict[str, Any]:
-    """`experience` from words such as `50` and `A,B=10`, where a name wins, and `tied`."""
+    """The keywords `experience` and `tied`. A word such as `A,B=10` overrides a bare `50`."""
     experience: dict[str, float] = {}
     for word in sorted(args.experience, key=lambda word: "=" in word):
         names, _, number = word.rpartition("=")
@@ -74,7 +74,7 @@ def experience_options(args: Namespace, variables: Variables) -> dict[str, Any]:
 
 
 def _one_case(pairs: Iterable[tuple[str, Label]]) -> dict[str, Label]:
-    """Pairs as evidence, in which a node has one state."""
+    """The pairs as `{name: label}`. Two states for one node are refused."""
     case: dict[str, Label] = {}
     for name, label in pairs:
         if case.setdefault(name, label) != label:

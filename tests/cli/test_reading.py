@@ -35,6 +35,19 @@ def test_every_command_names_the_findings(line, flag, shop, command):
     assert "Queue=long" not in command(f"{line} --findings drop").err
 
 
+@pytest.mark.parametrize("flag", ["", "--findings keep"])
+def test_a_finding_that_becomes_a_constraint_is_not_announced(flag, command):
+    ferry = Path(__file__).parents[2] / "examples" / "ferry.dne"
+    Path("ferry.dne").write_bytes(ferry.read_bytes())
+    code, _, err = command(f"shield ferry.dne --constraint-node Crewed=yes {flag}")
+    assert (code, err) == (0, "")
+
+    net = js.load("ferry.dne").replace(findings={"Crewed": "yes", "AdaAshore": "no"})
+    js.save(net, "away.dne")
+    err = command(f"shield away.dne --constraint-node Crewed {flag}").err
+    assert "AdaAshore=no" in err and "Crewed" not in err
+
+
 def test_answers_carry_the_findings(shop, succeed):
     assert "Given the findings Queue=long" in succeed("query shop.dne -n Sale")
     assert json.loads(succeed("query shop.dne --format json"))["findings"] == {"Queue": "long"}

@@ -23,7 +23,7 @@ from jaxshield.model.labels import Label
 from jaxshield.text import notify
 
 _MOST_ROWS = 40
-"""Of each policy in the report for people."""
+"""The most rows of each policy that the text report shows."""
 
 Answer = tuple[Strategy, dict[str, Any]]
 """A strategy, and the value of observing each node that was asked about."""

@@ -36,7 +36,8 @@ def run(args: Namespace) -> None:
         facts = {"level": args.level, "draws": args.draws, "intervals": found, "kept": result.kept}
         return result.sheet(args.level, whole=True).text(), facts
 
-    # Each chunk of a table draws the tables anew, so its chunks are eight times the usual size.
+    # Each chunk of rows draws the tables anew. To do that less often, an eighth of the numbers
+    # in a row's result are declared, which makes the chunks up to eight times the usual size.
     numbers = len(pairs) * max(args.draws, 8) // 8
     answer(
         read_question(args, net.variables),
