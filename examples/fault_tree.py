@@ -16,6 +16,7 @@ STATES = ["failed", "works"]
 RATE, DEMANDS = 0.01, 2000
 """A pump failed in 20 of 2,000 demands."""
 OUTAGE = 3e-8
+"""The probability of losing power."""
 
 
 def pump(number):
@@ -41,7 +42,7 @@ def report(title, net, k, n, outage):
     spread = js.uncertainty(net, nodes="Top", tied=[pumps], draws=4000)
     low, high = spread.interval(("Top", "failed"), 0.9)
 
-    # The top event rises with the rate, so the rate's quantiles give its own.
+    # The top event rises with the rate, so its quantiles are those at the rate's quantiles.
     rates = [RATE, *beta.ppf([0.05, 0.95], DEMANDS * RATE, DEMANDS * (1 - RATE))]
     wanted = outage + (1 - outage) * binom.sf(k - 1, n, rates)
     print(f"\n{title}")

@@ -1,6 +1,8 @@
 """Learn a network from records with an id, a measurement and blanks, guided by what is known.
 
 Age and smoking come first, then the illness, then its signs. No arc may run back in that order.
+
+Run it with `python examples/learn_with_knowledge.py`.
 """
 
 import numpy as np
@@ -35,7 +37,9 @@ def main() -> None:
     net = js.learn.search(data, **knowledge)
     for node in net.nodes:
         print(f"{node.name} <- {', '.join(node.parents) or 'nothing'}")
-    true = js.Network([js.Node(name, net[name].states, own) for name, own in TRUE_PARENTS.items()])
+    true = js.Network(
+        [js.Node(name, net[name].states, parents) for name, parents in TRUE_PARENTS.items()]
+    )
     print("Distance from the true arcs:", js.learn.distance(net, true))
     print(f"BIC: {js.learn.score(net, data):.1f}")
     print(js.learn.arc_strength(data, resamples=10, **knowledge))

@@ -1,4 +1,4 @@
-"""Draw the pictures of the manual. Needs the extra `jaxshield[plot]`.
+"""Draw the pictures of the manual. Needs the extra `plot`: `pip install ".[plot]"`.
 
 Run it with `python examples/pictures.py [FOLDER]`.
 """

@@ -52,7 +52,7 @@ def network(path):
 
 
 def constrained(net, pairs):
-    """The network with the rule asked for, else with its own, else with one for the occasion."""
+    """The network with the rule of --at-least-one. Without one it keeps its rules, or gets one."""
     if pairs:
         counted = {}
         for name, _, state in (pair.partition("=") for pair in pairs):

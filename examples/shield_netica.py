@@ -21,7 +21,9 @@ def main():
     parser.add_argument("--output", default="shielded.dne")
     arguments = parser.parse_args()
 
-    net = js.as_constraint(js.load(arguments.model), arguments.node, arguments.state)
+    # Any other findings in the file stay entered. findings="drop" would clear them.
+    model = js.load(arguments.model, findings="keep")
+    net = js.as_constraint(model, arguments.node, arguments.state)
     print("What the observed node does to the model:", js.side_effects(net), sep="\n")
 
     shielded = js.shield(net)

@@ -3,7 +3,7 @@
     python examples/update_netica.py
 
 The model is pump.dne, beside this file. Two small workbooks are written first, in place of yours.
-Reading them needs `pip install jaxshield[excel]`.
+Reading them needs the extra `excel`: `pip install ".[excel]"`.
 """
 
 from pathlib import Path
