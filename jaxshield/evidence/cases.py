@@ -92,7 +92,7 @@ class Cases(Frozen):
             names = as_tuple(names, "The names of Cases")
             if index is None and is_pandas(codes) and codes.ndim == 2:
                 index = codes.index
-            codes = codes if is_traced(codes) else _as_codes(codes, names)
+            codes = codes if is_traced(codes) else as_codes(codes, names)
             if states is not None:
                 others = [n for k in uncertain for n in (k if isinstance(k, tuple) else [k])]
                 named = [*names, *[name for name in others if name in states]]
@@ -114,10 +114,7 @@ class Cases(Frozen):
                 f"The codes of Cases must be integers of shape (rows, {len(names)}), with -1 for a "
                 f"blank, but are {codes.dtype} of shape {codes.shape}. For labels, use encode()."
             )
-        if index is not None:
-            import pandas as pd
-
-            index = index if isinstance(index, pd.Index) else pd.Index(index)
+        index = as_index(index, "The index of Cases")
         if uncertain:
             parts = [Extent("The table of codes", len(codes), index)] if codes.ndim == 2 else []
             rows = SharedRows(parts, uncertain)
@@ -160,6 +157,8 @@ class Cases(Frozen):
             raise EvidenceError(
                 f"Cases are indexed by row. For a column use .to_frame()[{rows!r}]."
             )
+        if self.codes.ndim == 2 and adds_axis(rows):
+            raise EvidenceError(f"Choose rows of Cases by positions or by a mask, not by {rows}.")
         if is_pandas(rows) and rows.to_numpy().dtype == bool and self.index is not None:
             rows = as_evidence(align_rows, rows, self.index, "The choice of rows")
         rows = rows.to_numpy() if is_pandas(rows) else rows
@@ -213,6 +212,23 @@ class Likelihoods(dict[Key, Likelihood | OneOf]):
         raise KeyError(name)
 
 
+def as_index(labels: Any, what: str) -> "pd.Index | None":
+    """The labels of rows or sequences as a pandas index. None stays None."""
+    if labels is None:
+        return None
+    import pandas as pd
+
+    try:
+        return labels if isinstance(labels, pd.Index) else pd.Index(labels)
+    except (TypeError, ValueError):
+        raise EvidenceError(f"{what} must be a list of labels, not {labels!r}.") from None
+
+
+def adds_axis(subscript: Any) -> bool:
+    """Whether NumPy would add an axis for this subscript, and not select along one."""
+    return subscript is None or isinstance(subscript, bool | np.bool_)
+
+
 def check_row_weights(weights: Any, rows: int, index: "pd.Index | None") -> Array:
     """Checked weights, (rows,). A Series or a dictionary is matched to the table's `index`."""
     what = "The column of weights"
@@ -236,7 +252,7 @@ def _with_all_rows(key: Key, value: Likelihood | OneOf, rows: int | None) -> Lik
     return value.with_values(namespace(values).broadcast_to(values, (rows, *values.shape)))
 
 
-def _as_codes(codes: Any, names: Sequence[str]) -> np.ndarray:
+def as_codes(codes: Any, names: Sequence[str]) -> np.ndarray:
     """Codes as an array, with labelled columns in the order of `names`, and -1 for blanks."""
     if is_labelled(codes):
         array, labels = last_axis_labels(codes, "column", "The table of codes")

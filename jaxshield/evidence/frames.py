@@ -7,7 +7,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxshield.errors import EvidenceError
+from jaxshield.evidence.likelihood import Likelihood, OneOf
 from jaxshield.evidence.sequences import NOT_CASES, Sequences
 from jaxshield.model.labels import as_label, is_missing, plain, value_key
 
@@ -89,8 +90,7 @@ def read_frame(data: Any) -> Table:
     """The columns of a pandas, Polars or Arrow table, or of a list of dictionaries."""
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.DataFrame):
-        categories = partial(_pandas_categories, data)
-        return Table(len(data), _pandas_columns(data), index=data.index, categories=categories)
+        return _pandas_table(data)
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         cells = {name: [row.get(name) for row in data] for name in names}
@@ -183,21 +183,26 @@ def _listed(values: Any) -> list[Any]:
     return items
 
 
-def _pandas_columns(frame: Any) -> list[tuple[Any, Callable[[], Column]]]:
-    """`Table.columns` of a pandas frame.
+def _pandas_table(frame: Any) -> Table:
+    """A pandas frame as a `Table`.
 
     A short, wide frame is converted at once, as pandas is slow to hand over each column.
     """
     rows, width = frame.shape
     if rows <= _FEW_ROWS < width and _PLAIN_TYPES.issuperset(map(str, set(frame.dtypes))):
         cells = zip(frame.columns, frame.to_numpy(object).T.tolist(), strict=True)
-        return [(name, LazyColumn(_from_cells, column)) for name, column in cells]
-    return [(name, LazyColumn(_from_pandas, series)) for name, series in frame.items()]
+        return Table(rows, [(n, LazyColumn(_from_cells, x)) for n, x in cells], index=frame.index)
+    columns, categorical = [], {}
+    for name, series in frame.items():
+        read = LazyColumn(_from_pandas, series)
+        if hasattr(series.dtype, "categories"):  # Its values are its categories: list them once.
+            read = categorical[name] = cache(read)
+        columns.append((name, read))
 
+    def categories() -> dict[Any, list[Any]]:
+        return {name: read().values for name, read in categorical.items()}
 
-def _pandas_categories(frame: Any) -> dict[Any, list[Any]]:
-    kinds = frame.dtypes.items()
-    return {name: _listed(kind.categories) for name, kind in kinds if hasattr(kind, "categories")}
+    return Table(rows, columns, index=frame.index, categories=categories)
 
 
 def _arrow_table(table: Any) -> Table:
@@ -210,7 +215,16 @@ def _arrow_categories(columns: list[tuple[str, Any]]) -> dict[Any, list[Any]]:
     import pyarrow as pa
 
     coded = [(name, column) for name, column in columns if pa.types.is_dictionary(column.type)]
-    return {name: _from_arrow(column).values for name, column in coded}
+    return {name: _arrow_dictionary(column)[1].values for name, column in coded}
+
+
+def _arrow_dictionary(column: Any) -> tuple[list[Any], Column]:
+    """The chunks of a dictionary-encoded column, and their dictionaries end to end as a column."""
+    import pyarrow as pa
+
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    # In Python, as few of Arrow's functions take the string views that Polars hands over.
+    return chunks, _from_cells([value for chunk in chunks for value in _listed(chunk.dictionary)])
 
 
 def _from_arrow(column: Any) -> Column:
@@ -218,10 +232,8 @@ def _from_arrow(column: Any) -> Column:
 
     kind = column.type
     if pa.types.is_dictionary(kind):
-        # Few of Arrow's functions take the string views that Polars hands over.
-        chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-        values = [value for chunk in chunks for value in _listed(chunk.dictionary)]
-        merged, parts, start = _from_cells(values), [np.empty(0, np.intp)], 0
+        chunks, merged = _arrow_dictionary(column)
+        parts, start = [np.empty(0, np.intp)], 0
         for chunk in chunks:
             places = np.append(merged.positions[start : start + len(chunk.dictionary)], -1)
             parts.append(places[chunk.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
@@ -251,7 +263,14 @@ def _from_cells(cells: Iterable[Any]) -> Column:
         ]
     except TypeError as error:
         raise EvidenceError(f"A cell must hold one label or be blank ({error}).") from None
-    return Column([cell for _, cell in found.values()], np.array(positions, dtype=np.intp))
+    values = [cell for _, cell in found.values()]
+    if not {Likelihood, OneOf}.isdisjoint(map(type, values)):
+        raise EvidenceError(
+            "A cell holds one label, and cannot hold a Likelihood or one_of. For uncertain "
+            "evidence in several rows, give {name: Likelihood(weights)} with weights of shape "
+            "(rows, states), beside {name: [a label for each row]} for the other nodes."
+        )
+    return Column(values, np.array(positions, dtype=np.intp))
 
 
 def _from_pandas(series: Any) -> Column:

@@ -1,13 +1,22 @@
 """Evidence over time as arrays: a code for each sequence, step and node."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import jax
 import numpy as np
 
 from jaxshield.errors import EvidenceError
-from jaxshield.evidence.cases import BLANK, Cases, Likelihoods, _as_codes, check_row_weights
+from jaxshield.evidence.cases import (
+    BLANK,
+    Cases,
+    Likelihoods,
+    adds_axis,
+    as_codes,
+    as_index,
+    check_row_weights,
+)
 from jaxshield.evidence.likelihood import Key, Likelihood, OneOf, as_evidence, subject
 from jaxshield.evidence.timeline import Timeline
 from jaxshield.model.alignment import align_rows, is_labelled
@@ -84,14 +93,11 @@ class Sequences(Frozen):
         names = as_evidence(as_tuple, names, "The names of Sequences")
         if not isinstance(likelihoods, Mapping | None):
             raise EvidenceError("likelihoods must be a dictionary, {name: Likelihood}.")
-        codes, own_lengths = _as_steps(codes, names, likelihoods or {})
+        codes, padded_lengths = _as_steps(codes, names, likelihoods or {})
         shape = codes.shape[:-1]
-        if index is not None:
-            import pandas as pd
-
-            index = index if isinstance(index, pd.Index) else pd.Index(index)
-            if (len(index),) != shape[:-1]:
-                raise EvidenceError("The index of Sequences needs one label for each sequence.")
+        index = as_index(index, "The index of Sequences")
+        if index is not None and (len(index),) != shape[:-1]:
+            raise EvidenceError("The index of Sequences needs one label for each sequence.")
         if lengths is not None:
             lengths = _check_lengths(lengths, shape, index)
         if weights is not None:
@@ -106,7 +112,7 @@ class Sequences(Frozen):
             states=Cases(names, blank, states, likelihoods=named).states,
             weights=None if weights is None else weights.reshape(shape[:-1]),
             timeline=Timeline(index),
-            _lengths=own_lengths if lengths is None else lengths,
+            _lengths=padded_lengths if lengths is None else lengths,
             _keys=tuple(uncertain),
             _likelihoods=tuple(uncertain.values()),
         )
@@ -125,7 +131,7 @@ class Sequences(Frozen):
         return cls._unchecked(**dict(zip(fields, (*static, *leaves), strict=True)))
 
     def with_timeline(self, timeline: Timeline) -> "Sequences":
-        """The same evidence with other labels for its sequences and steps."""
+        """For internal use: the same evidence with other labels for its sequences and steps."""
         return Sequences._unchecked(**vars(self) | {"timeline": timeline})
 
     @property
@@ -157,7 +163,8 @@ class Sequences(Frozen):
         """Some of the sequences, chosen as in NumPy. `[:, 10:20]` also takes a slice of steps."""
         chosen, *rest = chosen if isinstance(chosen, tuple) else (chosen, slice(None))
         steps = rest[0] if len(rest) == 1 else None
-        if isinstance(chosen, str) or not isinstance(steps, slice) or steps.step not in (None, 1):
+        selects = not (isinstance(chosen, str | EllipsisType) or adds_axis(chosen))
+        if not selects or not isinstance(steps, slice) or steps.step not in (None, 1):
             raise EvidenceError(
                 "Sequences are indexed by sequence, and then by a slice of steps: data[:, 10:20]. "
                 "For a column use .to_frame()[name]."
@@ -213,7 +220,7 @@ def _as_steps(
     lengths = None
     try:
         if isinstance(codes, list | tuple) and len(codes) and np.ndim(codes[0]) == 2:
-            parts = [_as_codes(part, names) for part in codes]
+            parts = [as_codes(part, names) for part in codes]
             lengths = np.array([len(part) for part in parts])
             joined = np.concatenate(parts)
             kind = np.result_type(joined, np.int8)
@@ -221,7 +228,7 @@ def _as_steps(
             codes[np.arange(lengths.max()) < lengths[:, None]] = joined
             lengths = lengths if np.ptp(lengths) else None
         elif not is_traced(codes):
-            codes = _as_codes([] if codes is None else codes, names)
+            codes = as_codes([] if codes is None else codes, names)
     except jax.errors.TracerArrayConversionError:
         raise EvidenceError("Traced codes must be one array. Use jnp.array(codes).") from None
     except ValueError as error:

@@ -258,7 +258,9 @@ class LabelIndex:
 def as_tuple(items: Any, what: str) -> tuple[Any, ...]:
     """The items of an ordered collection. A lone string or a set would be misread."""
     if type(items) not in (tuple, list) and (
-        isinstance(items, str | bytes | set | frozenset) or not isinstance(items, Iterable)
+        isinstance(items, str | bytes | set | frozenset)
+        or not isinstance(items, Iterable)
+        or getattr(items, "ndim", None) == 0
     ):
         raise ModelError(f"{what} must be a list, in order, not {items!r}.")
     return tuple(items)
