@@ -24,6 +24,8 @@ from jaxshield.formats.writing.rules import FormatRules
 from jaxshield.model.details import REMARK, TABLE_REMARK, Part
 from jaxshield.model.network import Network
 
+_NAME = "unknown"
+"""The name of a network that has none."""
 _WORD = r"(?!(network|variable|probability|property|type|discrete|default|table)$)\w+"
 RULES = FormatRules(
     is_name=re.compile(rf"(?!\d){_WORD}", re.ASCII).fullmatch,
@@ -32,13 +34,13 @@ RULES = FormatRules(
     is_title=lambda title: False,
     format="bif",
     fields={"name"},
+    placeholder_name=_NAME,
 )
 
 _STRING_OR_COMMENT = re.compile(rf'"[^"\n]*"|{C_COMMENT}')
 _HEAD = re.compile(r"\s*+(?:(variable|network)\b([^;]*)|probability\s*+\(([^()]*+)\)\s*)")
 _TYPE = re.compile(r"type\s++discrete\s*+\[\s*+(\d{1,9})\s*+\]\s*+\{([^{}]*+)\}")
 _PROPERTY = re.compile(r"(?<![^;\s])property\s[^;]*+;?")
-_NAME = "unknown"
 
 
 def read(text: str) -> Network:

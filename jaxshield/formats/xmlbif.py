@@ -38,6 +38,7 @@ def _numbers(node: Node) -> Levels:
 
 
 _NAME = "unknown"
+"""The name of a network that has none."""
 _PLAIN_NAME = re.compile(r"[\w -]+")
 """A name that cannot be mistaken for more of pyAgrum's syntax."""
 RULES = FormatRules(
@@ -48,6 +49,7 @@ RULES = FormatRules(
     needs_positions=True,
     format="xmlbif",
     fields={"name"},
+    placeholder_name=_NAME,
     numbers=_numbers,
 )
 _KINDS = dict.fromkeys(["nature", "chance", "discrete"], CHANCE) | {

@@ -302,3 +302,21 @@ def test_no_public_file_loses_anything(data_dir, tmp_path, caplog):
         seen.update(key for key, *_ in before.elements())
     least = {"comment": 15, "hr_desc": 5, "levels": 25, "numcases": 60, "experience": 19}
     assert seen >= Counter(least, equation=1, state_values=1), seen
+
+
+@pytest.mark.parametrize("suffix", ["bif", "xmlbif", "net", "xdsl", "dne"])
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [("Farm", "Farm"), ("Network", "Network"), ("unknown", None), (None, "Network")],
+)
+def test_a_name_or_title_that_looks_like_a_default_comes_back(suffix, name, title, parse, written):
+    net = garden().replace(details=js.Details(name=name, title=title))
+    for _ in range(2):
+        net = parse(suffix, written(suffix, net))
+        assert (net.details.name, net.details.title) == (name, title)
+
+
+def test_a_title_set_in_another_tool_wins_over_one_that_was_the_name(parse, written):
+    text = written("xdsl", garden().replace(details=js.Details(name="Farm", title="Farm")))
+    assert parse("xdsl", text.replace('name="Farm"', 'name="Estate"')).details.title == "Estate"
+    assert parse("xdsl", text.replace('"Farm"', '"Estate"')).details.title is None

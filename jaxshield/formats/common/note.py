@@ -127,7 +127,7 @@ def _restore(net: Network, note: dict[str, Any]) -> Network:
         findings={names[name]: labels(name, [state])[0] for name, state in findings.items()},
         helpers=[names[name] for name in note.get("helpers", ()) if name in names],
         unconfirmed=[names[name] for name in (*entered, *note.get("unconfirmed", ()))],
-        details=replace(details_of(net), **note["network"]) if "network" in note else net.details,
+        details=_network_details(net, note),
     )
     zeros = {
         net.variables.numbers[names[name]]: read_mask(mask)
@@ -135,6 +135,22 @@ def _restore(net: Network, note: dict[str, Any]) -> Network:
         if name in names
     }
     return with_shield_record(with_fitted_zeros(net, zeros), note.get("shielded"))
+
+
+def _network_details(net: Network, note: dict[str, Any]) -> Details | None:
+    """The file's details, with the name, title and comment that the note holds.
+
+    A name or title that only looks like the format's default yields to one that another tool has
+    set since.
+    """
+    details = details_of(net)
+    texts = {
+        key: text
+        for key, text in note.get("like_defaults", {}).items()
+        if getattr(details, key) is None and details.name in (None, text)
+    }
+    texts |= note.get("network", {})
+    return replace(details, **texts) if texts else net.details
 
 
 def _states(node: Node, labels: list[Label], noted: dict[str, Any]) -> tuple[Label, ...]:

@@ -68,6 +68,7 @@ RULES = FormatRules(
     parents_first=True,
     needs_positions=True,
     format="dne",
+    placeholder_name=NAME,
     fields={"name", "title", "comment", "state_titles", "state_comments", "experience"},
     numbers=_numbers,
     implied_labels=_implied_labels,

@@ -26,7 +26,7 @@ def positions(net: Network, given: Sequence[Point | None], y_upwards: bool) -> l
     """The centre of each node: the one `given`, or one that is clear of all others.
 
     Args:
-        upwards: whether y grows towards the top of the page.
+        y_upwards: whether y grows towards the top of the page.
     """
     sizes = list(map(_size, net.nodes))
     placed = {node: point for node, point in enumerate(given) if point}

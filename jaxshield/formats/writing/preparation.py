@@ -123,6 +123,11 @@ class _Preparation:
             if (text := getattr(details, key)) and shown.get(key) != text:
                 self.note["network"][key] = text
                 self.omissions.only_in_note(f"the network's {key}")
+        # Other tools show these two, but a reader would take them for what stands in for none.
+        if name == rules.placeholder_name:
+            self.note["like_defaults"]["name"] = name
+        if rules.title_defaults_to_name and title == (name or rules.placeholder_name):
+            self.note["like_defaults"]["title"] = title
         return Details(shown.get("comment"), name=shown.get("name"), title=shown.get("title"))
 
     def _comment(self, text: str, owner: Network | Node) -> str:

@@ -27,6 +27,8 @@ class FormatRules(NamedTuple):
         holds_noisy: whether a node's noisy table can be written as such, without expanding it.
         format: the name under which the format's reader keeps extras.
         fields: which it has of "experience" and the fields of `Details`.
+        placeholder_name: the name written for a network that has none, and read back as none.
+        title_defaults_to_name: whether a network without a title has its name written as one.
         comment: makes a comment from another format safe for the readers of this one.
         numbers: the levels that a reader will get back for a numeric node.
         implied_labels: the labels that a reader makes up for a node's states, if these are best
@@ -47,6 +49,8 @@ class FormatRules(NamedTuple):
     holds_noisy: Callable[[Node], bool] = lambda node: False
     format: str = ""
     fields: Container[str] = ()
+    placeholder_name: str = ""
+    title_defaults_to_name: bool = False
     comment: Callable[[str], str] = lambda text: text
     numbers: Callable[[Node], Levels] = lambda node: (None, None)
     implied_labels: Callable[[Node], Sequence[str] | None] = lambda node: None

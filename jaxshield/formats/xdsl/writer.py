@@ -18,8 +18,11 @@ from jaxshield.model.noisy import NoisyMax
 from jaxshield.tracing import concrete
 
 NAME = "Network"
+"""The id of a network that has no name."""
 ROOT = (("version", "1.0"), ("numsamples", "10000"))
+"""The attributes of `<smile>`, unless the network's file had others."""
 BOX = 80, 40
+"""The width and height of a node, in pixels, unless its file had others."""
 DEFAULT_STYLE = (
     Part("interior", attributes=(("color", "e5f6f7"),)),
     Part("outline", attributes=(("color", "000080"),)),
@@ -71,6 +74,8 @@ RULES = FormatRules(
     holds_noisy=_fits_noisymax,
     format="xdsl",
     fields={"name", "title", "comment", "state_titles", "state_comments"},
+    placeholder_name=NAME,
+    title_defaults_to_name=True,
     numbers=_numbers,
     implied_labels=_implied_labels,
 )
