@@ -18,11 +18,14 @@ Every public name, from its docstring. The examples follow `import jaxshield as 
 """
 
 BUILT_BY_USERS = (
-    *("Bands", "Cases", "Constraint", "Decision", "DynamicNetwork", "InfluenceDiagram"),
-    *("Likelihood", "MarkovNetwork", "Network", "NetworkClassifier", "Node", "Options"),
-    *("Sequences", "Utility"),
+    *("Bands", "Cases", "Constraint", "Decision", "Details", "DynamicNetwork"),
+    *("InfluenceDiagram", "Likelihood", "MarkovNetwork", "Network", "NetworkClassifier", "Node"),
+    *("Options", "Sequences", "Utility"),
 )
 """Every other class is an error or a result, whose constructor is of no use to a reader."""
+
+HOOKS = ("tree_flatten", "tree_unflatten", "sheet", "sheets")
+"""The methods through which JAX and printing use a class. No user calls them."""
 
 _EXAMPLE = re.compile(r"(^    >>> .*\n?(?:^    .*\n?)*)", re.MULTILINE)
 
@@ -71,15 +74,21 @@ def members(kind: type) -> dict[str, Any]:
     for base in kind.__mro__:
         for name, member in vars(base).items() if base.__module__.startswith("jaxshield") else ():
             computed = isinstance(member, property | cached_property)
-            if (computed or inspect.isfunction(member)) and not name.startswith(("_", "tree_")):
+            if (computed or inspect.isfunction(member)) and name[0] != "_" and name not in HOOKS:
                 found.setdefault(name, member)
     return found
+
+
+def listed_attributes(text: str) -> list[str]:
+    """The names under "Attributes" in the Markdown of a docstring."""
+    section = text.partition("**Attributes**")[2].partition("\n**")[0]
+    return re.findall(r"\w+", " ".join(re.findall(r"^- `(.*?)`", section, re.M)))
 
 
 def member_sections(name: str, kind: type, described: str) -> list[str]:
     """Properties, unless `described` lists them, and short methods as a list. Then the others."""
     listed, sections = [], []
-    attributes = re.findall(r"\w+", " ".join(re.findall(r"^- `(.*?)`", described, re.M)))
+    attributes = listed_attributes(described)
     for attribute, member in members(kind).items():
         text, method = inspect.cleandoc(member.__doc__ or ""), inspect.isfunction(member)
         call = signature(member) if method else ""

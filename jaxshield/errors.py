@@ -46,7 +46,7 @@ class Intractable(TooLarge):
     Attributes:
         cause: the message without any advice.
         limits: the options that would help if they were raised.
-        final: no other exact method is worth trying.
+        final: whether no other exact method is worth trying.
         futile: the arguments that cannot help, whatever they are set to.
         remedies: the advice so far, each under the name of the argument that it needs.
     """

@@ -17,7 +17,7 @@ from jaxshield.model.constraints import AnyConstraint, States
 from jaxshield.model.details import Details
 from jaxshield.model.formulas import Formula
 from jaxshield.model.frozen import Frozen
-from jaxshield.model.labels import Label, LabelIndex, check_distinct, check_names
+from jaxshield.model.labels import Label, LabelIndex, as_tuple, check_distinct, check_names
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.node_collection import NodeCollection, children_by_name
@@ -159,7 +159,7 @@ class Utility(Frozen):
             parents=parents,
             table=_check_utilities(table, len(parents), what),
             title=title,
-            position=None if position is None else tuple(position),
+            position=None if position is None else as_tuple(position, f"The position of {name!r}"),
             details=details,
             _states=labels,
             _labelled=labels is not None,
@@ -190,7 +190,7 @@ class Utility(Frozen):
         return new
 
     def bind(self, states: States) -> "Utility":
-        """This utility, checked against and ordered by the states of its parents."""
+        """For internal use: this utility, checked against and ordered by its parents' states."""
         what, axes = f"The table of {self.name!r}", {name: states[name] for name in self.parents}
         table = _check_utilities(self.table, len(axes), what)
         if self._states is not None:
@@ -416,7 +416,7 @@ class InfluenceDiagram(NodeCollection, Structured):
 
     @cached_property
     def structure(self) -> Structure:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """The skeleton's structure, which does not have the utilities."""
+        """For internal use: the skeleton's structure, which does not have the utilities."""
         return self.skeleton.structure
 
     @property

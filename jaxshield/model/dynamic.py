@@ -15,9 +15,10 @@ from jaxshield.model.bands import bands_of, given_values, values_of
 from jaxshield.model.constraints import AnyConstraint, over
 from jaxshield.model.frozen import Frozen
 from jaxshield.model.labels import check_distinct
-from jaxshield.model.network import Network, Structure, trusted_copy
+from jaxshield.model.network import Network, trusted_copy
 from jaxshield.model.node import Node
 from jaxshield.model.node_collection import NodeCollection, children_by_name
+from jaxshield.model.structure import Structure
 from jaxshield.model.variables import Variables
 
 if TYPE_CHECKING:
@@ -93,7 +94,6 @@ class DynamicNetwork(NodeCollection, Frozen):
         template: a `Network` with every table once: the nodes, their stand-ins as `"name[0]"`, and
             then a uniform root for each `previous(name)` in use. It holds the parameters, and its
             own distribution means nothing.
-        steps: the structure without the arrays, which is the static part of the pytree.
 
     Example:
         >>> wear = js.Node("Wear", ["good", "worn"], [js.previous("Wear")], [[0.9, 0.1], [0, 1]])
@@ -151,7 +151,7 @@ class DynamicNetwork(NodeCollection, Frozen):
         return DynamicNetwork.tree_unflatten, self.tree_flatten()[::-1]
 
     def with_template(self, template: Network) -> "DynamicNetwork":
-        """A copy with the tables and weights of another `template`, which has the same nodes."""
+        """For internal use: a copy with another `template`, which must have the same nodes."""
         steps = self.steps._replace(template=template.structure)
         return DynamicNetwork._trusted(steps=steps, template=template)
 
@@ -170,18 +170,18 @@ class DynamicNetwork(NodeCollection, Frozen):
 
     @property
     def table_count(self) -> int:
-        """How many of the template's nodes hold parameters. The rest are its roots."""
+        """For internal use: how many of the template's nodes hold parameters. Its roots follow."""
         return len(self) + len(self.steps.stand_ins)
 
     @cached_property
     def initial_sources(self) -> list[int]:
-        """For each node of `initial`, the number of the template's node that holds its table."""
+        """For internal use: for each node of `initial`, the template's node with its table."""
         stand_ins = {node: len(self) + place for place, node in enumerate(self.steps.stand_ins)}
         return [stand_ins.get(node, node) for node in range(len(self))]
 
     @property
     def transition_sources(self) -> list[int]:
-        """For each node of `transition`, the number of the template's node that holds its table."""
+        """For internal use: for each node of `transition`, the template's node with its table."""
         return [*range(len(self)), *range(self.table_count, len(self.template))]
 
     @cached_property
@@ -264,7 +264,7 @@ class DynamicNetwork(NodeCollection, Frozen):
 
     @property
     def carried(self) -> tuple[int, ...]:
-        """The numbers of the nodes that the next step looks back at."""
+        """For internal use: the numbers of the nodes that the next step looks back at."""
         return self.steps.carried
 
     @property
@@ -284,7 +284,7 @@ class DynamicNetwork(NodeCollection, Frozen):
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """A cache for what is derived from this network's values. It goes when the network does."""
+        """For internal use: a cache of what is computed from the tables, freed with the model."""
         return {}
 
     def __getitem__(self, name: str) -> Node:

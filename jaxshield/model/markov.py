@@ -81,7 +81,7 @@ class MarkovNetwork(Frozen):
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """A cache for what is computed from this network's tables. It is freed with the network."""
+        """For internal use: a cache of what is computed from the tables, freed with the model."""
         return {}
 
     @cached_property

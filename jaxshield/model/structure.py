@@ -85,7 +85,7 @@ class Structured(Frozen):
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """A cache for what is computed from this model's tables. It is freed with the model."""
+        """For internal use: a cache of what is computed from the tables, freed with the model."""
         return {}
 
     @property

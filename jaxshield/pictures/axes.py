@@ -25,6 +25,7 @@ BAR_LABEL: dict[str, Any] = {"padding": 3, "size": 7.5, "color": INK}
 LEGEND: dict[str, Any] = {"loc": "outside lower right", "frameon": False, "fontsize": 9}
 """The look of a legend below a chart."""
 _MOST_BARS = 200
+"""The most rows of a bar chart."""
 
 
 def select_names(names: Sequence[str], nodes: Any) -> Sequence[str]:

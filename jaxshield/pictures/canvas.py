@@ -20,9 +20,10 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Text properties without which Matplotlib would typeset a name with dollar signs."""
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".webp")
-_DPI, _MOST_PIXELS_ACROSS = 144, 6000
-"""The usual dots per inch, and the most pixels on the longer side, past which the dots are fewer.
-"""
+_DPI = 144
+"""The usual resolution, in dots per inch."""
+_MOST_PIXELS_ACROSS = 6000
+"""The most pixels on the longer side. A larger picture gets a lower resolution."""
 
 
 class Picture(Figure):

@@ -25,8 +25,8 @@ from jaxshield.progress import progress_bar
 
 _RACE_ITERATIONS = 45  # The most iterations that every start gets before the best is chosen.
 _RACE_TOLERANCE = 1e-3  # The gain, in nats, below which a start is done racing.
-_STUCK_LOGIT = 1e-4
-"""The gradient by the logit of a probability below this is too small to move it."""
+_STUCK_PROBABILITY = 1e-4
+"""A probability below this is stuck: the gradient by its logit is too small to move it."""
 
 
 def iterate(problem: FitProblem, method: str, starts: np.ndarray, settings: Settings) -> Run:
@@ -52,7 +52,7 @@ def iterate(problem: FitProblem, method: str, starts: np.ndarray, settings: Sett
         # Raise tiny entries first: an optax optimiser may use up all its iterations on the others,
         # and leave none for `run_to_end` to do it.
         for values in starts:
-            moved = raise_small(objective, values, stopping.tolerance, _STUCK_LOGIT)
+            moved = raise_small(objective, values, stopping.tolerance, _STUCK_PROBABILITY)
             values[:] = values if moved is None else moved
     with progress_bar(None, problem.options.progress, unit="iteration") as advance:
         if len(starts) == 1:

@@ -60,7 +60,7 @@ def _symmetric(parameters: Parameters, data: Data, values: np.ndarray) -> tuple[
     """
     net, all_alike, some_alike = parameters.net, set(), set()
     for node, children in enumerate(net.structure.children):
-        # A gate has no numbers, and tells its parents' states apart.
+        # A k_of_n child has no parameters to perturb, and already treats the states differently.
         gated = not all(parameters.of_node[child] for child in children)
         if gated or not children or not _hidden_from(data, node, children):
             continue
