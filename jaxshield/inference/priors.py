@@ -8,7 +8,8 @@ from jaxshield.errors import ModelError
 from jaxshield.inference.joint import joint
 from jaxshield.inference.marginals import marginals
 from jaxshield.inference.separation import independent
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
+from jaxshield.model.structure import reach
 
 
 def prior(net: Network, names: Sequence[str]) -> np.ndarray:

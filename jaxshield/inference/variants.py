@@ -24,7 +24,8 @@ from jaxshield.lowering.gradients import groups_for, table_blocks
 from jaxshield.lowering.graphs import Lowered, lower_apart, solve_model
 from jaxshield.lowering.parts import always_seen
 from jaxshield.model.entries import blocks_of
-from jaxshield.model.network import Network, reach, trusted_copy
+from jaxshield.model.network import Network, trusted_copy
+from jaxshield.model.structure import reach
 from jaxshield.progress import progress_bar
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.membership import dependencies_of, groups_of

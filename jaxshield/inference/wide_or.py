@@ -20,8 +20,9 @@ from jaxshield.inference.diagnosis.covering import log_on
 from jaxshield.inference.diagnosis.dominance import CERTAIN
 from jaxshield.inference.sampling.forward import NoisyStep
 from jaxshield.lowering.graphs import Model
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
+from jaxshield.model.structure import reach
 from jaxshield.reductions import log_of
 from jaxshield.shielding.groups.base import Base
 

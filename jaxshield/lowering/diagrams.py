@@ -20,7 +20,7 @@ from jaxshield.engine.types import Factor, Scope
 from jaxshield.errors import ModelError, ShieldError, TooLarge, listing
 from jaxshield.lowering.restrictions import Rewriting
 from jaxshield.model.diagram import InfluenceDiagram
-from jaxshield.model.network import reach
+from jaxshield.model.structure import reach
 from jaxshield.packing import unpack
 from jaxshield.shielding.exact.choice import cheapest_form
 from jaxshield.shielding.groups.base import Base

@@ -19,7 +19,7 @@ from jaxshield.engine.seen import always_seen, ever_seen, with_columns
 from jaxshield.engine.solve import solve
 from jaxshield.engine.types import Factor, Result, Rows, Scope, Task
 from jaxshield.errors import Intractable
-from jaxshield.model.network import reach
+from jaxshield.model.structure import reach
 from jaxshield.progress import progress_bar
 from jaxshield.tracing import is_traced, namespace
 

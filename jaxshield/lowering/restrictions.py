@@ -15,8 +15,9 @@ import numpy as np
 
 from jaxshield.model.constraints import AnyConstraint, Comparison, Count, over
 from jaxshield.model.expansion import _certain, fresh_name
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.node import Node
+from jaxshield.model.structure import reach
 from jaxshield.tracing import Array
 
 _MOST_SPELLED_OUT = 2**10

@@ -17,10 +17,10 @@ from jaxshield.model.expansion import expand_noisy, has_compact
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import Label
 from jaxshield.model.nan_derivative import with_nan_derivative
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.records import Binding, Mask, Obstacle, Seal
-from jaxshield.model.structure import tied
+from jaxshield.model.structure import reach, tied
 from jaxshield.model.support import Allowed, allowed_above, satisfiable
 from jaxshield.tracing import Array, concrete, is_traced, namespace
 

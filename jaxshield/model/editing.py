@@ -20,10 +20,11 @@ from jaxshield.model.expansion import COMPACT, full_table, refuse_large
 from jaxshield.model.experience import by_link
 from jaxshield.model.gates import KOfN
 from jaxshield.model.labels import check_distinct, check_names
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.noisy import NoisyMax, noisy_max
 from jaxshield.model.records import Mask, Seal, ShieldRecord
+from jaxshield.model.structure import reach
 from jaxshield.text import notify
 from jaxshield.tracing import Array, is_traced, namespace
 

@@ -1,6 +1,6 @@
 """The class `Network`. Its edits are carried out by `editing` and `restating`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
@@ -36,18 +36,6 @@ from jaxshield.tracing import is_traced
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
-    """The `starts` and all nodes reached from them. With the parents, these are the ancestors."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        for other in neighbours[pending.pop()]:
-            if other not in found:
-                found.add(other)
-                pending.append(other)
-    return found
 
 
 class _Unpacked:

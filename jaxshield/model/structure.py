@@ -155,6 +155,18 @@ def parents_first(names: Sequence[str], parents: Sequence[tuple[int, ...]]) -> t
     return tuple(order)
 
 
+def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
+    """The `starts` and all nodes reached from them. With the parents, these are the ancestors."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        for other in neighbours[pending.pop()]:
+            if other not in found:
+                found.add(other)
+                pending.append(other)
+    return found
+
+
 def tied(neighbours: Sequence[Sequence[int]], sets: Iterable[Sequence[int]]) -> list[Sequence[int]]:
     """`neighbours` with a ring through each set, so that reaching one of its nodes reaches all."""
     rings: dict[int, list[int]] = {}

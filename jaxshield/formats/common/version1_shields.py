@@ -17,8 +17,9 @@ from jaxshield.engine.types import MASS, NO_EVIDENCE, Factor
 from jaxshield.errors import TooLarge
 from jaxshield.model.binding import Cover, bind
 from jaxshield.model.expansion import expand_noisy
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.records import Binding, ShieldRecord
+from jaxshield.model.structure import reach
 from jaxshield.text import notify
 
 _SHIELD_PREFIXES = ("shield_", "clone_", "worth_", "forced_", "satisfiable_")

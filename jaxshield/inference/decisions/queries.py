@@ -24,7 +24,7 @@ from jaxshield.lowering.diagrams import LoweredDiagram, lower_diagram
 from jaxshield.model.diagram import Decision, InfluenceDiagram, Utility
 from jaxshield.model.findings import refuse_columns, shown_findings
 from jaxshield.model.labels import one_or_many
-from jaxshield.model.network import reach
+from jaxshield.model.structure import reach
 from jaxshield.modes import numpy_rules
 from jaxshield.shielding.groups.room import room
 from jaxshield.tracing import Array, is_traced, namespace

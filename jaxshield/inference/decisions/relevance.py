@@ -10,8 +10,7 @@ from typing import NamedTuple
 from jaxshield.engine.types import Scope
 from jaxshield.inference.separation import bayes_ball
 from jaxshield.lowering.diagrams import LoweredDiagram
-from jaxshield.model.network import reach
-from jaxshield.model.structure import children_of
+from jaxshield.model.structure import children_of, reach
 
 _FEW_STATES = 2**6
 """Joint states of the known variables, up to which several utilities are all given the same.

@@ -22,7 +22,7 @@ from jaxshield.inference.decisions.relevance import (
     RelevanceGraph,
 )
 from jaxshield.lowering.diagrams import LoweredDiagram
-from jaxshield.model.network import reach
+from jaxshield.model.structure import reach
 
 MOST_COMMITTED = 2**23
 """The most numbers that a row may take in a stage with commitments."""

@@ -12,7 +12,8 @@ from jaxshield.engine.types import Task
 from jaxshield.evidence.cases import BLANK
 from jaxshield.inference.query import Query
 from jaxshield.inference.sampling.categorical import parent_strides
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
+from jaxshield.model.structure import reach
 from jaxshield.modes import numpy_rules
 from jaxshield.shielding.groups.membership import groups_of
 from jaxshield.tracing import Array, constant

@@ -21,9 +21,10 @@ from jaxshield.learn.fitting.problem import FitProblem
 from jaxshield.lowering.graphs import solve_model
 from jaxshield.model.alignment import is_pandas
 from jaxshield.model.experience import by_link, check_experience
-from jaxshield.model.network import Network, reach, with_experience
+from jaxshield.model.network import Network, with_experience
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
+from jaxshield.model.structure import reach
 from jaxshield.segments import chunk_slices, split
 from jaxshield.shielding.groups.membership import dependencies_of
 from jaxshield.text import notify

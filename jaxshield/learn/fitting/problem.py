@@ -24,7 +24,8 @@ from jaxshield.learn.fitting.settings import Settings
 from jaxshield.lowering.gradients import ByCase, grouped, with_fixed_shields
 from jaxshield.lowering.graphs import lower_apart
 from jaxshield.model.expansion import COMPACT
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
+from jaxshield.model.structure import reach
 from jaxshield.shielding.groups.membership import dependencies_of, groups_of
 from jaxshield.tracing import concrete
 

@@ -15,9 +15,10 @@ from jaxshield.errors import Intractable
 from jaxshield.lowering.noisy.links import Links, end_to_end
 from jaxshield.lowering.parts import HOPELESS, quick_cost, wider_than
 from jaxshield.model.entries import with_parts
-from jaxshield.model.network import Network, Structure, reach
+from jaxshield.model.network import Network, Structure
 from jaxshield.model.noisy import NoisyMax
 from jaxshield.model.sharing import seal
+from jaxshield.model.structure import reach
 from jaxshield.tracing import is_traced
 
 Nodes = tuple[int, ...]

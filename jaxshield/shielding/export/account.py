@@ -13,8 +13,9 @@ from jaxshield.model.binding import bind
 from jaxshield.model.expansion import expand_noisy, has_compact
 from jaxshield.model.findings import shown_findings
 from jaxshield.model.frozen import Frozen
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.records import ShieldRecord
+from jaxshield.model.structure import reach
 from jaxshield.shielding.exact.shields import Shields
 from jaxshield.shielding.export.cover import cover
 from jaxshield.shielding.export.nodes import NetworkBuilder, with_record

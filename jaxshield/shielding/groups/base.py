@@ -9,9 +9,9 @@ from jaxshield.engine.types import Factor
 from jaxshield.errors import ModelError
 from jaxshield.model.entries import with_parts
 from jaxshield.model.expansion import combining_entries, expand_noisy, has_compact
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
 from jaxshield.model.noisy import NoisyMax
-from jaxshield.model.structure import tied
+from jaxshield.model.structure import reach, tied
 from jaxshield.shielding.groups.gadget import Gadget
 from jaxshield.shielding.groups.membership import Group, groups_of
 from jaxshield.shielding.groups.narrowing import narrowed

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshield.model.network import Network, Structure, reach
-from jaxshield.model.structure import tied
+from jaxshield.model.network import Network, Structure
+from jaxshield.model.structure import reach, tied
 from jaxshield.shielding.groups.order import together
 
 Nodes = tuple[int, ...]

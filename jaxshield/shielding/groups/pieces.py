@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 
 from jaxshield.engine.types import Factor
-from jaxshield.model.network import reach
+from jaxshield.model.structure import reach
 from jaxshield.shielding.groups.gadget import Gadget, ShieldForm
 from jaxshield.shielding.groups.implication import without_implied
 from jaxshield.shielding.groups.membership import joined_sets

@@ -23,7 +23,8 @@ from jaxshield.learn.fitting.sequences.gradients import SequenceDerivatives
 from jaxshield.learn.fitting.sequences.losses import SequenceLoss, UserSequenceLoss
 from jaxshield.learn.fitting.settings import Settings
 from jaxshield.lowering.gradients import grouped
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
+from jaxshield.model.structure import reach
 from jaxshield.shielding.groups.membership import dependencies_of
 from jaxshield.tracing import concrete
 

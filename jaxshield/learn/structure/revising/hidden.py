@@ -20,7 +20,8 @@ from jaxshield.learn.structure.revising.placement import (
 )
 from jaxshield.learn.structure.revising.revision import Revision, Step
 from jaxshield.model.expansion import fresh_name
-from jaxshield.model.network import Network, reach
+from jaxshield.model.network import Network
+from jaxshield.model.structure import reach
 
 # The level of the G-test between two siblings, before a Bonferroni correction.
 _SIGNIFICANCE = 0.01
