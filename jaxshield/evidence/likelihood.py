@@ -107,7 +107,7 @@ class Likelihood(Frozen):
         return Likelihood.of(values, self.log is not None, self.states)
 
     def rows(self, key: Key) -> int | None:
-        """For internal use: its rows as evidence on `key`, or None if it holds for every row."""
+        """For internal use: its number of rows under `key`, or None if it holds for every row."""
         shape, one = np.shape(self.values), (len(key),) if isinstance(key, tuple) else ()
         if len(shape) - len(one) not in (1, 2) or shape[-1 - len(one) : -1] != one:
             axes = f"{len(key)} names, states" if one else "states"

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 class RowIndex:
     """A pandas index, or None, in a form that can be a static part of a pytree.
 
-    The default index equals None, so that most results have the same tree structure.
+    pandas' default index 0, 1, ... compares equal to None, so that most results have the same tree
+    structure.
     """
 
     __slots__ = ("index",)

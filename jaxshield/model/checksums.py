@@ -55,7 +55,7 @@ def _sums(tables: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def _logs(table: Array) -> Array:
-    """ln of the entries as a vector. That of 0 is taken as 1, which no probability's is."""
+    """ln of the entries as a vector, with 1 in place of ln 0. No probability has that logarithm."""
     xp = namespace(table)
     return xp.log(xp.where(table == 0, np.e, table)).ravel()
 

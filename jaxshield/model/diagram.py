@@ -38,7 +38,7 @@ class Decision(Frozen):
     The other arguments are those of `Node`.
 
     Attributes:
-        name: of the decision.
+        name: the decision's name.
         states: the labels of its options.
         parents: the names of the nodes that are known when it is taken.
         title, position, details: as in `Node`.
@@ -110,7 +110,7 @@ class Utility(Frozen):
     The other arguments are those of `Node`.
 
     Attributes:
-        name: of the utility.
+        name: the utility's name.
         parents: the names of the nodes that it depends on.
         table: (*sizes of `parents`). In a diagram, each axis is in the order of that parent's
             states.
@@ -339,7 +339,7 @@ class InfluenceDiagram(NodeCollection, Structured):
         return InfluenceDiagram.tree_unflatten, self.tree_flatten()[::-1]
 
     def checked(self) -> "InfluenceDiagram":
-        """This diagram, validated: a `tree_map` may have made its tables invalid."""
+        """This diagram, validated: `jax.tree.map` may have made its tables invalid."""
         return self if self._checked else self._validated
 
     @cached_property

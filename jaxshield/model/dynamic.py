@@ -156,7 +156,7 @@ class DynamicNetwork(NodeCollection, Frozen):
         return DynamicNetwork._trusted(steps=steps, template=template)
 
     def checked(self) -> "DynamicNetwork":
-        """This network, validated: a `tree_map` may have made its tables invalid."""
+        """This network, validated: `jax.tree.map` may have made its tables invalid."""
         return self if self.template.checked() is self.template else self._validated
 
     @cached_property

@@ -29,7 +29,7 @@ def shown_findings(model: Network | MarkovNetwork, names: Collection[str] | None
 
 
 def given_findings(findings: str) -> list[str]:
-    """The line that ends a printed answer, in a list, or []. It takes `shown_findings`."""
+    """The line that ends a printed answer, given the text from `shown_findings`. [] for none."""
     return [f"Given the findings {findings}"] if findings else []
 
 

@@ -76,7 +76,9 @@ class Network(NodeCollection, Structured):
         tables: one for each node: an array (*parents' states, states), a noisy table, a gate or
             None.
         constraints: a tuple of the constraints.
-        findings, unsatisfiable, helpers, shielded, unconfirmed, details: as in the arguments.
+        findings, unsatisfiable, helpers, unconfirmed, details: as in the arguments.
+        shielded: None, or for a network that `shield` made, a record with the `error`, `certified`
+            and `log_findings` of its `Shielded`. Raises `ShieldError` if the shield is stale.
         traced: whether any table or weight is a JAX tracer.
 
     Example:

@@ -44,7 +44,8 @@ class Node(Frozen):
         name, title, position, details: as in the arguments.
         states, parents: tuples of labels and of names.
         table: a read-only float64 array (*parents' states, states), a noisy table, a gate or None.
-            A formula becomes an array when the node joins a network.
+            A formula becomes an array when the node joins a network. There a noisy table has the
+            `links`, `leak` and `order` of `noisy_max`, and a gate has the `k` of `k_of_n`.
         bands: the `Bands` that the states stand for, or None.
         values: a tuple with a number for each state, or None.
         experience: an array as in the argument, or None.
