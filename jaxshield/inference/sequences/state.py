@@ -133,7 +133,7 @@ class FilterState:
         return each(partial(xp.where, begun), joint, first)
 
     def with_observed(self, nodes: Scope, codes: np.ndarray) -> "FilterState":
-        """This state with `nodes` observed at `codes`, (sequences, nodes), and no longer hidden.
+        """For internal use: this state with `nodes` observed at `codes`, (sequences, nodes).
 
         The beliefs must already be certain of those states, so that they need no normalising.
         """
