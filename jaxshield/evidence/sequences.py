@@ -163,8 +163,12 @@ class Sequences(Frozen):
         """Some of the sequences, chosen as in NumPy. `[:, 10:20]` also takes a slice of steps."""
         chosen, *rest = chosen if isinstance(chosen, tuple) else (chosen, slice(None))
         steps = rest[0] if len(rest) == 1 else None
-        selects = not (isinstance(chosen, str | EllipsisType) or adds_axis(chosen))
-        if not selects or not isinstance(steps, slice) or steps.step not in (None, 1):
+        if (
+            isinstance(chosen, str | EllipsisType)
+            or adds_axis(chosen)
+            or not isinstance(steps, slice)
+            or steps.step not in (None, 1)
+        ):
             raise EvidenceError(
                 "Sequences are indexed by sequence, and then by a slice of steps: data[:, 10:20]. "
                 "For a column use .to_frame()[name]."

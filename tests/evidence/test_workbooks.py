@@ -92,7 +92,7 @@ def test_other_files(tmp_path, name, fault):
 @pytest.mark.parametrize(("name", "module"), [("a.xlsx", "openpyxl"), ("a.parquet", "pyarrow")])
 def test_missing_package(monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(js.MissingPackage, match=f"pip install {package}"):
+    with pytest.raises(js.MissingPackage, match=f"pip install {module}"):
         codes(name)
 
 
