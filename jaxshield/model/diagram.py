@@ -17,7 +17,7 @@ from jaxshield.model.constraints import AnyConstraint, States
 from jaxshield.model.details import Details
 from jaxshield.model.formulas import Formula
 from jaxshield.model.frozen import Frozen
-from jaxshield.model.labels import Label, LabelIndex, check_distinct, check_names
+from jaxshield.model.labels import Label, LabelIndex, as_tuple, check_distinct, check_names
 from jaxshield.model.network import Network
 from jaxshield.model.node import Node
 from jaxshield.model.node_collection import NodeCollection, children_by_name
@@ -38,7 +38,7 @@ class Decision(Frozen):
     The other arguments are those of `Node`.
 
     Attributes:
-        name: of the decision.
+        name: the decision's name.
         states: the labels of its options.
         parents: the names of the nodes that are known when it is taken.
         title, position, details: as in `Node`.
@@ -110,7 +110,7 @@ class Utility(Frozen):
     The other arguments are those of `Node`.
 
     Attributes:
-        name: of the utility.
+        name: the utility's name.
         parents: the names of the nodes that it depends on.
         table: (*sizes of `parents`). In a diagram, each axis is in the order of that parent's
             states.
@@ -159,7 +159,7 @@ class Utility(Frozen):
             parents=parents,
             table=_check_utilities(table, len(parents), what),
             title=title,
-            position=None if position is None else tuple(position),
+            position=None if position is None else as_tuple(position, f"The position of {name!r}"),
             details=details,
             _states=labels,
             _labelled=labels is not None,
@@ -190,7 +190,7 @@ class Utility(Frozen):
         return new
 
     def bind(self, states: States) -> "Utility":
-        """This utility, checked against and ordered by the states of its parents."""
+        """For internal use: this utility, checked against and ordered by its parents' states."""
         what, axes = f"The table of {self.name!r}", {name: states[name] for name in self.parents}
         table = _check_utilities(self.table, len(axes), what)
         if self._states is not None:
@@ -339,7 +339,7 @@ class InfluenceDiagram(NodeCollection, Structured):
         return InfluenceDiagram.tree_unflatten, self.tree_flatten()[::-1]
 
     def checked(self) -> "InfluenceDiagram":
-        """This diagram, validated: a `tree_map` may have made its tables invalid."""
+        """This diagram, validated: `jax.tree.map` may have made its tables invalid."""
         return self if self._checked else self._validated
 
     @cached_property
@@ -416,7 +416,7 @@ class InfluenceDiagram(NodeCollection, Structured):
 
     @cached_property
     def structure(self) -> Structure:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """The skeleton's structure, which does not have the utilities."""
+        """For internal use: the skeleton's structure, which does not have the utilities."""
         return self.skeleton.structure
 
     @property

@@ -1,6 +1,6 @@
 """The class `Network`. Its edits are carried out by `editing` and `restating`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
@@ -36,18 +36,6 @@ from jaxshield.tracing import is_traced
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
-    """The `starts` and all nodes reached from them. With the parents, these are the ancestors."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        for other in neighbours[pending.pop()]:
-            if other not in found:
-                found.add(other)
-                pending.append(other)
-    return found
 
 
 class _Unpacked:
@@ -88,7 +76,9 @@ class Network(NodeCollection, Structured):
         tables: one for each node: an array (*parents' states, states), a noisy table, a gate or
             None.
         constraints: a tuple of the constraints.
-        findings, unsatisfiable, helpers, shielded, unconfirmed, details: as in the arguments.
+        findings, unsatisfiable, helpers, unconfirmed, details: as in the arguments.
+        shielded: None, or for a network that `shield` made, a record with the `error`, `certified`
+            and `log_findings` of its `Shielded`. Raises `ShieldError` if the shield is stale.
         traced: whether any table or weight is a JAX tracer.
 
     Example:

@@ -85,7 +85,7 @@ class Structured(Frozen):
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """A cache for what is computed from this model's tables. It is freed with the model."""
+        """For internal use: a cache of what is computed from the tables, freed with the model."""
         return {}
 
     @property
@@ -153,6 +153,18 @@ def parents_first(names: Sequence[str], parents: Sequence[tuple[int, ...]]) -> t
                 f"The arcs form a cycle through {cycle}. Remove one of them."
             ) from None
     return tuple(order)
+
+
+def reach(starts: Iterable[int], neighbours: Sequence[Sequence[int]]) -> set[int]:
+    """The `starts` and all nodes reached from them. With the parents, these are the ancestors."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        for other in neighbours[pending.pop()]:
+            if other not in found:
+                found.add(other)
+                pending.append(other)
+    return found
 
 
 def tied(neighbours: Sequence[Sequence[int]], sets: Iterable[Sequence[int]]) -> list[Sequence[int]]:
