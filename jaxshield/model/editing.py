@@ -7,6 +7,7 @@ Removing an arc needs a query, so this is the one module of `model` that imports
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -26,6 +27,9 @@ from jaxshield.model.noisy import NoisyMax, noisy_max
 from jaxshield.model.records import Mask, Seal, ShieldRecord
 from jaxshield.text import notify
 from jaxshield.tracing import Array, is_traced, namespace
+
+Priors = Callable[[tuple[str, ...]], np.ndarray]
+"""Gives the joint distribution of some nodes without the findings, with an axis for each name."""
 
 
 def edited(
@@ -70,11 +74,16 @@ def with_seals(net: Network, change: Callable[[Seal], Seal]) -> ShieldRecord | N
     return record.bound(record.binding._replace(seals=tuple(map(change, record.binding.seals))))
 
 
-def prior(net: Network, names: Sequence[str]) -> np.ndarray:
-    """The joint distribution of some nodes without the findings, with an axis for each name."""
-    from jaxshield.inference import priors
+def priors_of(net: Network) -> Priors:
+    """A network's priors, for one edit. Children with the same parents share one query."""
 
-    return priors.prior(net, names)
+    @cache
+    def prior(names: tuple[str, ...]) -> np.ndarray:
+        from jaxshield.inference import priors
+
+        return priors.prior(net, names)
+
+    return prior
 
 
 def with_node(net: Network, node: Node) -> Network:
@@ -97,9 +106,10 @@ def without_node(net: Network, name: str) -> Network:
             f"{name!r} is named by the constraint {listing(rules, 3)}, which would lose its "
             "meaning. Change or remove that first, with net.replace(constraints=...)."
         )
+    prior = priors_of(net)
     return edited(
         net,
-        [_without_parent(net, net[child], name) for child in net.children(name)],
+        [_without_parent(net, net[child], name, prior) for child in net.children(name)],
         removed=name,
         findings={other: label for other, label in net.findings.items() if other != name},
         helpers=net.helpers - {name},
@@ -185,10 +195,10 @@ def without_arc(net: Network, parent: str, child: str) -> Network:
             f"There is no arc from {parent!r} to {node.name!r}, whose parents are "
             f"{listing(node.parents) or 'none'}."
         )
-    return edited(net, [_without_parent(net, node, parent)])
+    return edited(net, [_without_parent(net, node, parent, priors_of(net))])
 
 
-def _without_parent(net: Network, node: Node, parent: str) -> Node:
+def _without_parent(net: Network, node: Node, parent: str, prior: Priors) -> Node:
     """The node without the parent X: P(node | others) = sum_x P(node | others, x) P(x | others)."""
     axis, experience = node.parents.index(parent), node.experience
     others = _without(node.parents, axis)
@@ -197,17 +207,17 @@ def _without_parent(net: Network, node: Node, parent: str) -> Node:
     elif experience is not None and experience.ndim:
         experience = experience.sum(axis=axis)
     if isinstance(node.table, COMPACT):
-        if (move := _absorbing_parent(net, node, axis)) is not None:
+        if (move := _absorbing_parent(net, node, axis, prior)) is not None:
             return _with_gate_notice(rebuilt(node, move, parents=others, experience=experience))
         remedy = (
             f"It is needed to keep P({node.name} given its other parents), as those depend on "
             f"{parent!r}. To drop that parent's part instead, use with_node with "
             "node.replace(parents=...), or with a new table."
         )
-        return _without_parent(net, _written_out(net, node, remedy), parent)
+        return _without_parent(net, _written_out(net, node, remedy), parent, prior)
     if node.table is None or _is_constant_along(node.table, axis):
         return rebuilt(node, lambda t: t.take(0, axis=axis), parents=others, experience=experience)
-    joint = prior(net, node.parents)
+    joint = prior(node.parents)
     # Where the other parents' states cannot occur, the parent's own distribution stands in.
     marginal = joint.sum(axis=_without(range(joint.ndim), axis), keepdims=True)
     weights = np.where(joint.sum(axis=axis, keepdims=True) > 0, joint, marginal)
@@ -215,7 +225,9 @@ def _without_parent(net: Network, node: Node, parent: str) -> Node:
     return rebuilt(node, lambda t: (t * weights).sum(axis), parents=others, experience=experience)
 
 
-def _absorbing_parent(net: Network, node: Node, axis: int) -> Callable[[Any], Any] | None:
+def _absorbing_parent(
+    net: Network, node: Node, axis: int, prior: Priors
+) -> Callable[[Any], Any] | None:
     """A function that removes the parent at `axis` from a noisy table or a gate, or None.
 
     The parent's effect, averaged over its prior, joins the leak or the gate's `others`. That is
@@ -232,7 +244,7 @@ def _absorbing_parent(net: Network, node: Node, axis: int) -> Callable[[Any], An
     if _is_constant_along(link, 0):
         chances = np.eye(len(link))[0]
     elif is_apart(net, parent, _without(node.parents, axis)):
-        chances = prior(net, [parent])
+        chances = prior((parent,))
     else:
         return None
 

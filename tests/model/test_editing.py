@@ -1,5 +1,8 @@
 import pickle
+import tracemalloc
+from itertools import pairwise
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 import jaxshield as js
+from jaxshield.inference import priors
 from tests import oracle
 from tests.model.test_gates import FW, assert_same, plant, voting, written_out
 
@@ -182,6 +186,58 @@ def test_merging_and_banding():
     assert (banded["Size"].values, recut["Size"].values) == ((1, 2, 4), (2.5, 12.5, 25, 35))
     joined = banded.with_states("Size", {5: "low", 15: "low", 25: "high"})
     assert joined["Size"].bands == js.Bands([0, 20, 40], ["low", "high"])
+
+
+def banded(edges, table, rows):
+    root = js.Node("X", js.Bands(edges, strict=False), table=table)
+    return js.Network([root, js.Node("Y", YN, ["X"], rows)])
+
+
+EDGES = st.sets(st.integers(1, 11)).map(lambda inner: [0, *sorted(inner), 12])
+
+
+@given(EDGES, EDGES, st.sampled_from([1, -1]), st.sampled_from([1, -1]))
+def test_other_bands_add_up_the_unit_intervals(old, new, old_way, new_way):
+    rng, widths = np.random.default_rng(0), np.diff(old)
+    table, rows = rng.dirichlet(np.ones(len(widths))), rng.dirichlet([1, 1], len(widths))
+    units = ((table / widths)[:, None] * rows).repeat(widths, axis=0)
+    expected = [units[low:high].sum(axis=0) for low, high in pairwise(new)]
+    net = banded(old[::old_way], table[::old_way], rows[::old_way])
+    recut = net.with_states("X", js.Bands(new[::new_way], strict=False))
+    np.testing.assert_allclose(recut["X"].table[:, None] * recut["Y"].table, expected[::new_way])
+
+
+def test_many_bands_are_recut_in_little_memory():
+    net = banded(range(4001), np.full(4000, 1 / 4000), np.tile([0.3, 0.7], (4000, 1)))
+    bands = js.Bands(np.linspace(0, 4000, 3001))
+    tracemalloc.start()
+    recut = net.with_states("X", bands)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(recut["X"].table, 1 / 3000)
+    assert peak < 4000 * 3000 * 8 / 4
+
+
+def test_traced_tables_follow_their_states():
+    def split(table, rows):
+        net = banded([0, 1, 3], table, rows).with_states("X", js.Bands([0, 1, 2, 3]))
+        return net["X"].table, net["Y"].table
+
+    table, rows = jax.jit(split)(np.array([0.2, 0.8]), np.array([[0.1, 0.9], [0.6, 0.4]]))
+    np.testing.assert_allclose(table, [0.2, 0.4, 0.4], rtol=1e-6)
+    np.testing.assert_allclose(rows[:, 0], [0.1, 0.6, 0.6], rtol=1e-6)
+
+
+@pytest.mark.parametrize("edit", [("without_node",), ("with_states", {"medium": "small"})])
+def test_children_with_the_same_parents_share_one_query(edit, monkeypatch):
+    asked, prior = [], priors.prior
+    monkeypatch.setattr(priors, "prior", lambda *x: asked.append(x[1]) or prior(*x))
+    rows = np.random.default_rng(0).dirichlet([1, 1], (3, 3))
+    net = js.Network([*shop().nodes, *(js.Node(f"C{i}", YN, ["Size"], rows[i]) for i in range(3))])
+    result = getattr(net, edit[0])("Size", *edit[1:])
+    assert asked == [("Sale", "Size"), ("Size",)]
+    for name in "Sold", "C0", "C1", "C2":
+        np.testing.assert_allclose(joint(result, [name]), joint(net, [name]))
 
 
 def test_states_of_gates_and_noisy_nodes():
