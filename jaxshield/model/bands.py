@@ -117,7 +117,11 @@ class Bands(Frozen):
         return iter(self.labels)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Bands) and repr(self) == repr(other)
+        return (
+            isinstance(other, Bands)
+            and (self.edges, self.closed) == (other.edges, other.closed)
+            and repr(self.labels) == repr(other.labels)  # The label True is not the label 1.
+        )
 
     def __hash__(self) -> int:
         return hash(self.edges)
@@ -181,7 +185,12 @@ class NumericStates(Frozen, tuple[Label, ...]):
     @cached_property
     def key(self) -> str:
         """Text that distinguishes these states from others with the same labels."""
-        return repr((self.bands, self.values))
+        bands = self.bands
+        # Bytes, as writing many floats in decimal is slow. Adding 0.0 turns -0.0 into 0.0.
+        numbers = [
+            np.add(x or (), 0.0).tobytes().hex() for x in (bands and bands.edges, self.values)
+        ]
+        return " ".join([*numbers, bands.closed if bands else ""])
 
 
 def numeric_states(states: Any, name: str, values: Any = None) -> tuple[Label, ...]:

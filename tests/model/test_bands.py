@@ -130,3 +130,15 @@ def test_experience_leaves_the_tree_as_it_is():
     assert clinic(7)["BP"].experience.tolist() == [7, 7]
     with pytest.raises(js.ModelError, match="experience of 'BP'"):
         clinic([1, 2, 3])
+
+
+def test_states_are_equal_only_if_their_numbers_and_labels_are():
+    def variables(edges, labels=(0, 1), closed="left", values=None):
+        return js.Network([js.Node("X", js.Bands(edges, labels, closed), values=values)]).variables
+
+    usual = variables([0, 1, 2])
+    assert usual == variables([-0.0, 1.0, 2]) and hash(usual) == hash(variables([-0.0, 1, 2]))
+    assert usual != variables([0, np.nextafter(1, 2), 2])
+    assert usual != variables([0, 1, 2], closed="right")
+    assert usual != variables([0, 1, 2], values=[0, 1])
+    assert js.Bands([0, 1, 2], [0, 1]) != js.Bands([0, 1, 2], [False, True])
