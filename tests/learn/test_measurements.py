@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 
 import jaxshield as js
+from jaxshield.evidence import blanks
 
 read_cases = js.learn.read_cases
 
@@ -108,3 +109,9 @@ def test_bands_that_cannot_be_made_are_refused():
         js.learn.search(frame, bands={"Puls": 3})
     with pytest.raises(js.OptionError, match="bins"):
         js.learn.discretize(frame, bins=0)
+
+
+def test_every_mark_for_a_blank_is_one_among_measurements():
+    marks = ["", " ", *sorted(blanks._IN_ANY_CASE | blanks._AS_SPELLED)]
+    cases = read_cases([{"X": cell} for cell in [*marks, *map(str, np.arange(40) + 0.5)]])
+    assert (cases.codes[:, 0] < 0).tolist() == [True] * len(marks) + [False] * 40

@@ -33,10 +33,15 @@ def without_blanks(table: Table, name: Any, column: Column) -> Column:
     A word such as "NA" that may be either a blank or a state is an error.
     """
     named = table.blanks.get(name)
-    blank = [
-        is_empty(value) or (is_blank_word(value) if named is None else is_named(value, named))
-        for value in column.values
-    ]
+    if named is None:
+        # No mark for a blank ends in a digit. That spares the full test for most measurements.
+        blank = [
+            not (type(value) is str and value[-1:].isdigit())
+            and (is_empty(value) or is_blank_word(value))
+            for value in column.values
+        ]
+    else:
+        blank = [is_empty(value) or is_named(value, named) for value in column.values]
     if not any(blank):
         return column
     places = np.flatnonzero(blank).tolist()
@@ -157,23 +162,21 @@ class _Ends(NamedTuple):
     last: str
     first_alone: bool
     last_alone: bool
-    numbers_below: bool
-    """Whether the cells below the first are all numbers or blank, and several are numbers."""
+    column: Column
 
     @staticmethod
     def of(name: str, column: Column) -> "_Ends":
-        first, last = column.positions[[0, -1]]
-        counts, texts = column.counts(), [value.strip() for value in column.values]
+        places = column.positions[[0, -1]].tolist()
+        first, last = (column.values[place].strip() for place in places)
+        first_alone, last_alone = (column.counts()[places] == 1).tolist()
+        return _Ends(name, first, last, first_alone, last_alone, column)
+
+    def has_numbers_below(self) -> bool:
+        """Whether the cells below the first are all numbers or blank, and several are numbers."""
+        column, first = self.column, int(self.column.positions[0])
+        texts = [value.strip() for value in column.values]
         below = [p for p, text in enumerate(texts) if p != first and not _unfilled(text)]
-        numbers = all(_NUMBER.fullmatch(texts[p]) for p in below) and counts[below].sum() > 4
-        return _Ends(
-            name,
-            texts[first],
-            texts[last],
-            bool(counts[first] == 1),
-            bool(counts[last] == 1),
-            numbers,
-        )
+        return all(_NUMBER.fullmatch(texts[p]) for p in below) and column.counts()[below].sum() > 4
 
 
 def _unfilled(text: str) -> bool:
@@ -189,7 +192,7 @@ def _units(ends: list[_Ends]) -> _Ends | None:
     filled = [end for end in ends if not _unfilled(end.first)]
     if len(ends) < 2 or not all(end.first_alone for end in filled):
         return None
-    return next((e for e in filled if e.numbers_below and not _BOUND.match(e.first)), None)
+    return next((e for e in filled if not _BOUND.match(e.first) and e.has_numbers_below()), None)
 
 
 def _footer(ends: list[_Ends]) -> tuple[str, _Ends | None]:
