@@ -1,9 +1,10 @@
 """Counting the joint states of columns. Every learner, and `fit`, counts through `Counter`.
 
-A *cell* is one joint state of some columns, as in a contingency table. There are three methods, for
-three shapes of question:
+A *cell* is one joint state of some columns, as in a contingency table. There are four methods, for
+four shapes of question:
 
     one family                      number each row's cell, and tally the numbers (`table`)
+    one set against a few columns   the same, for all those columns at once (`side_by_side`)
     one set against every column    add up bit-packed rows, cell by cell (`against`)
     all pairs of columns            multiply matrices of indicators (`pairs`)
 """
@@ -154,6 +155,21 @@ class Counter:
             if entries > _ENTRIES_AT_ONCE or column + 1 == first:
                 yield slice(start, column + 1), np.hstack(tables)
                 tables, start, entries = [], column + 1, 0
+
+    def side_by_side(self, cells: CellIndex, columns: Sequence[int]) -> np.ndarray:
+        """The tables of some cells with each of some columns: (cells, the sum of their states).
+
+        All are tallied in one pass, which takes memory for a number for each row and column.
+        """
+        sizes = [self.sizes[column] for column in columns]
+        codes, width = np.array([self.codes[column] for column in columns]), sum(sizes)
+        # Blanks are tallied past the end of the tables.
+        end = cells.size * width
+        numbers = codes + starts_of(sizes)[:, None]
+        numbers += cells.numbers.astype(np.intp) * width
+        np.putmask(numbers, codes < 0, end)
+        weights = None if self.weights is None else np.tile(self.weights, len(columns))
+        return np.bincount(numbers.ravel(), weights, end)[:end].reshape(cells.size, width)
 
     @cached_property
     def _packed(self) -> "_PackedRows":

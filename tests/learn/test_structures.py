@@ -8,6 +8,7 @@ from scipy.stats import chi2_contingency, entropy
 
 import jaxshield as js
 from jaxshield.learn import counting
+from jaxshield.learn.structure import measures
 from tests import oracle
 from tests.learn.planted import arcs, hidden_cause, noisy, singly_connected, with_blanks
 
@@ -34,6 +35,23 @@ def test_dependence_equals_its_definition_with_blanks_and_wide_columns(given, bl
     np.testing.assert_allclose(found.values, expected, atol=1e-12)
     assert set(found.names) == set(frame) - set(given)
     assert found.rows[-1, -2] == len(frame[["e", *given]].dropna())
+
+
+@pytest.mark.parametrize("given", [[], [0], [0, 2], [0, 1, 2]])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_one_column_against_others_equals_the_definition(given, weighted, monkeypatch):
+    monkeypatch.setattr(measures, "_TALLIED_AT_ONCE", 300)
+    rng, others = np.random.default_rng(0), [6, 3, 4, 7]
+    frame = pd.DataFrame(rng.integers(0, [2, 3, 4, 1, 25, 3, 2, 3], (150, 8)))
+    frame[[0, 5, 6]] = with_blanks(frame[[0, 5, 6]], 0.2)
+    times = rng.integers(1, 1 + 3**weighted, 150)
+    cases = js.learn.read_cases(frame, bands=False, weights=times if weighted else None)
+    found = measures.one_against(cases, 5, others, given)
+    repeated = frame.loc[frame.index.repeat(times)]
+    expected = [information(repeated, 5, other, given) for other in others]
+    np.testing.assert_allclose(found.information, expected, atol=1e-12)
+    pairs = measures.all_pairs(cases, [5, *others], given)
+    np.testing.assert_allclose(found, np.array(pairs)[:, 0, 1:], atol=1e-10)
 
 
 @pytest.mark.parametrize("size", [3, 35])

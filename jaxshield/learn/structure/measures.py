@@ -9,11 +9,11 @@ import numpy as np
 from jaxshield.engine.runtime.machine import this_machine
 from jaxshield.errors import ModelError, TooLarge, check_whole
 from jaxshield.evidence.cases import Cases
-from jaxshield.learn.counting import BYTES_A_PAIR, Counter
+from jaxshield.learn.counting import BYTES_A_PAIR, CellIndex, Counter
 from jaxshield.learn.structure.columns import column_numbers, counter_of
 from jaxshield.learn.structure.reading.states import LearnerOptions, read_cases
 from jaxshield.model.labels import LabelIndex
-from jaxshield.segments import starts_of
+from jaxshield.segments import chunk_slices, starts_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +23,8 @@ MOST_COLUMNS = 10_000
 
 # Above this many states, a column's pairs are counted one by one, not by a matrix product.
 _MANY_STATES = 32
+# Rows times columns that `one_against` tallies at once, so that their cell numbers stay in cache.
+_TALLIED_AT_ONCE = 2**16
 
 
 class PairStatistics(NamedTuple):
@@ -193,27 +195,49 @@ def one_against(
 ) -> PairStatistics:
     """The statistics of one column with each of some others, each (others,).
 
-    Only the cells that occur are listed, so the columns may have any number of states.
+    A contingency table with no more cells than there are rows is counted in full, together with
+    others. Of a larger one only the cells that occur are listed, so columns may have any number of
+    states.
     """
     counter, sums = counter_of(cases), np.zeros((3, len(others)))
     strata = counter.cells(given)
-    own = counter.cells([column], strata)
-    for place, other in enumerate(others):
-        cells = counter.cells([other], own)
-        counts = counter.count(cells)
-        # One row of each cell tells which stratum and states the cell stands for.
-        row = np.empty(cells.size + 1, np.intp)
-        row[cells.numbers] = np.arange(counter.rows)
-        row, counts = row[:-1][counts > 0], counts[counts > 0]
-        stratum = strata.numbers[row].astype(np.intp)
-        other_cells = stratum * counter.sizes[other] + counter.codes[other][row]
-        # For each of three margins: one cell of each of its entries, and the entry of each cell.
-        margins = [np.unique(k, True, True)[1:] for k in (stratum, own.numbers[row], other_cells)]
-        total, left, right = (np.bincount(kind, counts)[kind] for _, kind in margins)
-        seen = [np.bincount(stratum[first]) for first, _ in margins[1:]]
-        gain = counts @ np.log(counts * total / (left * right))
-        sums[:, place] = gain, counts.sum(), np.maximum(seen[0] - 1, 0) @ np.maximum(seen[1] - 1, 0)
+    cells = counter.cells([column], strata)
+    sizes = np.array([counter.sizes[other] for other in others], int)
+    entries = sizes * float(strata.size * counter.sizes[column])
+    in_full = (entries > 0) & (entries <= counter.rows)
+    places, left = np.flatnonzero(in_full), np.full(strata.size, counter.sizes[column])
+    for chunk in chunk_slices(len(places), max(_TALLIED_AT_ONCE // max(counter.rows, 1), 1)):
+        counts = counter.side_by_side(cells, [others[place] for place in places[chunk]])
+        by_stratum = _from_counts(counts.astype(float), left, sizes[places[chunk]])
+        sums[:, places[chunk]] = by_stratum.sum(axis=1)
+    for place in np.flatnonzero(~in_full):
+        sums[:, place] = _from_occurring(counter, strata, cells, others[place])
     return PairStatistics(*sums)
+
+
+def _from_occurring(
+    counter: Counter, strata: CellIndex, first: CellIndex, other: int
+) -> tuple[float, float, float]:
+    """The three `PairStatistics` of one pair of columns, from the cells that occur.
+
+    Args:
+        first: the strata, split by the states of the first column.
+        other: the second column.
+    """
+    cells = counter.cells([other], first)
+    counts = counter.count(cells)
+    # One row of each cell tells which stratum and states the cell stands for.
+    row = np.empty(cells.size + 1, np.intp)
+    row[cells.numbers] = np.arange(counter.rows)
+    row, counts = row[:-1][counts > 0], counts[counts > 0]
+    stratum = strata.numbers[row].astype(np.intp)
+    other_cells = stratum * counter.sizes[other] + counter.codes[other][row]
+    # For each of three margins: one cell of each of its entries, and the entry of each cell.
+    margins = [np.unique(k, True, True)[1:] for k in (stratum, first.numbers[row], other_cells)]
+    total, left, right = (np.bincount(kind, counts)[kind] for _, kind in margins)
+    seen = [np.bincount(stratum[cell]) for cell, _ in margins[1:]]
+    gain = counts @ np.log(counts * total / (left * right))
+    return gain, counts.sum(), np.maximum(seen[0] - 1, 0) @ np.maximum(seen[1] - 1, 0)
 
 
 def _strata(counter: Counter, given: Sequence[int]) -> Sequence[np.ndarray | slice]:
@@ -227,11 +251,11 @@ def _strata(counter: Counter, given: Sequence[int]) -> Sequence[np.ndarray | sli
 
 
 def _from_counts(counts: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """The three `PairStatistics` of one stratum, (3, left columns, right columns).
+    """The three `PairStatistics` of each two-way table in a grid of them, (3, down, across).
 
     Args:
-        counts: a block from `Counter.pairs`.
-        left, right: the numbers of states of the columns along each of its axes.
+        counts: the grid, such as a block from `Counter.pairs`.
+        left, right: the numbers of states of the tables along each of its axes.
     """
 
     def down(values: np.ndarray) -> np.ndarray:
