@@ -1,9 +1,14 @@
 """One query on many variants of a network, which differ in the numbers of some tables.
 
 Where it can be, each pair of a variant and a case is one row for the engine, so all share one plan.
-In the graph, a table that varies has 1 for each nonzero entry, and each row brings the variant's
-table as a factor of its own. A shield divides by f, the probability that its constraint holds,
-which changes with the tables. So each row also brings the network's f over the variant's.
+There are two ways to give each row its tables:
+
+- With few cases, a table that varies has 1 for each nonzero entry in the graph, and each row brings
+  the variant's table as a factor of its own. A shield divides by f, the probability that its
+  constraint holds, which changes with the tables. So each row also brings the network's f over the
+  variant's.
+- With more cases, and no constraints, the variant is an observed variable, and a further parent in
+  each table that varies. No table is then copied for each case.
 
 Otherwise each variant is built as a network, and answered on its own.
 """
@@ -11,6 +16,7 @@ Otherwise each variant is built as a network, and answered on its own.
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +28,7 @@ from jaxshield.engine.types import Factor, RowFactors, Rows, Scope, Task
 from jaxshield.errors import TooLarge
 from jaxshield.lowering.gradients import groups_for, table_blocks
 from jaxshield.lowering.graphs import Lowered, lower_apart, solve_model
-from jaxshield.lowering.parts import always_seen
+from jaxshield.lowering.parts import always_seen, solve_by_nodes
 from jaxshield.model.entries import blocks_of
 from jaxshield.model.network import Network, reach, trusted_copy
 from jaxshield.progress import progress_bar
@@ -41,6 +47,8 @@ _BYTES_AN_ENTRY = 64
 """Memory for one of those, with the copies that are made on its way to the kernel."""
 _MANY_CASES = 40
 """From so many cases on, a call for each variant is faster than a copy of it for each case."""
+_LOOKUPS_A_NODE = 1 << 15
+"""Table entries that the engine looks up by row in the time that a call spends on each node."""
 
 
 def bearing_on(net: Network, rows: Rows, asked: Sequence[int]) -> set[int]:
@@ -75,10 +83,12 @@ def marginals_of_variants(
         return found
     room = (options.memory_limit or default_limit()) / 2
     quiet = replace(options, progress=False, memory_limit=options.memory_limit and room)
-    as_rows = _VariantsAsRows.of(net, rows, task, quiet, varying)
     entries = sum(blocks[block].span.stop - blocks[block].span.start for block in varying)
-    if as_rows:
+    if as_rows := _VariantsAsRows.of(net, rows, task, quiet, varying):
         entries = (entries + as_rows.shield_entries + width) * rows.length
+    elif as_rows := _VariantAsParent.of(net, rows, task, quiet, varying, entries):
+        evidence = len(rows.columns) + sum(block.table[0].size for block in rows.soft)
+        entries += (evidence + width) * rows.length
     most = int(min(_ENTRIES_AT_ONCE, room / _BYTES_AN_ENTRY))
     if entries > most:
         as_rows = None
@@ -108,6 +118,66 @@ def _variant(net: Network, tables: Mapping[int, np.ndarray]) -> Network:
     return trusted_copy(net, tables=treedef.unflatten(leaves), checked=True)
 
 
+def _sources(net: Network, varying: Collection[int]) -> dict[int, int]:
+    """For each factor of the lowered network that varies, its position in `blocks_of(net)`."""
+    blocks = blocks_of(net)
+    starts = {blocks[block].span.start: block for block in varying}
+    return {
+        factor: starts[block.span.start]
+        for factor, block in table_blocks(Base.of(net), blocks).items()
+        if block.span.start in starts
+    }
+
+
+class _VariantAsParent(NamedTuple):
+    """Answers a chunk of variants in one call, with the variant as an observed parent.
+
+    Attributes:
+        graph: that of the network.
+        sources: for each factor that varies, its position in `blocks_of(net)`.
+    """
+
+    graph: FactorGraph
+    sources: dict[int, int]
+    rows: Rows
+    task: Task
+    options: Options
+
+    @staticmethod
+    def of(
+        net: Network,
+        rows: Rows,
+        task: Task,
+        options: Options,
+        varying: Collection[int],
+        entries: int,
+    ) -> "_VariantAsParent | None":
+        """None with constraints, or if so many varying `entries` are slow to look up by row."""
+        if net.constraints or not 0 < entries * rows.length <= _LOOKUPS_A_NODE * len(net):
+            return None
+        try:
+            lowered = lower_apart(net, rows, [node for (node,) in task.outputs], options)
+        except TooLarge:
+            return None
+        if lowered.leaves:  # Each case has its own graph.
+            return None
+        return _VariantAsParent(lowered.graph, _sources(net, varying), rows, task, options)
+
+    def __call__(self, tables: Tables, count: int) -> np.ndarray:
+        """The marginals for `count` variants, (variants, cases, entries)."""
+        whole, cases = self.graph, self.rows.length
+        variant, factors = len(whole.sizes), list(whole.factors)
+        for number, block in self.sources.items():
+            scope, _, conditional = factors[number]
+            factors[number] = Factor((variant, *scope), tables[block], conditional)
+        graph = FactorGraph((*whole.sizes, count), factors, whole.fixed, headroom=whole.headroom)
+        rows = self.rows.take(np.tile(np.arange(cases), count))
+        codes = np.column_stack([rows.codes, np.arange(count, dtype=np.int32).repeat(cases)])
+        rows = rows._replace(columns=(*rows.columns, variant), codes=codes)
+        result = solve_by_nodes(graph, rows, self.task, self.options)
+        return concrete(result.values).T.reshape(count, cases, -1)
+
+
 class _VariantsAsRows:
     """Answers a chunk of variants in one call, with a row for each variant and case.
 
@@ -127,12 +197,7 @@ class _VariantsAsRows:
         self.known = {v: rows.codes[:, rows.columns.index(v)] for v in always_seen(rows)}
         self.known |= {v: np.full(rows.length, state) for v, state in self.base.fixed.items()}
         blocks = blocks_of(net)
-        starts = {blocks[block].span.start: block for block in varying}
-        self.sources = {
-            factor: starts[block.span.start]
-            for factor, block in table_blocks(self.base, blocks).items()
-            if block.span.start in starts
-        }
+        self.sources = _sources(net, varying)
         groups = self.base.groups_among([blocks[block].node or 0 for block in varying])
         # Where all shield nodes are known, 1/f is one number a row, which no posterior depends on.
         self.problems = [

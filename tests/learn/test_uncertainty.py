@@ -33,9 +33,10 @@ def check_variants(net, cases, asked, count=3):
 
 
 @each(NETWORKS, seeds=2)
-@pytest.mark.parametrize("batch", [True, False])
-def test_each_variant_is_answered_exactly(kind, seed, batch, monkeypatch):
-    monkeypatch.setattr(variants, "_MANY_CASES", 10 * batch)
+@pytest.mark.parametrize("way", ["as rows", "as a parent", "one by one"])
+def test_each_variant_is_answered_exactly(kind, seed, way, monkeypatch):
+    monkeypatch.setattr(variants, "_MANY_CASES", 10 * (way == "as rows"))
+    monkeypatch.setattr(variants, "_LOOKUPS_A_NODE", 10**6 * (way == "as a parent"))
     net = model(kind, seed)
     case, asked = possible_case(net, seed), [0, 3] if seed else list(range(len(net)))
     hard = {name: value for name, value in case.items() if isinstance(value, str)}
@@ -98,6 +99,16 @@ def test_a_table_gets_the_draws_of_each_case_whatever_the_memory():
     assert found.to_frame().loc["z", ("A", 1, "high")] == pytest.approx(alone.interval("A")[1][1])
     with pytest.raises(js.ImpossibleEvidence):
         js.uncertainty(net, frame, **options)
+
+
+@pytest.mark.parametrize("draws", [1, 31])
+def test_many_cases_get_the_draws_of_each_alone(draws, monkeypatch):
+    monkeypatch.setattr(variants, "_ENTRIES_AT_ONCE", 4000)  # Chunks of unequal lengths.
+    net = js.Network([binary("A", [], 0.3), binary("B", ["A"], [1e-7, 0.6])])
+    cases, options = [{"B": 1}, {"A": 0}, {"B": 0}], {"experience": 20, "draws": draws}
+    found = js.uncertainty(net, cases * 20, **options).samples.packed
+    alone = [js.uncertainty(net, case, **options).samples.packed for case in cases]
+    np.testing.assert_allclose(found, np.stack(alone * 20, axis=1))
 
 
 def test_refusals():
