@@ -218,12 +218,12 @@ class _TableSampler:
     def draw(self, span: slice) -> Tables:
         """The next draws, as many as `span` is long: `{block: (draws, *its shape)}`."""
         count, tables = span.stop - span.start, {}
-        drawn = {start: _dirichlet(*own, count) for start, own in self._streams.items()}
+        drawn = {start: _dirichlet(*stream, count) for start, stream in self._streams.items()}
         for number, (node, place, shape) in self.blocks.items():
             assert node is not None
             start = self._parameters.span_of(node).start
-            own = drawn[start].reshape(count, -1)[:, place.start - start : place.stop - start]
-            tables[number] = own.reshape(count, *shape)
+            part = drawn[start].reshape(count, -1)[:, place.start - start : place.stop - start]
+            tables[number] = part.reshape(count, *shape)
         return tables
 
 

@@ -185,12 +185,10 @@ class NumericStates(Frozen, tuple[Label, ...]):
     @cached_property
     def key(self) -> str:
         """Text that distinguishes these states from others with the same labels."""
-        bands = self.bands
+        edges, closed = ((), "") if self.bands is None else (self.bands.edges, self.bands.closed)
         # Bytes, as writing many floats in decimal is slow. Adding 0.0 turns -0.0 into 0.0.
-        numbers = [
-            np.add(x or (), 0.0).tobytes().hex() for x in (bands and bands.edges, self.values)
-        ]
-        return " ".join([*numbers, bands.closed if bands else ""])
+        numbers = [np.add(part, 0.0).tobytes().hex() for part in (edges, self.values or ())]
+        return " ".join([*numbers, closed])
 
 
 def numeric_states(states: Any, name: str, values: Any = None) -> tuple[Label, ...]:

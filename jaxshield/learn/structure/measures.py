@@ -210,7 +210,7 @@ def one_against(
         counts = counter.side_by_side(cells, [others[place] for place in places[chunk]])
         by_stratum = _from_counts(counts.astype(float), left, sizes[places[chunk]])
         sums[:, places[chunk]] = by_stratum.sum(axis=1)
-    for place in np.flatnonzero(~in_full):
+    for place in np.flatnonzero(~in_full).tolist():
         sums[:, place] = _from_occurring(counter, strata, cells, others[place])
     return PairStatistics(*sums)
 
@@ -237,7 +237,8 @@ def _from_occurring(
     total, left, right = (np.bincount(kind, counts)[kind] for _, kind in margins)
     seen = [np.bincount(stratum[cell]) for cell, _ in margins[1:]]
     gain = counts @ np.log(counts * total / (left * right))
-    return gain, counts.sum(), np.maximum(seen[0] - 1, 0) @ np.maximum(seen[1] - 1, 0)
+    freedom = np.maximum(seen[0] - 1, 0) @ np.maximum(seen[1] - 1, 0)
+    return float(gain), float(counts.sum()), float(freedom)
 
 
 def _strata(counter: Counter, given: Sequence[int]) -> Sequence[np.ndarray | slice]:
