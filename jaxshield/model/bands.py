@@ -117,7 +117,11 @@ class Bands(Frozen):
         return iter(self.labels)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Bands) and repr(self) == repr(other)
+        return (
+            isinstance(other, Bands)
+            and (self.edges, self.closed) == (other.edges, other.closed)
+            and repr(self.labels) == repr(other.labels)  # The label True is not the label 1.
+        )
 
     def __hash__(self) -> int:
         return hash(self.edges)
@@ -181,7 +185,10 @@ class NumericStates(Frozen, tuple[Label, ...]):
     @cached_property
     def key(self) -> str:
         """Text that distinguishes these states from others with the same labels."""
-        return repr((self.bands, self.values))
+        edges, closed = ((), "") if self.bands is None else (self.bands.edges, self.bands.closed)
+        # Bytes, as writing many floats in decimal is slow. Adding 0.0 turns -0.0 into 0.0.
+        numbers = [np.add(part, 0.0).tobytes().hex() for part in (edges, self.values or ())]
+        return " ".join([*numbers, closed])
 
 
 def numeric_states(states: Any, name: str, values: Any = None) -> tuple[Label, ...]:
