@@ -184,7 +184,8 @@ def save(
     if isinstance(model, InfluenceDiagram):
         warn_of_missing_memory_arcs(model, path)
     if export.renamed:
-        notify("%s spells some names and labels otherwise: %s.", path, listing(export.renamed))
+        shown = ", ".join([*export.renamed[:12], *["..."] * (len(export.renamed) > 12)])
+        notify("%s spells some names and labels otherwise: %s.", path, shown)
     findings = {n.name: n.finding for n in export.nodes.values() if n.finding is not None}
     if findings and not module.RULES.holds_findings:
         notify("After opening %s in another tool, enter the findings %s.", path, _listed(findings))

@@ -24,11 +24,12 @@ import numpy as np
 from jaxshield.engine.graph import FactorGraph
 from jaxshield.engine.options import Options
 from jaxshield.engine.runtime.machine import default_limit
+from jaxshield.engine.seen import always_seen
 from jaxshield.engine.types import Factor, RowFactors, Rows, Scope, Task
 from jaxshield.errors import TooLarge
 from jaxshield.lowering.gradients import groups_for, table_blocks
 from jaxshield.lowering.graphs import Lowered, lower_apart, solve_model
-from jaxshield.lowering.parts import always_seen, solve_by_nodes
+from jaxshield.lowering.parts import solve_by_nodes
 from jaxshield.model.entries import blocks_of
 from jaxshield.model.network import Network, trusted_copy
 from jaxshield.model.structure import reach

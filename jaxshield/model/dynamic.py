@@ -13,7 +13,7 @@ from jaxshield.errors import ModelError, TooLarge, check_whole, listing
 from jaxshield.model.arguments import check_items
 from jaxshield.model.bands import bands_of, given_values, values_of
 from jaxshield.model.constraints import AnyConstraint, over
-from jaxshield.model.frozen import Frozen
+from jaxshield.model.frozen import FrozenModel
 from jaxshield.model.labels import check_distinct
 from jaxshield.model.network import Network, trusted_copy
 from jaxshield.model.node import Node
@@ -79,7 +79,7 @@ class Steps(NamedTuple):
 
 
 @jax.tree_util.register_pytree_node_class
-class DynamicNetwork(NodeCollection, Frozen):
+class DynamicNetwork(NodeCollection, FrozenModel):
     """One step of nodes, repeated over time. Immutable, and a pytree of its tables and weights.
 
     `net[name]` is a node of the step, and iterating gives the names.
@@ -281,11 +281,6 @@ class DynamicNetwork(NodeCollection, Frozen):
     def traced(self) -> bool:
         """Whether any table or weight is a JAX tracer."""
         return self.template.traced
-
-    @cached_property
-    def memo(self) -> dict[Any, Any]:
-        """For internal use: a cache of what is computed from the tables, freed with the model."""
-        return {}
 
     def __getitem__(self, name: str) -> Node:
         return self.template.nodes[self.variables.number(name)]

@@ -1,5 +1,6 @@
-"""The base class of immutable model objects."""
+"""The base classes of immutable model objects."""
 
+from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -38,6 +39,15 @@ class Frozen:
         made = object.__new__(cls)
         made.__dict__.update(fields)
         return made
+
+
+class FrozenModel(Frozen):
+    """A whole model: a network of any kind, or a diagram."""
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """For internal use: a cache of what is computed from the tables, freed with the model."""
+        return {}
 
 
 def read_only(value: Any) -> Any:

@@ -11,14 +11,14 @@ from jaxshield.errors import ModelError, listing
 from jaxshield.model.alignment import align
 from jaxshield.model.arrays import check_weights
 from jaxshield.model.bands import numeric_states
-from jaxshield.model.frozen import Frozen
+from jaxshield.model.frozen import FrozenModel
 from jaxshield.model.labels import Label, check_names
 from jaxshield.model.variables import Variables
 from jaxshield.tracing import Array, is_traced
 
 
 @jax.tree_util.register_pytree_node_class
-class MarkovNetwork(Frozen):
+class MarkovNetwork(FrozenModel):
     """A distribution proportional to a product of factors. Immutable, and a pytree of its tables.
 
     Args:
@@ -78,11 +78,6 @@ class MarkovNetwork(Frozen):
     def checked(self) -> "MarkovNetwork":
         """This network with its tables validated, which they are not after `jax.tree.map`."""
         return self._validated or self
-
-    @cached_property
-    def memo(self) -> dict[Any, Any]:
-        """For internal use: a cache of what is computed from the tables, freed with the model."""
-        return {}
 
     @cached_property
     def traced(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxshield.errors import ModelError, listing
 from jaxshield.model.details import Details
-from jaxshield.model.frozen import Frozen
+from jaxshield.model.frozen import FrozenModel
 from jaxshield.model.labels import Label
 from jaxshield.model.records import Binding, Mask, ShieldRecord
 from jaxshield.model.variables import Variables
@@ -78,15 +78,10 @@ class Structure:
         return children_of(self.parents)
 
 
-class Structured(Frozen):
+class Structured(FrozenModel):
     """The base of networks and influence diagrams: the attributes that `structure` holds."""
 
     structure: Structure
-
-    @cached_property
-    def memo(self) -> dict[Any, Any]:
-        """For internal use: a cache of what is computed from the tables, freed with the model."""
-        return {}
 
     @property
     def variables(self) -> Variables:

@@ -138,12 +138,12 @@ class _Preparation:
         node = net.nodes[number]
         name, states = self.names[node.name], self.states[node.name]
         if name != node.name:
-            self.renamed[f"{node.name} as {name}"] = None
+            self.renamed[f"{node.name!r} as {name!r}"] = None
             note["names"][name] = node.name
         if states != node.states:
             changed = {word: x for x, word in zip(node.states, states, strict=True) if x != word}
             self.renamed |= {
-                f"{x} as {word}": None for word, x in changed.items() if str(x) != word
+                f"{x!r} as {word!r}": None for word, x in changed.items() if str(x) != word
             }
             note["states"][name] = changed
         finding = None

@@ -11,7 +11,7 @@ from jaxshield.errors import EvidenceError
 from jaxshield.evidence.frames import Column, Table, typed_numbers
 from jaxshield.evidence.numeric import column_numbers, read_numerals
 from jaxshield.learn.counting import Counter
-from jaxshield.learn.structure.reading.tidying import without_blanks
+from jaxshield.learn.structure.reading.tidying import how_to_declare, without_blanks
 from jaxshield.model.bands import Bands, numeric_states
 from jaxshield.model.labels import Label
 from jaxshield.model.numerals import as_float
@@ -122,7 +122,7 @@ def _stray(table: Table, name: Any, column: Column, row: int) -> EvidenceError:
     return EvidenceError(
         f"In {table.describe_row(row)}, {column.values[column.positions[row]]!r} is not a number, "
         f"so {name!r} cannot be cut into bands. Correct the cell, list the values that mean a "
-        "blank in blanks=, or declare the column's states with learn.read_cases(data, states=...)."
+        f"blank in blanks=, or declare the column's states {how_to_declare()}."
     )
 
 

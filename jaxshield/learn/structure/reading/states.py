@@ -28,6 +28,7 @@ from jaxshield.learn.structure.reading.measurements import (
 )
 from jaxshield.learn.structure.reading.tidying import (
     check_totals,
+    how_to_declare,
     one_spelling,
     refuse_other_rows,
     report_header_below_title,
@@ -231,7 +232,7 @@ def _report_choices(ids: list[str], measured: Mapping[str, Sequence[Label]]) -> 
     if ids:
         notify(
             "Left out as an id: %s. Skip it in queries with ignore=%r, or keep it by declaring its "
-            "states with learn.read_cases(data, states=...).",
+            f"states {how_to_declare()}.",
             listing(ids),
             ids,
         )
@@ -239,7 +240,7 @@ def _report_choices(ids: list[str], measured: Mapping[str, Sequence[Label]]) -> 
         shown = [f"{name!r} ({', '.join(map(str, own))})" for name, own in measured.items()]
         notify(
             "Cut into bands, as measurements: %s. Choose others with bands=, or declare the "
-            "states with learn.read_cases(data, states=...).",
+            f"states {how_to_declare()}.",
             "; ".join([*shown[:6], *[f"{len(shown) - 6} more"] * (len(shown) > 6)]),
         )
 
@@ -333,7 +334,7 @@ def _distinct(name: str, column: Column, weights: np.ndarray | None) -> tuple[La
                 f"The column {name!r} has {len(column.values)} distinct values "
                 f"({listing(column.values, 3)}), "
                 f"as an id or a measurement would. Leave it out with ignore=[{name!r}], cut it "
-                "with bands=, or declare its states with learn.read_cases(data, states=...)."
+                f"with bands=, or declare its states {how_to_declare()}."
             )
     if not column.values:
         notify("The column %r is blank in every row. Its one state is %r.", name, _NEVER_SEEN)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshield.errors import EvidenceError, listing
+from jaxshield.errors import EvidenceError, listing, spelled
 from jaxshield.evidence.blanks import is_blank_word, is_empty, is_named, may_be_state
 from jaxshield.evidence.columns import notify_blanks
 from jaxshield.evidence.frames import Column, Table
@@ -25,6 +25,11 @@ _WHOLE = re.compile(r"-?\d+(\.0)?")
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?%?", re.IGNORECASE)
 _BOUND = re.compile(r"[<>≤≥~=+ .,-]*\d")
 """The start of a number, or of a state such as 5+ or <1."""
+
+
+def how_to_declare() -> str:
+    """For a remedy: the way to declare a column's states, for which no command has a flag."""
+    return f"with learn.read_cases(data, states=...){spelled('', ' in Python')}"
 
 
 def without_blanks(table: Table, name: Any, column: Column) -> Column:
@@ -105,8 +110,8 @@ def check_totals(table: Table, name: Any, column: Column) -> None:
             continue
         message = (
             f"In {table.describe_row(int(rows[0]))}, {value!r} may mark totals, which are no case. "
-            f"Remove such rows, or if that is a state of {name!r}, declare its states with "
-            "learn.read_cases(data, states=...)."
+            f"Remove such rows, or if that is a state of {name!r}, declare its states "
+            f"{how_to_declare()}."
         )
         if word.startswith("grand"):
             raise EvidenceError(message)
@@ -149,7 +154,7 @@ def refuse_other_rows(table: Table, declared: Collection[Any]) -> None:
             raise EvidenceError(
                 f"In {table.describe_row(row)}, the row holds {kind}, not a case: "
                 f"{cell.last if row else cell.first!r}. Remove it, or if that is a state of "
-                f"{cell.name!r}, declare its states with learn.read_cases(data, states=...)."
+                f"{cell.name!r}, declare its states {how_to_declare()}."
             )
     _refuse_second_header(table)
 
