@@ -1,7 +1,9 @@
 """Telling JAX's tracers from concrete arrays, so that one piece of code serves both."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
 
 import jax
@@ -91,3 +93,15 @@ def is_subnormal(array: Array) -> jax.Array:
     info = np.finfo(array.dtype)
     bits = jax.lax.bitcast_convert_type(array, f"int{info.bits}")
     return (bits > 0) & (bits >> info.nmant == 0)
+
+
+def as_one_call(function: Callable[..., Any], *arguments: Any, **hints: str) -> Any:
+    """`function(*arguments)`, which XLA keeps as a call and does not inline.
+
+    The hints are for speed alone, so this is a plain call if JAX no longer takes them.
+    """
+    try:
+        from jax.experimental.xla_metadata import set_xla_metadata
+    except ImportError:
+        return function(*arguments)
+    return set_xla_metadata(jax.jit(partial(function))(*arguments), inlineable="false", **hints)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxshield.engine.kernels.arithmetic import Plain, Wide, WideValue, shift, widen
-from jaxshield.tracing import Array
+from jaxshield.tracing import Array, as_one_call
 
 State = TypeVar("State")
 
@@ -40,18 +40,6 @@ def as_one_function(function: Callable[..., Any], *arguments: Any) -> Any:
     """
     arguments = lax.optimization_barrier(arguments)
     return as_one_call(function, *arguments, xla_cpu_small_call="true")
-
-
-def as_one_call(function: Callable[..., Any], *arguments: Any, **hints: str) -> Any:
-    """`function(*arguments)`, which XLA keeps as a call and does not inline.
-
-    The hints are for speed alone, so this is a plain call if JAX no longer takes them.
-    """
-    try:
-        from jax.experimental.xla_metadata import set_xla_metadata
-    except ImportError:
-        return function(*arguments)
-    return set_xla_metadata(jax.jit(partial(function))(*arguments), inlineable="false", **hints)
 
 
 def as_stored(value: Any) -> Any:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshield.engine.kernels.loops import as_one_call, get, loop, put
-from jaxshield.tracing import Array
+from jaxshield.engine.kernels.loops import get, loop, put
+from jaxshield.tracing import Array, as_one_call
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
