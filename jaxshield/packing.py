@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshield.tracing import Array, Packed, Part, Table, is_traced, namespace
+from jaxshield.tracing import Array, Packed, Part, Table, as_one_call, is_traced, namespace
 
 _FEW_ARRAYS = 8
 """Up to this many traced arrays are joined by plain JAX operations."""
@@ -36,6 +36,23 @@ def _concatenate(*arrays: Array) -> jax.Array:
     return jax.lax.concatenate([jax.lax.reshape(array, (array.size,)) for array in arrays], 0)
 
 
+@partial(jax.jit, static_argnums=1)
+def _split(vector: Array, shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
+    """The inverse of `_concatenate`: a vector cut into arrays of these shapes.
+
+    XLA compiles a kernel for each slice whose start it knows. Here the starts come from a call that
+    it does not look into, so slices of one shape share a kernel. An optimization barrier would not
+    do, as jaxlib 0.10 removes those before it forms kernels.
+    """
+    starts = np.cumsum([0, *map(math.prod, shapes)], dtype=np.uint32)[:-1]
+    vector, starts = as_one_call(lambda vector: (vector, list(starts)), vector)
+    cut = partial(jax.lax.dynamic_slice_in_dim, vector, allow_negative_indices=False)
+    return [
+        cut(start, math.prod(shape)).reshape(shape)
+        for start, shape in zip(starts, shapes, strict=True)
+    ]
+
+
 @cache
 def _joiner() -> Callable[..., jax.Array]:
     """`_concatenate` as one JAX primitive, which traces and transposes faster for many arrays.
@@ -52,15 +69,11 @@ def _joiner() -> Callable[..., jax.Array]:
         return arrays[0].update(shape=(sum(array.size for array in arrays),), weak_type=False)
 
     def transpose(vector: Array, *arrays: Any) -> list[Array | None]:
-        shapes = [(x.aval if ad.is_undefined_primal(x) else x).shape for x in arrays]
-        # XLA compiles a kernel for each slice whose start it knows. With the starts hidden behind
-        # a barrier, slices of one shape share a kernel.
-        starts = list(np.cumsum([0, *map(math.prod, shapes)], dtype=np.uint32)[:-1])
-        vector, starts = ad.instantiate_zeros(vector), jax.lax.optimization_barrier(starts)
-        cut = partial(jax.lax.dynamic_slice_in_dim, vector, allow_negative_indices=False)
+        shapes = tuple([(x.aval if ad.is_undefined_primal(x) else x).shape for x in arrays])
+        parts = _split(ad.instantiate_zeros(vector), shapes)
         return [
-            cut(start, math.prod(shape)).reshape(shape) if ad.is_undefined_primal(x) else None
-            for x, start, shape in zip(arrays, starts, shapes, strict=True)
+            part if ad.is_undefined_primal(x) else None
+            for x, part in zip(arrays, parts, strict=True)
         ]
 
     def batch(arrays: Any, axes: Any) -> tuple[jax.Array, int]:
