@@ -18,6 +18,8 @@ _COPIES = 4
 """How many times a step's tensors are held at once: values, derivatives and temporary arrays."""
 _MOST_STORED = 2**26
 """Bytes of stored messages in one block. Above this, fewer rows are faster than more memory."""
+_SETUP_STEPS = 5
+"""Starting a block on NumPy takes about as long as the fixed cost of this many steps."""
 
 
 class BlockShape(NamedTuple):
@@ -80,6 +82,30 @@ def _bytes(plans: tuple[SlicePlan, ...], precision: Precision) -> tuple[int, int
     expands = precision.wide or later.kind == "max"
     working = max(plan.entries + expands * plan.widest for plan in plans)
     return message, stored, _COPIES * size * working
+
+
+def blocks_by_length(lengths: np.ndarray, lanes: int, overhead: float) -> list[slice]:
+    """Sequences, longest first, cut into blocks of at most `lanes` rows and of like length.
+
+    All rows of a block run for as many steps as its first. So a block is cut in two, where that
+    saves most, for as long as the padding saved outweighs the cost of one more loop.
+
+    Args:
+        overhead: the fixed cost of a step, as a number of rows whose arithmetic costs as much.
+    """
+    count, blocks = len(lengths), []
+    pending = [slice(start, min(start + lanes, count)) for start in range(0, count, lanes)][::-1]
+    while pending:
+        steps = lengths[block := pending.pop()]
+        if len(steps) * int(steps[0] - steps[-1]) > overhead * _SETUP_STEPS:
+            padding = np.arange(len(steps), 0, -1) * (steps[0] - steps)
+            saved = padding - overhead * (steps + float(_SETUP_STEPS))
+            if saved.max() > 0:
+                cut = block.start + int(saved.argmax())
+                pending += [slice(cut, block.stop), slice(block.start, cut)]
+                continue
+        blocks.append(block)
+    return blocks
 
 
 def draws_of(plans: tuple[SlicePlan, ...]) -> int:

@@ -18,7 +18,14 @@ from jaxshield.engine.runtime.machine import Machine, this_machine
 from jaxshield.engine.runtime.programs import GPU_OPTIONS, to_host
 from jaxshield.engine.runtime.route import check_work
 from jaxshield.engine.scan import loops
-from jaxshield.engine.scan.blocks import BlockShape, block_of, by_sequence, draws_of, log_least_soft
+from jaxshield.engine.scan.blocks import (
+    BlockShape,
+    block_of,
+    blocks_by_length,
+    by_sequence,
+    draws_of,
+    log_least_soft,
+)
 from jaxshield.engine.scan.passes import Passes, SequenceBlock
 from jaxshield.engine.scan.plans import CACHED_ENTRIES, SlicePlan, plans_of
 from jaxshield.engine.scan.scaling import compiled_arithmetic
@@ -115,7 +122,7 @@ def _run(
     route = _ScanRoute(plans, precision, evidence, lengths[order], options)
     values = tuple([graph.values for graph, _ in slices])
     least = log_least_soft(evidence, plans[-1]) + min(graph.log_least for graph, _ in slices)
-    shape, lanes = (count, *plans[0].shape), route.layout.lanes
+    shape = count, *plans[0].shape
     last = WideValue(np.empty(shape), np.empty(shape, np.int32))
     found = ScanResult(
         np.empty(count),
@@ -124,10 +131,12 @@ def _run(
         _empty_values(plans, evidence, precision, ragged),
     )
 
-    def work(start: int) -> ScanResult:
-        """Run the block that begins at a place in `order`, and copy its rows into `found`."""
-        rows = order[start : start + lanes] if ragged else slice(start, start + lanes)
-        chosen, longest = _take(evidence, rows), int(lengths[order[start]])
+    def work(block: slice) -> ScanResult:
+        """Run the sequences `order[block]`, and copy their results into `found`."""
+        rows, start = order[block] if ragged else block, block.start
+        longest = int(lengths[order[start]])
+        cut = evidence._replace(codes=evidence.codes[:, :longest], soft=evidence.soft[:, :longest])
+        chosen = _take(cut, rows)
         uniforms = np.zeros((len(chosen.codes), 0, 0))
         if draws := draws_of(plans):
             random: Any = np.random.default_rng([*concrete(evidence.seed), start, precision.wide])
@@ -144,13 +153,13 @@ def _run(
 
     sums = [np.zeros(len(vector)) for vector in values]
     with progress_bar(count, options.progress, route.seconds, "sequence") as advance:
-        starts = range(0, count, lanes)
-        for start, done in zip(starts, in_threads(work, starts, route.threads), strict=True):
+        blocks = route.blocks
+        for block, done in zip(blocks, in_threads(work, blocks, route.threads), strict=True):
             for total, part in zip(
                 sums, done.values.values if kind in GRADIENTS else (), strict=False
             ):
                 total += part
-            advance(min(lanes, count - start))
+            advance(block.stop - block.start)
     return found._replace(values=sums) if kind in GRADIENTS else found
 
 
@@ -183,7 +192,8 @@ class _ScanRoute:
 
     Attributes:
         device: where compiled code runs, or None for NumPy.
-        layout: the shape of a block.
+        layout: the shape of a block. On NumPy, the largest that it may have.
+        blocks: the places in `lengths` of each block's sequences.
         threads: how many blocks run at once.
         seconds: the estimated time of the whole call.
     """
@@ -204,12 +214,18 @@ class _ScanRoute:
         self.layout = BlockShape.within(limit, plans, precision, lanes, steps)
         self.device: Device | None = None
         self.threads = 1
-        calls = int(lengths[:: self.layout.lanes].sum()) * (plan.operations + SCAN.own_operations)
+        operations = plan.operations + SCAN.own_operations
+        # Random draws depend on the blocks, which are therefore not cut by estimates of time.
+        overhead = math.inf if draws_of(plans) else operations * SCAN.call / SCAN.term
+        self.blocks = blocks_by_length(lengths, self.layout.lanes, overhead / plan.cost)
+        calls = sum([int(lengths[block.start]) for block in self.blocks]) * operations
         terms = int(lengths.sum()) * plan.cost
         passes = plan.passes * (SCAN.wide if precision.wide else 1)
         self.seconds = passes * (calls * SCAN.call + terms * SCAN.term)
         if options.backend == "jax" or (options.backend != "numpy" and self.machine.compiles):
             self._compile_if_it_pays(evidence, count, steps, passes * calls * SCAN.call, options)
+        if self.device is not None:  # Compiled code runs all its lanes, however many are used.
+            self.blocks = blocks_by_length(lengths, self.layout.lanes, math.inf)
 
     def _compile_if_it_pays(
         self, evidence: ScanEvidence, count: int, steps: int, overhead: float, options: Options

@@ -59,7 +59,7 @@ class StepEvidence(NamedTuple):
         if not is_traced(codes):
             seen_steps = np.full(len(columns), seen.lengths.sum())
             if codes.min(initial=0) < 0:
-                observed = (codes >= 0).reshape(count * steps, len(columns)).astype(np.int64)
+                observed = (codes >= 0).reshape(count * steps, len(columns))
                 seen_steps = by_column(np.add, observed)
             complete = frozenset(np.compress(seen_steps == seen.lengths.sum(), columns).tolist())
             if not seen_steps.all():  # A column of blanks is no evidence.
