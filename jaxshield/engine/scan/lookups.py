@@ -7,18 +7,18 @@ node take a few array operations, and the planner sees one factor.
 
 A *sensor* is an observed variable that may be blank, and is in no factor but its own table. Its
 table is looked up too: a blank takes a line of ones, which is the sum over the sensor's states.
+Where the sensor's most probable state is asked for, a blank takes the maximum over them instead.
 """
 
 import math
 from collections import Counter
-from collections.abc import Collection
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxshield.engine.graph import GraphStructure
-from jaxshield.engine.scan.types import SliceRoles
+from jaxshield.engine.scan.types import PATHS, ScanKind, SliceRoles
 from jaxshield.engine.types import Scope
 
 
@@ -52,12 +52,19 @@ class Lookup:
         strides: (members, axes): how many lines apart that variable's states are. 0 for padding.
         logs: (members,): which tables come as logarithms.
         sensors: `{sensor: the number of its table among the members}`.
+        choices: 0, unless all members are tables of sensors that are maximised. Then it is their
+            number of states, and the lines come in runs: one for a blank, and one for each state.
     """
 
     def __init__(
-        self, structure: GraphStructure, columns: Scope, scope: Scope, members: list[IndexedTable]
+        self,
+        structure: GraphStructure,
+        columns: Scope,
+        scope: Scope,
+        choices: int,
+        members: list[IndexedTable],
     ) -> None:
-        self.scope, one = scope, structure.length - 1
+        self.scope, self.choices, one = scope, choices, structure.length - 1
         shape = [structure.sizes[variable] for variable in scope]
         column = {variable: place for place, variable in enumerate(columns)}
         size = 1 << (len(members) - 1).bit_length(), max(len(x.observed) for x in members)
@@ -94,24 +101,31 @@ class Lookup:
 
 
 def lookups_of(
-    structure: GraphStructure, roles: SliceRoles, kept: Collection[int]
+    structure: GraphStructure, roles: SliceRoles, kind: ScanKind
 ) -> tuple[list[Lookup], list[int]]:
     """A slice's lookups, and the numbers of the factors that are in none.
 
-    Args:
-        kept: variables that must stay in the plan, and so are not taken as sensors.
+    A variable whose state is to be chosen can only be a sensor if it is maximised, and so are its
+    hidden parents: a maximum cannot be taken before a sum that it encloses.
     """
-    holders = Counter(chain(*structure.scopes, roles.soft, roles.future, kept))
+    holders = Counter(chain(*structure.scopes, roles.soft, roles.future))
     masked = set(roles.columns) - roles.sliced
-    members: dict[Scope, list[IndexedTable]] = {}
+    chosen = set(roles.maximised or roles.outputs if kind in PATHS else ())
+    members: dict[tuple[Scope, int], list[IndexedTable]] = {}
     others = []
     for factor, (axes, conditional) in enumerate(
         zip(structure.scopes, structure.conditional, strict=True)
     ):
+        hidden = [v for v in axes if v not in roles.sliced and structure.sizes[v] > 1]
         sensor = conditional and axes[-1] in masked and holders[axes[-1]] == 1
+        choices = 0
+        if sensor and axes[-1] in chosen:
+            sensor = kind == "max" and chosen.issuperset(hidden)
+            choices = sensor * structure.sizes[axes[-1]]
         if observed := (*[v for v in axes if v in roles.sliced], *axes[-1:] * sensor):
-            scope = sorted([v for v in axes if v not in observed and structure.sizes[v] > 1])
-            members.setdefault(tuple(scope), []).append(IndexedTable(factor, observed, sensor))
+            scope = tuple(sorted([v for v in hidden if v not in observed]))
+            members.setdefault((scope, choices), []).append(IndexedTable(factor, observed, sensor))
         else:
             others.append(factor)
-    return [Lookup(structure, roles.columns, *item) for item in members.items()], others
+    lookups = [Lookup(structure, roles.columns, *key, tables) for key, tables in members.items()]
+    return lookups, others

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from jaxshield.engine.graph import GraphStructure
 from jaxshield.engine.kernels.arithmetic import ROW
 from jaxshield.engine.plan.leaves import Source
@@ -12,7 +14,7 @@ from jaxshield.engine.plan.planner import Planner
 from jaxshield.engine.plan.tree import NOTHING, Tree
 from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.scan.lookups import lookups_of
-from jaxshield.engine.scan.types import ABSENT, GRADIENTS, PATHS, ScanKind, Slice, SliceRoles
+from jaxshield.engine.scan.types import ABSENT, GRADIENTS, ScanKind, Slice, SliceRoles
 from jaxshield.engine.types import MASS, Task
 
 _ROWS = 1000
@@ -50,6 +52,8 @@ class SlicePlan:
         scopes: the variables of each tensor.
         varying: the tensors that differ from row to row.
         readers: for each output of several states, the tensor that its marginal is read from.
+        planned_outputs: the outputs other than maximised sensors, whose states the lookups give.
+        output_order: each output's place among `planned_outputs` followed by those sensors.
         adjoints: the tensors whose derivatives the backward pass must compute.
         shape: that of a message, without the rows.
         cost: multiply-adds for one row in one forward step.
@@ -66,7 +70,7 @@ class SlicePlan:
     ) -> None:
         self.structure, self.roles, self.kind = structure, roles, kind
         asked = roles.maximised or roles.outputs
-        self.lookups, self.factors = lookups_of(structure, roles, asked if kind in PATHS else ())
+        self.lookups, self.factors = lookups_of(structure, roles, kind)
         sensors = {variable: lookup for lookup in self.lookups for variable in lookup.sensors}
         task = Task("derivatives") if kind in GRADIENTS else MASS
         if outputs := tuple([(variable,) for variable in asked if variable not in sensors]):
@@ -117,6 +121,11 @@ class SlicePlan:
         self.readers = {v: smallest[v] for v in roles.outputs if structure.sizes[v] > 1}
         wanted = range(len(self.leaves)) if kind in GRADIENTS else self.readers.values()
         self.adjoints = tree.above({*wanted, *[self.past] * (kind != "filter")})
+
+        best = [v for lookup in self.lookups if lookup.choices for v in lookup.sensors]
+        self.planned_outputs = sorted(set(roles.outputs).difference(best))
+        place = {v: number for number, v in enumerate([*self.planned_outputs, *best])}
+        self.output_order = np.array([place[v] for v in roles.outputs], np.int32)
 
         looked_up = sum(lookup.entries for lookup in self.lookups)
         self.shape = tuple([structure.sizes[variable] for variable in roles.future])

@@ -4,6 +4,7 @@ Marginals come from derivatives, as in the rest of the engine. The *adjoint* of 
 derivative of the log mass by it, and a tensor times its adjoint is the posterior of its variables.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxshield.engine.kernels.arithmetic import ROW, Plain, Tensor, Wide, broadcastable, each
-from jaxshield.engine.kernels.traceback import settle
+from jaxshield.engine.kernels.traceback import choose, settle
 from jaxshield.engine.plan.leaves import Source
 from jaxshield.engine.scan.lookups import Lookup
 from jaxshield.engine.scan.plans import SlicePlan
@@ -63,9 +64,14 @@ class TimeStep:
         self.plan, self.arithmetic, self.xp = plan, arithmetic, arithmetic.xp
         self.sizes = sizes = plan.structure.sizes
         self.soft_starts = [0, *accumulate([sizes[variable] for variable in plan.roles.soft])]
-        self.matrices = [
-            each(lambda x, b=lookup: x[b.positions], values) for lookup in plan.lookups
-        ]
+        self.matrices: list[Any] = []
+        # By lookup of maximised sensors, the sensor's state for each entry of the matrix.
+        self.sensor_states: dict[int, Array] = {}
+        for number, lookup in enumerate(plan.lookups):
+            positions = lookup.positions
+            if lookup.choices:
+                positions, self.sensor_states[number] = self._best_for_blanks(lookup, values)
+            self.matrices.append(each(lambda x, places=positions: x[places], values))
         self.one = arithmetic.lift(np.ones(())), ()
         # A contraction with one operand has `NOTHING`, which is -1, for the other.
         self.constants: list[Any] = [None] * len(plan.scopes) + [self.one]
@@ -77,6 +83,20 @@ class TimeStep:
                     leaf.scope,
                 )
         self._contract(self.constants, varying=False)
+
+    def _best_for_blanks(self, lookup: Lookup, values: Any) -> tuple[Array, Array]:
+        """A lookup's `positions` with each blank at the sensor's most probable state.
+
+        Also returns the state that each entry then stands for, (lines, joint states of the scope).
+        """
+        xp, count, width = self.xp, lookup.choices, lookup.positions[0].size
+        runs = lookup.positions[:-2].reshape(-1, 1 + count, width)[:, 1:]
+        weights = each(lambda x: x[runs.transpose(1, 0, 2).reshape(count, -1)], values)
+        (best,) = choose((weights, (0, ROW)), (0,), (count,), len(runs) * width, None)
+        observed = np.indices(runs.shape, np.int32)[1]
+        states = xp.concatenate([best.reshape(-1, 1, width).astype(np.int32), observed], axis=1)
+        positions = xp.take_along_axis(runs, states, axis=1).reshape(-1, *lookup.positions[0].shape)
+        return xp.concatenate([positions, lookup.positions[-2:]]), states.reshape(-1, width)
 
     def _contract(self, tensors: list[Any], varying: bool) -> None:
         """Fill in the results of the contractions that vary by row, or of those that do not."""
@@ -300,11 +320,21 @@ class TimeStep:
         uniforms = iter(done.inputs.uniforms)
         draw = None if plan.kind == "max" else lambda _: next(uniforms)
         settle(plan.steps, self.sizes, self.arithmetic, done.tensors.__getitem__, settled, draw)
-        outputs, past = (
-            xp.stack([rows, *[settled.get(v, 0 * rows) for v in variables]])[1:].astype(np.int32)
-            for variables in (roles.outputs, roles.past)
-        )
-        return outputs, past
+
+        def stacked(variables: Sequence[int]) -> Array:
+            states = [settled[v] if v in settled else 0 * rows for v in variables]
+            return xp.stack([rows, *states])[1:].astype(np.int32)
+
+        if not self.sensor_states:
+            return stacked(roles.outputs), stacked(roles.past)
+        parts = [stacked(plan.planned_outputs)]
+        for number, states in self.sensor_states.items():
+            lookup = plan.lookups[number]
+            entries = done.lines[number][: len(lookup.sensors)]
+            for variable in lookup.scope:
+                entries = entries * self.sizes[variable] + settled[variable]
+            parts.append(states.take(entries, mode="clip"))
+        return xp.concatenate(parts)[plan.output_order], stacked(roles.past)
 
 
 def add_at(total: Array, places: Array, terms: Array) -> Array:
