@@ -312,7 +312,20 @@ def test_a_diagram_is_immutable_and_keeps_its_labels():
         assert same["Reward"].table.tolist() == model["Reward"].table.T.tolist()
 
 
-@pytest.mark.parametrize(("make", "memory"), [(launch, "full"), (lambda: pigs(3), "limited")])
+def alike_utilities():
+    """Two utilities of one form, and a third that differs only in the order of its parents."""
+    rng = np.random.default_rng(0)
+    nodes = [js.Node("Sign", YN, table=[0.4, 0.6]), js.Decision("D", YN, ["Sign"])]
+    for name, parent in ("X", "Sign"), ("Y", "X"), ("Z", "Y"):
+        nodes.append(js.Node(name, YN, [parent], rng.dirichlet([1, 1], 2)))
+    return js.InfluenceDiagram(
+        nodes + [js.Utility(f"U{x}", [*x], rng.normal(size=(2, 2))) for x in ("DX", "YD", "DZ")]
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "memory"), [(launch, "full"), (lambda: pigs(3), "limited"), (alike_utilities, "full")]
+)
 def test_derivatives_by_tables_and_utilities(make, memory):
     model = make()
     if "Launch" in model:

@@ -5,10 +5,11 @@ Tables here have the rows as their last axis, whose length is 1 if all rows shar
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxshield.engine.graph import FactorGraph
@@ -20,7 +21,8 @@ from jaxshield.engine.solve import solve
 from jaxshield.engine.types import NO_EVIDENCE, Factor, RowFactors, Rows, Scope, Task
 from jaxshield.inference.decisions.relevance import EvidencePattern, ExpectationRequest
 from jaxshield.lowering.diagrams import LoweredDiagram, UtilityFactor
-from jaxshield.packing import unpack
+from jaxshield.packing import join, unpack
+from jaxshield.segments import split
 from jaxshield.tracing import Array, constant, is_traced, namespace
 
 _FEW_TIED = 2**10
@@ -144,15 +146,26 @@ class Expectations:
         # Then add up the averages: those of utilities in `totals[0]`, of risks in `totals[1]`.
         blank = np.zeros([1] * (len(scope) + 1))
         totals, possible = [blank, blank], blank == 0
+        # Traced ones are put off, and then taken in batches of one shape.
+        alike: dict[tuple[bool, _MeanShape], list[tuple[Array, Array]]] = {}
         for factor, term, output, (axes, table) in zip(
             utilities, request.terms, outputs, tables, strict=True
         ):
+            if output and is_traced(joint := joints[output]):
+                shape = _MeanShape.of(joint, table, output, term.given, axes, scope)
+                alike.setdefault((factor.risk, shape), []).append((joint, table))
+                continue
             if output:
                 table, occurs = _mean(joints[output], table, output, term.given, axes, scope)
                 possible = possible & occurs
             else:
                 table = aligned(axes, table, scope)
             totals[factor.risk] = totals[factor.risk] + table
+        for (risk, shape), pairs in alike.items():
+            # Joints that lie side by side in the engine's result become one slice of it again.
+            chances = jnp.concatenate([joint.reshape(-1, shape.joint[-1]) for joint, _ in pairs])
+            table, occurs = _sum_of_means(chances, join([x for _, x in pairs]), shape, scope)
+            totals[risk], possible = totals[risk] + table, possible & occurs
         return Expected(totals[0], totals[1], possible, log_mass)
 
     def joints(
@@ -241,11 +254,14 @@ class Expectations:
         log_mass, values = solve(graph, rows, task, self.options)
         if is_traced(log_mass) or log_mass.min() == -np.inf:
             values = namespace(values).where(log_mass > -np.inf, values, 0.0)
-        joints, start = {}, 0
-        for output in outputs:
-            shape = [sizes[variable] for variable in output]
-            stop = start + math.prod(shape)
-            joints[output], start = values[start:stop].reshape(*shape, rows.length), stop
+        shapes = [[sizes[variable] for variable in output] for output in outputs]
+        # The gradient of `lax.split` is one operation, where slices would each have their own.
+        cut = jax.lax.split if is_traced(values) and outputs else split
+        parts = cut(values, [*map(math.prod, shapes)])
+        joints = {
+            output: part.reshape(*shape, rows.length)
+            for output, shape, part in zip(outputs, shapes, parts, strict=True)
+        }
         return joints, log_mass
 
 
@@ -290,7 +306,6 @@ def _contract(x: tuple[Scope, Array], y: tuple[Scope, Array], keep: Scope) -> tu
     return kept, broadcastable(table, scope, (*kept, ROW))
 
 
-@jit_if_traced(arrays=2)
 def _mean(
     joint: Array, table: Array, output: Scope, given: Scope, axes: Scope, scope: Scope
 ) -> tuple[Array, Array]:
@@ -305,3 +320,37 @@ def _mean(
     chances = (flat / xp.where(total > 0, total, 1.0)[:, None]).reshape(joint.shape)
     mean = _contract((output, chances), (axes, table), scope)
     return aligned(*mean, scope), aligned(given, total.reshape(*shape, -1) > 0, scope)
+
+
+class _MeanShape(NamedTuple):
+    """The shapes and scopes of `_mean`'s arguments. Utilities that share them form one batch."""
+
+    joint: tuple[int, ...]
+    table: tuple[int, ...]
+    output: Scope
+    given: Scope
+    axes: Scope
+
+    @staticmethod
+    def of(
+        joint: Array, table: Array, output: Scope, given: Scope, axes: Scope, scope: Scope
+    ) -> "_MeanShape":
+        """The variables that are averaged out, those not in `scope`, get numbers below `ROW`."""
+        numbers = {v: ROW - 1 - place for place, v in enumerate(output) if v not in scope}
+        output, given, axes = (tuple([numbers.get(v, v) for v in x]) for x in (output, given, axes))
+        return _MeanShape(joint.shape, table.shape, output, given, axes)
+
+
+@jit_if_traced(arrays=2)
+def _sum_of_means(
+    joints: Array, tables: Array, shape: _MeanShape, scope: Scope
+) -> tuple[Array, Array]:
+    """`_mean` for several utilities, whose joints and tables come end to end, and its total.
+
+    XLA then compiles a few kernels for the batch, and not for each utility.
+    """
+    count = tables.size // math.prod(shape.table)
+    mean = partial(_mean, output=shape.output, given=shape.given, axes=shape.axes, scope=scope)
+    batch = joints.reshape(count, *shape.joint), tables.reshape(count, *shape.table)
+    means, occurs = jax.vmap(mean)(*batch)
+    return means.sum(axis=0), occurs.all(axis=0)
