@@ -353,4 +353,4 @@ def _sum_of_means(
     mean = partial(_mean, output=shape.output, given=shape.given, axes=shape.axes, scope=scope)
     batch = joints.reshape(count, *shape.joint), tables.reshape(count, *shape.table)
     means, occurs = jax.vmap(mean)(*batch)
-    return means.sum(axis=0), occurs.all(axis=0)
+    return means.sum(axis=0), jnp.all(occurs, axis=0)
