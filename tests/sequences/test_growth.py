@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxshield as js
+from jaxshield.engine.runtime.cache import Cache
 from jaxshield.engine.scan import solve
 from jaxshield.engine.scan.blocks import blocks_by_length
 from jaxshield.evidence.sequence_encoding import observe_sequences
@@ -32,9 +33,9 @@ def test_short_sequences_do_not_run_as_long_as_the_longest(monkeypatch):
     data = js.Sequences(["Sign"], rng.integers(-1, 2, (len(lengths), 60, 1)), lengths)
     run, steps_run = solve._ScanRoute.run, []
 
-    def counting(route, block, steps):
+    def counting(route, block, *rest):
         steps_run.append(block.later.live.size)
-        return run(route, block, steps)
+        return run(route, block, *rest)
 
     monkeypatch.setattr(solve._ScanRoute, "run", counting)
     filtered = js.marginals(net, data, filtered=True, backend="numpy")
@@ -57,6 +58,21 @@ def test_short_sequences_do_not_run_as_long_as_the_longest(monkeypatch):
     assert later[0].sum() == pytest.approx((lengths - 1).clip(0).sum())
     paths = js.most_probable(net, data, backend="numpy")
     np.testing.assert_allclose(np.exp(paths.log_probability), peaks)
+
+
+def test_short_blocks_get_shorter_compiled_code_once_it_pays(monkeypatch):
+    net = hmm([[0.7, 0.3], [0.2, 0.8]], [[0.9, 0.1], [0.4, 0.6]], [0.3, 0.7])
+    codes = np.random.default_rng(0).integers(-1, 2, (4, 65, 1))
+    data = js.Sequences(["Sign"], codes, [3, 65, 0, 5])
+    monkeypatch.setattr(solve.SlicePlan, "lanes", lambda *_: 2)
+    monkeypatch.setattr(solve, "_PROGRAMS", Cache(4))
+    expected = js.marginals(net, data, nodes="State", backend="numpy").packed
+    for term, lengths in (1e-12, [64]), (1, [4, 64]):
+        monkeypatch.setattr(solve, "SCAN", solve.SCAN._replace(term=term))
+        found = js.marginals(net, data, nodes="State", backend="jax")
+        np.testing.assert_allclose(found.packed, expected)
+        programs = solve._PROGRAMS.keys()
+        assert sorted(shape.length for *_, shape in programs) == lengths
 
 
 def monitored():

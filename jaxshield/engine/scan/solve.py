@@ -41,10 +41,12 @@ Plans = tuple[SlicePlan, ...]
 
 _NUMPY_ENTRIES = 2**19
 """How many numbers a step of one block holds on NumPy. More leave the cache, fewer add calls."""
+_SHORTER = 4
+"""The ratio between the lengths that compiled code is made for in one call."""
 _PROGRAMS: Cache[Any] = Cache(32)
 """Compiled code, by job, device and block shape."""
 _SAVINGS: Cache[float] = Cache(64)
-"""The seconds that compiled code would have saved each job since it was last compiled."""
+"""The seconds that compiled code would have saved, by job or by the key of a shorter program."""
 _COMPILING = threading.Lock()
 
 
@@ -142,7 +144,8 @@ def _run(
             random: Any = np.random.default_rng([*concrete(evidence.seed), start, precision.wide])
             uniforms = random.random((len(chosen.codes), longest, draws), precision.dtype)
         layout = route.layout_for(len(chosen.codes), longest - skip)
-        done = route.run(block_of(values, chosen, uniforms, least[rows], layout), longest - skip)
+        arrays = block_of(values, chosen, uniforms, least[rows], layout)
+        done = route.run(arrays, layout, longest - skip)
         for whole, part in zip(jax.tree.leaves(found[:3]), jax.tree.leaves(done[:3]), strict=True):
             whole[rows] = part.transpose(-1, *range(part.ndim - 1))[: len(chosen.codes)]
         if found.values is not None:
@@ -192,7 +195,7 @@ class _ScanRoute:
 
     Attributes:
         device: where compiled code runs, or None for NumPy.
-        layout: the shape of a block. On NumPy, the largest that it may have.
+        layout: the largest shape that a block may have.
         blocks: the places in `lengths` of each block's sequences.
         threads: how many blocks run at once.
         seconds: the estimated time of the whole call.
@@ -240,8 +243,6 @@ class _ScanRoute:
         limit = options.memory_limit or self.machine.memory
         types = tuple([np.asarray(x).dtype for x in jax.tree.leaves(evidence._replace(seed=None))])
         self.job = job = plans, precision, types, evidence.start is None
-        compiling = SCAN.compile + SCAN.compile_an_operation * plan.passes * plan.operations
-        compiling *= 1 + precision.wide
         # Random draws depend on the shape of the blocks. For a seed to give the same draws each
         # time, the route of a sampling job must not depend on earlier calls.
         sampled = bool(draws_of(plans))
@@ -250,7 +251,7 @@ class _ScanRoute:
         bound = plan.entries > CACHED_ENTRIES and default_platform() == "cpu"
         saved = overhead if bound else self.seconds
         savings = saved + (0 if sampled else _SAVINGS.get(job) or 0)
-        pays = options.backend == "jax" or savings >= compiling
+        pays = options.backend == "jax" or savings >= self._seconds_to_compile()
         if saved > SCAN.noticed:  # If such a job comes again, it is likely to come many times.
             savings += SCAN.repeats * saved
         programs = _PROGRAMS.keys()
@@ -277,6 +278,11 @@ class _ScanRoute:
         self.device, self.layout = device, min(fitting, default=layout, key=math.prod)
         self.threads, self.seconds = threads, self.seconds / SCAN.gain
 
+    def _seconds_to_compile(self) -> float:
+        plan = self.plans[-1]
+        seconds = SCAN.compile + SCAN.compile_an_operation * plan.passes * plan.operations
+        return seconds * (1 + self.precision.wide)
+
     def _compiled(self, count: int, steps: int, options: Options) -> tuple[Device, BlockShape, int]:
         """The device, block shape and number of threads that compiled code would have."""
         plan, machine = self.plans[-1], self.machine
@@ -291,24 +297,43 @@ class _ScanRoute:
         return local_devices(machine.platform)[0], layout, threads
 
     def layout_for(self, rows: int, steps: int) -> BlockShape:
-        """The shape for one block. Compiled code has a fixed one, and NumPy needs no padding."""
+        """The shape for one block. NumPy needs no padding."""
         if self.device is not None:
-            return self.layout
+            return self._compiled_layout_for(steps)
         length = max(1, min(steps, self.layout.length))
         return BlockShape(rows, max(1, -(-steps // length)), length)
 
-    def run(self, block: SequenceBlock, steps: int) -> ScanResult:
-        """Scan one block, whose longest sequence has `steps` steps after step 0."""
+    def _compiled_layout_for(self, steps: int) -> BlockShape:
+        """The call's shape, or for a far shorter block a shape of its own, once that pays.
+
+        The loop stops after `steps` steps in any shape, but the arrays that it stores have the full
+        length. Shorter code is compiled when filling those has cost as much as compiling does.
+        """
+        layout, length = self.layout, self.layout.length
+        while length // _SHORTER >= max(steps, _SHORTER):
+            length //= _SHORTER
+        if layout.segments > 1 or length == layout.length:
+            return layout
+        shorter = layout._replace(length=length)
+        if _PROGRAMS.get(key := (self.job, self.device, shorter)) is not None:
+            return shorter
+        full, needed = (shape.bytes(self.plans, self.precision) for shape in (layout, shorter))
+        seconds = (full - needed) / np.dtype(self.precision.dtype).itemsize * SCAN.term
+        savings = seconds + (_SAVINGS.get(key) or 0)
+        pays = savings >= self._seconds_to_compile()
+        _SAVINGS.put(key, 0.0 if pays else savings)
+        return shorter if pays else layout
+
+    def run(self, block: SequenceBlock, layout: BlockShape, steps: int) -> ScanResult:
+        """Scan a block of this shape, whose longest sequence has `steps` steps after step 0."""
         if self.device is None:
             arithmetic, both = self.precision.arithmetic(np), (loops.on_numpy, loops.on_numpy)
             with np.errstate(all="ignore"):
                 return Passes(self.plans, self.precision, arithmetic, both, block).run()
-        turns = np.uint32(
-            max(0, -(-steps // self.layout.length) if self.layout.segments > 1 else steps)
-        )
+        turns = np.uint32(max(0, -(-steps // layout.length) if layout.segments > 1 else steps))
         with own_settings(), jax.default_device(self.device):
             with _COMPILING:
-                key = self.job, self.device, self.layout
+                key = self.job, self.device, layout
                 program = _PROGRAMS.fetch(key, self._compile, block, turns)
             found = program(block, turns)
             return (
