@@ -18,7 +18,14 @@ from jaxshield.engine.runtime.machine import Machine, this_machine
 from jaxshield.engine.runtime.programs import GPU_OPTIONS, to_host
 from jaxshield.engine.runtime.route import check_work
 from jaxshield.engine.scan import loops
-from jaxshield.engine.scan.blocks import BlockShape, block_of, by_sequence, draws_of, log_least_soft
+from jaxshield.engine.scan.blocks import (
+    BlockShape,
+    block_of,
+    blocks_by_length,
+    by_sequence,
+    draws_of,
+    log_least_soft,
+)
 from jaxshield.engine.scan.passes import Passes, SequenceBlock
 from jaxshield.engine.scan.plans import CACHED_ENTRIES, SlicePlan, plans_of
 from jaxshield.engine.scan.scaling import compiled_arithmetic
@@ -34,10 +41,12 @@ Plans = tuple[SlicePlan, ...]
 
 _NUMPY_ENTRIES = 2**19
 """How many numbers a step of one block holds on NumPy. More leave the cache, fewer add calls."""
+_SHORTER = 4
+"""The ratio between the lengths that compiled code is made for in one call."""
 _PROGRAMS: Cache[Any] = Cache(32)
 """Compiled code, by job, device and block shape."""
 _SAVINGS: Cache[float] = Cache(64)
-"""The seconds that compiled code would have saved each job since it was last compiled."""
+"""The seconds that compiled code would have saved, by job or by the key of a shorter program."""
 _COMPILING = threading.Lock()
 
 
@@ -115,7 +124,7 @@ def _run(
     route = _ScanRoute(plans, precision, evidence, lengths[order], options)
     values = tuple([graph.values for graph, _ in slices])
     least = log_least_soft(evidence, plans[-1]) + min(graph.log_least for graph, _ in slices)
-    shape, lanes = (count, *plans[0].shape), route.layout.lanes
+    shape = count, *plans[0].shape
     last = WideValue(np.empty(shape), np.empty(shape, np.int32))
     found = ScanResult(
         np.empty(count),
@@ -124,16 +133,19 @@ def _run(
         _empty_values(plans, evidence, precision, ragged),
     )
 
-    def work(start: int) -> ScanResult:
-        """Run the block that begins at a place in `order`, and copy its rows into `found`."""
-        rows = order[start : start + lanes] if ragged else slice(start, start + lanes)
-        chosen, longest = _take(evidence, rows), int(lengths[order[start]])
+    def work(block: slice) -> ScanResult:
+        """Run the sequences `order[block]`, and copy their results into `found`."""
+        rows, start = order[block] if ragged else block, block.start
+        longest = int(lengths[order[start]])
+        cut = evidence._replace(codes=evidence.codes[:, :longest], soft=evidence.soft[:, :longest])
+        chosen = _take(cut, rows)
         uniforms = np.zeros((len(chosen.codes), 0, 0))
         if draws := draws_of(plans):
             random: Any = np.random.default_rng([*concrete(evidence.seed), start, precision.wide])
             uniforms = random.random((len(chosen.codes), longest, draws), precision.dtype)
         layout = route.layout_for(len(chosen.codes), longest - skip)
-        done = route.run(block_of(values, chosen, uniforms, least[rows], layout), longest - skip)
+        arrays = block_of(values, chosen, uniforms, least[rows], layout)
+        done = route.run(arrays, layout, longest - skip)
         for whole, part in zip(jax.tree.leaves(found[:3]), jax.tree.leaves(done[:3]), strict=True):
             whole[rows] = part.transpose(-1, *range(part.ndim - 1))[: len(chosen.codes)]
         if found.values is not None:
@@ -144,13 +156,13 @@ def _run(
 
     sums = [np.zeros(len(vector)) for vector in values]
     with progress_bar(count, options.progress, route.seconds, "sequence") as advance:
-        starts = range(0, count, lanes)
-        for start, done in zip(starts, in_threads(work, starts, route.threads), strict=True):
+        blocks = route.blocks
+        for block, done in zip(blocks, in_threads(work, blocks, route.threads), strict=True):
             for total, part in zip(
                 sums, done.values.values if kind in GRADIENTS else (), strict=False
             ):
                 total += part
-            advance(min(lanes, count - start))
+            advance(block.stop - block.start)
     return found._replace(values=sums) if kind in GRADIENTS else found
 
 
@@ -183,7 +195,8 @@ class _ScanRoute:
 
     Attributes:
         device: where compiled code runs, or None for NumPy.
-        layout: the shape of a block.
+        layout: the largest shape that a block may have.
+        blocks: the places in `lengths` of each block's sequences.
         threads: how many blocks run at once.
         seconds: the estimated time of the whole call.
     """
@@ -204,12 +217,18 @@ class _ScanRoute:
         self.layout = BlockShape.within(limit, plans, precision, lanes, steps)
         self.device: Device | None = None
         self.threads = 1
-        calls = int(lengths[:: self.layout.lanes].sum()) * (plan.operations + SCAN.own_operations)
+        operations = plan.operations + SCAN.own_operations
+        # Random draws depend on the blocks, which are therefore not cut by estimates of time.
+        overhead = math.inf if draws_of(plans) else operations * SCAN.call / SCAN.term
+        self.blocks = blocks_by_length(lengths, self.layout.lanes, overhead / plan.cost)
+        calls = sum([int(lengths[block.start]) for block in self.blocks]) * operations
         terms = int(lengths.sum()) * plan.cost
         passes = plan.passes * (SCAN.wide if precision.wide else 1)
         self.seconds = passes * (calls * SCAN.call + terms * SCAN.term)
         if options.backend == "jax" or (options.backend != "numpy" and self.machine.compiles):
             self._compile_if_it_pays(evidence, count, steps, passes * calls * SCAN.call, options)
+        if self.device is not None:  # Compiled code runs all its lanes, however many are used.
+            self.blocks = blocks_by_length(lengths, self.layout.lanes, math.inf)
 
     def _compile_if_it_pays(
         self, evidence: ScanEvidence, count: int, steps: int, overhead: float, options: Options
@@ -224,8 +243,6 @@ class _ScanRoute:
         limit = options.memory_limit or self.machine.memory
         types = tuple([np.asarray(x).dtype for x in jax.tree.leaves(evidence._replace(seed=None))])
         self.job = job = plans, precision, types, evidence.start is None
-        compiling = SCAN.compile + SCAN.compile_an_operation * plan.passes * plan.operations
-        compiling *= 1 + precision.wide
         # Random draws depend on the shape of the blocks. For a seed to give the same draws each
         # time, the route of a sampling job must not depend on earlier calls.
         sampled = bool(draws_of(plans))
@@ -234,7 +251,7 @@ class _ScanRoute:
         bound = plan.entries > CACHED_ENTRIES and default_platform() == "cpu"
         saved = overhead if bound else self.seconds
         savings = saved + (0 if sampled else _SAVINGS.get(job) or 0)
-        pays = options.backend == "jax" or savings >= compiling
+        pays = options.backend == "jax" or savings >= self._seconds_to_compile()
         if saved > SCAN.noticed:  # If such a job comes again, it is likely to come many times.
             savings += SCAN.repeats * saved
         programs = _PROGRAMS.keys()
@@ -261,6 +278,11 @@ class _ScanRoute:
         self.device, self.layout = device, min(fitting, default=layout, key=math.prod)
         self.threads, self.seconds = threads, self.seconds / SCAN.gain
 
+    def _seconds_to_compile(self) -> float:
+        plan = self.plans[-1]
+        seconds = SCAN.compile + SCAN.compile_an_operation * plan.passes * plan.operations
+        return seconds * (1 + self.precision.wide)
+
     def _compiled(self, count: int, steps: int, options: Options) -> tuple[Device, BlockShape, int]:
         """The device, block shape and number of threads that compiled code would have."""
         plan, machine = self.plans[-1], self.machine
@@ -275,24 +297,43 @@ class _ScanRoute:
         return local_devices(machine.platform)[0], layout, threads
 
     def layout_for(self, rows: int, steps: int) -> BlockShape:
-        """The shape for one block. Compiled code has a fixed one, and NumPy needs no padding."""
+        """The shape for one block. NumPy needs no padding."""
         if self.device is not None:
-            return self.layout
+            return self._compiled_layout_for(steps)
         length = max(1, min(steps, self.layout.length))
         return BlockShape(rows, max(1, -(-steps // length)), length)
 
-    def run(self, block: SequenceBlock, steps: int) -> ScanResult:
-        """Scan one block, whose longest sequence has `steps` steps after step 0."""
+    def _compiled_layout_for(self, steps: int) -> BlockShape:
+        """The call's shape, or for a far shorter block a shape of its own, once that pays.
+
+        The loop stops after `steps` steps in any shape, but the arrays that it stores have the full
+        length. Shorter code is compiled when filling those has cost as much as compiling does.
+        """
+        layout, length = self.layout, self.layout.length
+        while length // _SHORTER >= max(steps, _SHORTER):
+            length //= _SHORTER
+        if layout.segments > 1 or length == layout.length:
+            return layout
+        shorter = layout._replace(length=length)
+        if _PROGRAMS.get(key := (self.job, self.device, shorter)) is not None:
+            return shorter
+        full, needed = (shape.bytes(self.plans, self.precision) for shape in (layout, shorter))
+        seconds = (full - needed) / np.dtype(self.precision.dtype).itemsize * SCAN.term
+        savings = seconds + (_SAVINGS.get(key) or 0)
+        pays = savings >= self._seconds_to_compile()
+        _SAVINGS.put(key, 0.0 if pays else savings)
+        return shorter if pays else layout
+
+    def run(self, block: SequenceBlock, layout: BlockShape, steps: int) -> ScanResult:
+        """Scan a block of this shape, whose longest sequence has `steps` steps after step 0."""
         if self.device is None:
             arithmetic, both = self.precision.arithmetic(np), (loops.on_numpy, loops.on_numpy)
             with np.errstate(all="ignore"):
                 return Passes(self.plans, self.precision, arithmetic, both, block).run()
-        turns = np.uint32(
-            max(0, -(-steps // self.layout.length) if self.layout.segments > 1 else steps)
-        )
+        turns = np.uint32(max(0, -(-steps // layout.length) if layout.segments > 1 else steps))
         with own_settings(), jax.default_device(self.device):
             with _COMPILING:
-                key = self.job, self.device, self.layout
+                key = self.job, self.device, layout
                 program = _PROGRAMS.fetch(key, self._compile, block, turns)
             found = program(block, turns)
             return (
