@@ -70,7 +70,7 @@ def test_labels_that_netica_cannot_hold_become_titles(written, caplog):
     text = written("dne", js.Network([js.Node("Age (years)", ["<5", "12+"], table=[0.5, 0.5])]))
     assert 'title = "Age (years)";' in text
     assert 'statetitles = ("<5", "12+");' in text
-    assert "<5 as lt_5" in caplog.text
+    assert "'<5' as 'lt_5'" in caplog.text
 
 
 def test_a_node_moved_in_another_tool_keeps_its_new_position(parse, written):
