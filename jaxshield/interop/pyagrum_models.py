@@ -5,6 +5,7 @@ pyAgrum lists a tensor's variables from the last axis of its array to the first.
 
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def from_pyagrum(model: Any) -> Network | Any:
     properties = {key: model.property(key) for key in model.properties()}
     if kind == "MarkovRandomField":
         tensors = [model.factor(scope) for scope in sorted(model.factors(), key=sorted)]
-        factors = [(tensor.names[::-1], tensor.toarray()) for tensor in tensors]
+        factors = [(tensor.names[::-1], _array(tensor)) for tensor in tensors]
         return restore_markov({v.name(): _states(gum, v) for v in variables}, factors, properties)
     nodes, roles, diagram = [], {}, kind == "InfluenceDiagram"
     for variable in variables:
@@ -79,7 +80,7 @@ def from_pyagrum(model: Any) -> Network | Any:
         plain = gum.Tensor()
         for axis in tensor.variablesSequence():
             plain.add(axis)
-        table = plain.fillWith(tensor).toarray()
+        table = _array(plain.fillWith(tensor))
         if utility:
             roles[name], table = table[..., 0], None
         states = UTILITY_STATES if utility else _states(gum, variable)
@@ -89,15 +90,25 @@ def from_pyagrum(model: Any) -> Network | Any:
     return restore(Network(nodes, details=details), properties, roles)
 
 
+def _without_deprecations() -> AbstractContextManager[Any]:
+    """Hides pyAgrum's uses of deprecated features, which a user can do nothing about."""
+    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    with _without_deprecations():  # It assigns to an array's shape, deprecated in NumPy 2.5.
+        return tensor.toarray()
+
+
 def _pyagrum(caller: str) -> Any:
     """The package. Its import warns of a deprecation, and crashes if warnings are errors."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    with _without_deprecations():
         return need("pyagrum", caller, "pyagrum")
 
 
 def _class(gum: Any, name: str) -> Any:
     """A class of pyAgrum, by name. Some are imported on first use, with the same danger."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    with _without_deprecations():
         return getattr(gum, name)
 
 
