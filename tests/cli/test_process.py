@@ -42,6 +42,13 @@ def test_another_script_of_the_commands_name_gets_the_public_names(tmp_path):
     assert script_named_jaxshield(tmp_path, text)[0].startswith(b"Node plot <function search")
 
 
+def test_a_query_on_a_csv_file_does_not_load_pandas(course):
+    Path("cases.csv").write_text("W_A\nyes\nno\n")
+    process = start("-X", "importtime", "-m", "jaxshield", "query", "course.bif", "cases.csv")
+    out, imports = process.communicate()
+    assert out.startswith(b"I_A=yes,") and b" numpy\n" in imports and b" pandas\n" not in imports
+
+
 def test_bars_on_a_terminal_without_unicode(course):
     process = start("-m", "jaxshield", "query", "course.bif", "-n", "I_A", PYTHONIOENCODING="ascii")
     assert process.communicate()[0].splitlines()[0] == b"I_A  yes  0.3000  #########"

@@ -8,7 +8,6 @@ from jaxshield.cli.constraints import load_constrained
 from jaxshield.cli.inputs import read_data
 from jaxshield.cli.output import findings_facts, report
 from jaxshield.cli.overwriting import suffix
-from jaxshield.cli.sequences import read_sequences
 from jaxshield.cli.words import LIMITS, given, node_names, split_names
 from jaxshield.errors import FormatError
 
@@ -23,7 +22,9 @@ def run(args: Namespace) -> None:
         what = "a dynamic network" if dynamic else "constraints"
         raise FormatError(f"{args.output} cannot hold {what}. Write to a .json file.")
     if dynamic:
-        data = read_sequences(net, args.data, args)[0]
+        from jaxshield.cli import sequences  # It imports pandas, which takes a while.
+
+        data = sequences.read_sequences(net, args.data, args)[0]
         frozen = split_names(args.frozen, net.variables.name_index)
     else:
         data, frozen = read_data(args, net.variables), node_names(args.frozen, net.variables)

@@ -7,7 +7,7 @@ from itertools import starmap
 from typing import Any
 
 import jaxshield as js
-from jaxshield.cli import output, sequences
+from jaxshield.cli import output
 from jaxshield.cli.answers import Answers, bars, records, write_rows
 from jaxshield.cli.case_files import answer_chunks
 from jaxshield.cli.inputs import load_model
@@ -32,6 +32,8 @@ def run(args: Namespace) -> None:
     question = read_question(args, model.variables)
     _check_options(args, question)
     if isinstance(model, js.DynamicNetwork):
+        from jaxshield.cli import sequences  # It imports pandas, which takes a while.
+
         return sequences.query(model, question, args)
     nodes = node_names(args.nodes, model.variables) or [model.names[n] for n in own_nodes(model)]
     options = given(args, "method", "impossible", *_METHOD_OF, *LIMITS)
