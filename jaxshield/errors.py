@@ -98,7 +98,12 @@ def excluding() -> str:
 
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Quote items for a message, cutting a long list short."""
-    shown = [repr(item) for item in islice(items, most + 1)]
+    return abridged(map(repr, items), most)
+
+
+def abridged(texts: Iterable[str], most: int = 12) -> str:
+    """Texts joined by commas, with "..." in place of those after the first `most`."""
+    shown = list(islice(texts, most + 1))
     return ", ".join(shown if len(shown) <= most else [*shown[:most], "..."])
 
 

@@ -5,6 +5,7 @@ import re
 import shlex
 from argparse import Namespace
 
+from jaxshield.cli.words import flag_of
 from jaxshield.errors import Intractable, JaxShieldError
 
 _TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -34,11 +35,11 @@ def with_flags(message: str, args: Namespace) -> str:
     def flag(match: re.Match[str]) -> str:
         if match[1] not in args:
             return match[0]
-        return " ".join([f"--{match[1].replace('_', '-')}", *_words(match[2])])
+        return " ".join([flag_of(match[1]), *_words(match[2])])
 
     def bare_flag(match: re.Match[str]) -> str:
         name = match[1] or match[2]
-        return f"--{name.replace('_', '-')}" if name in args else match[0]
+        return flag_of(name) if name in args else match[0]
 
     return _WITHOUT_VALUE.sub(bare_flag, _KEYWORD.sub(flag, message))
 

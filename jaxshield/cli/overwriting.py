@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxshield.errors import OptionError
 from jaxshield.formats.files import CLOSED_FORMATS, FORMATS, format_of
-from jaxshield.optional import need
+from jaxshield.pictures.dispatch import need_for_plot
 
 MODEL, PICTURE, ANSWERS = "a model", "a picture", "answers"
 
@@ -53,7 +53,7 @@ def check_outputs(args: Namespace) -> None:
         raise OptionError(f"The output is redirected to the input {path}. Write to another file.")
     for path, kind in outputs:
         if path is not None and kind == PICTURE:
-            need("matplotlib", "plot", "matplotlib pygraphviz")
+            need_for_plot("matplotlib")
             from jaxshield.pictures.canvas import check_format
 
             check_format(path)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,9 +16,11 @@ from jaxshield.errors import EvidenceError, OptionError
 from jaxshield.evidence.files.reader import read_file
 from jaxshield.evidence.frames import Column, Table, read_column
 from jaxshield.evidence.sequence_encoding import gathered
-from jaxshield.evidence.step_rows import Arrangement, arrange
 from jaxshield.inference.results.beliefs import Marginals
 from jaxshield.model.labels import Label, LabelIndex, as_label
+
+if TYPE_CHECKING:
+    from jaxshield.evidence.step_rows import Arrangement
 
 Case = Mapping[str, Label]
 
@@ -27,8 +29,10 @@ _KEYS = ("sequence", "time", "every")
 
 def read_sequences(
     net: js.DynamicNetwork, path: str, args: Namespace, case: Case | None = None
-) -> tuple[js.Sequences, Table, Arrangement]:
+) -> tuple[js.Sequences, Table, "Arrangement"]:
     """The sequences in a file, its table, and the places of its rows. `case` holds in each row."""
+    from jaxshield.evidence.step_rows import arrange  # It imports pandas, which takes a while.
+
     variables = net.variables
     table = read_file(path, variables, **reading(args))
     rows = arrange(table, variables, **given(args, *_KEYS))
@@ -84,7 +88,7 @@ def _beliefs(net: js.DynamicNetwork, data: js.Sequences, args: Namespace, option
     return js.forecast(net, data, args.forecast, **options)
 
 
-def _at_steps(column: Column, rows: Arrangement) -> Column:
+def _at_steps(column: Column, rows: "Arrangement") -> Column:
     """A column with a position for each sequence and step. A step without a row is empty."""
     return Column([*column.values, ""], rows.gather(column.positions, len(column.values)))
 

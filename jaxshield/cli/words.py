@@ -19,11 +19,16 @@ def given(args: Namespace, *options: str) -> dict[str, Any]:
     return {name: value for name in options if (value := getattr(args, name)) is not None}
 
 
+def flag_of(option: str) -> str:
+    """The flag for a keyword, such as --memory-limit for memory_limit."""
+    return f"--{option.replace('_', '-')}"
+
+
 def flags_used(args: Namespace, *options: str) -> list[str]:
     """Those of the options that this command has and the user gave, spelled as flags."""
     values = {name: getattr(args, name, None) for name in options}
     used = [name for name, x in values.items() if x is not None and x is not False and x != []]
-    return [f"--{name.replace('_', '-')}" for name in used]
+    return list(map(flag_of, used))
 
 
 def split_names(words: Iterable[str], known: LabelIndex) -> list[str]:

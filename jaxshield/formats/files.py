@@ -12,7 +12,15 @@ from typing import Any
 import jax
 
 from jaxshield.collector import collector_paused
-from jaxshield.errors import FormatError, ModelError, ShieldError, check_choice, listing, spelled
+from jaxshield.errors import (
+    FormatError,
+    ModelError,
+    ShieldError,
+    abridged,
+    check_choice,
+    listing,
+    spelled,
+)
 from jaxshield.formats.atomic import replacing
 from jaxshield.formats.common.limits import MAX_BYTES, MAX_ENTRIES, ParseError, check_limit
 from jaxshield.formats.writing.omissions import warn_of_missing_memory_arcs
@@ -184,8 +192,7 @@ def save(
     if isinstance(model, InfluenceDiagram):
         warn_of_missing_memory_arcs(model, path)
     if export.renamed:
-        shown = ", ".join([*export.renamed[:12], *["..."] * (len(export.renamed) > 12)])
-        notify("%s spells some names and labels otherwise: %s.", path, shown)
+        notify("%s spells some names and labels otherwise: %s.", path, abridged(export.renamed))
     findings = {n.name: n.finding for n in export.nodes.values() if n.finding is not None}
     if findings and not module.RULES.holds_findings:
         notify("After opening %s in another tool, enter the findings %s.", path, _listed(findings))

@@ -34,6 +34,7 @@ from jaxshield.model.entries import blocks_of
 from jaxshield.model.network import Network, trusted_copy
 from jaxshield.model.structure import reach
 from jaxshield.progress import progress_bar
+from jaxshield.segments import chunk_slices
 from jaxshield.shielding.groups.base import Base
 from jaxshield.shielding.groups.membership import dependencies_of, groups_of
 from jaxshield.shielding.groups.zeros import SMALL
@@ -97,18 +98,18 @@ def marginals_of_variants(
     # Parts of one length share their compiled code.
     step = -(-count // -(-count // max(most // max(entries, 1), 1)))
     with progress_bar(count, options.progress, 1e-7 * count * entries, "variant") as advance:
-        for start in range(0, count, step):
-            stacks = tables(span := slice(start, min(start + step, count)))
+        for span in chunk_slices(count, step):
+            stacks, length = tables(span), span.stop - span.start
             if as_rows:
                 try:
-                    found[span] = as_rows(stacks, span.stop - start)
-                    advance(span.stop - start)
+                    found[span] = as_rows(stacks, length)
+                    advance(length)
                     continue
                 except TooLarge:  # A network of its own can still be answered in parts.
                     as_rows = None
-            for place in range(span.stop - start):
+            for place in range(length):
                 variant = _variant(net, {block: stack[place] for block, stack in stacks.items()})
-                found[start + place] = solve_model(variant, rows, task, quiet).values.T
+                found[span.start + place] = solve_model(variant, rows, task, quiet).values.T
                 advance(1)
     return found
 

@@ -29,7 +29,10 @@ from jaxshield.pictures.scene import compose
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PACKAGES = "matplotlib pygraphviz"
+
+def need_for_plot(module: str) -> None:
+    """Import matplotlib or pygraphviz, or say how to install both."""
+    need(module, "plot", "matplotlib pygraphviz")
 
 
 @advises(
@@ -84,7 +87,7 @@ def plot(
         >>> [text.get_text() for text in figure.axes[0].texts[:5]]
         ['Rain', 'yes', '0.692', 'no', '0.308']
     """
-    need("matplotlib", "plot", _PACKAGES)
+    need_for_plot("matplotlib")
     from jaxshield.pictures import canvas, charts, diagnostics, over_time
 
     depth, top = check_whole("depth", depth, 0), check_whole("top", top, 1)
@@ -100,7 +103,7 @@ def plot(
         if conditioned:
             raise OptionError("conditioned=True is not for a dynamic network. Use its unroll().")
         if evidence is None or not bars:
-            need("pygraphviz", "plot", _PACKAGES)
+            need_for_plot("pygraphviz")
             if evidence is None and options:
                 raise OptionError(
                     f"{next(iter(options))} applies to beliefs over time. Give the data too."
@@ -111,14 +114,14 @@ def plot(
     elif isinstance(subject, InfluenceDiagram):
         if conditioned:
             raise OptionError("conditioned=True is not for a diagram. Print its side_effects.")
-        need("pygraphviz", "plot", _PACKAGES)
+        need_for_plot("pygraphviz")
         from jaxshield.pictures.diagrams import compose_diagram
         from jaxshield.pictures.drawing import draw
 
         scene = compose_diagram(subject.checked(), evidence, nodes, depth, bars, memory, options)
         figure = draw(scene, positions)
     elif isinstance(subject, Network | MarkovNetwork):
-        need("pygraphviz", "plot", _PACKAGES)
+        need_for_plot("pygraphviz")
         from jaxshield.pictures.drawing import draw
 
         model = subject.checked()

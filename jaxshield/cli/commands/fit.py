@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 import jaxshield as js
+from jaxshield.cli import sequences
 from jaxshield.cli.advice import with_flags
 from jaxshield.cli.constraints import load_constrained
 from jaxshield.cli.inputs import read_data
@@ -22,8 +23,6 @@ def run(args: Namespace) -> None:
         what = "a dynamic network" if dynamic else "constraints"
         raise FormatError(f"{args.output} cannot hold {what}. Write to a .json file.")
     if dynamic:
-        from jaxshield.cli import sequences  # It imports pandas, which takes a while.
-
         data = sequences.read_sequences(net, args.data, args)[0]
         frozen = split_names(args.frozen, net.variables.name_index)
     else:

@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 import jaxshield as js
+from jaxshield.cli import sequences
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.words import LIMITS, given, node_names, node_states, read_evidence
 from jaxshield.errors import OptionError
@@ -13,8 +14,6 @@ def run(args: Namespace) -> None:
     model = load_model(args)
     case, tables = read_evidence(args.evidence, model.variables)
     if isinstance(model, js.DynamicNetwork):
-        from jaxshield.cli import sequences  # It imports pandas, which takes a while.
-
         return sequences.plot(model, case, tables, args)
     if tables:
         raise OptionError(f"A picture shows one case. Give NAME=STATE in place of {tables[0]}.")

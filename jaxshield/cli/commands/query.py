@@ -7,12 +7,12 @@ from itertools import starmap
 from typing import Any
 
 import jaxshield as js
-from jaxshield.cli import output
+from jaxshield.cli import output, sequences
 from jaxshield.cli.answers import Answers, bars, records, write_rows
 from jaxshield.cli.case_files import answer_chunks
 from jaxshield.cli.inputs import load_model
 from jaxshield.cli.questions import Question, read_question
-from jaxshield.cli.words import LIMITS, given, node_names
+from jaxshield.cli.words import LIMITS, flag_of, given, node_names
 from jaxshield.errors import OptionError
 from jaxshield.inference.query import own_nodes
 from jaxshield.inference.results.beliefs import Marginals
@@ -32,8 +32,6 @@ def run(args: Namespace) -> None:
     question = read_question(args, model.variables)
     _check_options(args, question)
     if isinstance(model, js.DynamicNetwork):
-        from jaxshield.cli import sequences  # It imports pandas, which takes a while.
-
         return sequences.query(model, question, args)
     nodes = node_names(args.nodes, model.variables) or [model.names[n] for n in own_nodes(model)]
     options = given(args, "method", "impossible", *_METHOD_OF, *LIMITS)
@@ -53,7 +51,7 @@ def _check_options(args: Namespace, question: Question) -> None:
         raise OptionError("--decimals takes 0 to 15. Leave it out for every digit.")
     for option in given(args, *_METHOD_OF):
         if args.method != _METHOD_OF[option]:
-            raise OptionError(f"--{option.replace('_', '-')} needs --method {_METHOD_OF[option]}.")
+            raise OptionError(f"{flag_of(option)} needs --method {_METHOD_OF[option]}.")
 
 
 def _marginals(model: Any, evidence: Any, **options: Any) -> Marginals:

@@ -12,6 +12,7 @@ from jaxshield.engine.scan.plans import SlicePlan
 from jaxshield.engine.scan.step import StepInputs
 from jaxshield.engine.scan.types import GRADIENTS, ScanEvidence
 from jaxshield.errors import Intractable
+from jaxshield.segments import chunk_slices
 from jaxshield.tracing import Array, constant, namespace
 
 _COPIES = 4
@@ -93,8 +94,7 @@ def blocks_by_length(lengths: np.ndarray, lanes: int, overhead: float) -> list[s
     Args:
         overhead: the fixed cost of a step, as a number of rows whose arithmetic costs as much.
     """
-    count, blocks = len(lengths), []
-    pending = [slice(start, min(start + lanes, count)) for start in range(0, count, lanes)][::-1]
+    pending, blocks = chunk_slices(len(lengths), lanes)[::-1], []
     while pending:
         steps = lengths[block := pending.pop()]
         if len(steps) * int(steps[0] - steps[-1]) > overhead * _SETUP_STEPS:

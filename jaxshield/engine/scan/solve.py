@@ -34,6 +34,7 @@ from jaxshield.engine.scan.types import GRADIENTS, PATHS, ScanEvidence, ScanKind
 from jaxshield.engine.solve import PRECISIONS
 from jaxshield.modes import Device, default_platform, local_devices, numpy_rules, own_settings
 from jaxshield.progress import progress_bar
+from jaxshield.segments import chunk_slices
 from jaxshield.tracing import concrete, is_traced
 
 Plans = tuple[SlicePlan, ...]
@@ -228,7 +229,7 @@ class _ScanRoute:
         if options.backend == "jax" or (options.backend != "numpy" and self.machine.compiles):
             self._compile_if_it_pays(evidence, count, steps, passes * calls * SCAN.call, options)
         if self.device is not None:  # Compiled code runs all its lanes, however many are used.
-            self.blocks = blocks_by_length(lengths, self.layout.lanes, math.inf)
+            self.blocks = chunk_slices(len(lengths), self.layout.lanes)
 
     def _compile_if_it_pays(
         self, evidence: ScanEvidence, count: int, steps: int, overhead: float, options: Options
